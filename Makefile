@@ -44,7 +44,7 @@ test-aws: $(READY) ## Deploy, invoke, update and delete on a real account (bille
 	$(BIN)/pytest -m aws $(ARGS)
 
 test-gpu: $(READY) ## Run the CUDA tests, with no network
-	$(BIN)/pytest -m gpu $(ARGS)
+	TRITON_INTERPRET=0 HF_HUB_OFFLINE=1 $(BIN)/pytest -m gpu $(ARGS)
 
 soak: $(READY) ## Send 10,000 mixed requests, with faults, to a server on loopback
 	$(BIN)/pytest -m soak -s $(ARGS)

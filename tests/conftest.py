@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import, which transformers can cause
+
 
 def pytest_configure(config):
     # Before any test module imports boto3 or the SDK; child processes inherit it.
@@ -26,6 +28,13 @@ def pytest_configure(config):
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     )
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Triton's kernels run in its interpreter, or under `make test-gpu` on the GPU."""
+    assert (request.param == "cpu") == (os.environ["TRITON_INTERPRET"] == "1"), "see test-gpu in the Makefile"
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -93,19 +93,29 @@ def test_every_sampling_filter_keeps_what_transformers_keeps():
         torch.testing.assert_close(ours[row], their_probabilities(scores[row], sampling), msg=str(sampling))
 
 
+@pytest.fixture(params=["cpu", "gpu"])
+def either_way(request, monkeypatch):
+    """Off the CPU nothing may be read back, so `choose` takes no short cut."""
+    if request.param == "gpu":
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+
+
+@pytest.mark.usefixtures("either_way")
 @pytest.mark.parametrize("spread", [1.0, 5.0])  # a flat distribution overflows the short list of candidates
 def test_a_uniform_number_picks_the_token_at_that_point_of_transformers_distribution(spread):
     scores = scores_of(len(SAMPLINGS), 20_011, spread)
     sums = [their_probabilities(row, one).cumsum(0) for row, one in zip(scores, SAMPLINGS, strict=True)]
     for uniform in (0.013, 0.31, 0.5, 0.77, 0.991):
         ours = choose(scores.clone(), [Sampling(0, **one) for one in SAMPLINGS], [uniform] * len(SAMPLINGS))
-        assert ours == [int(torch.searchsorted(one, 1 - uniform)) for one in sums]
+        assert ours.tolist() == [int(torch.searchsorted(one, 1 - uniform)) for one in sums]
 
 
+@pytest.mark.usefixtures("either_way")
 def test_top_k_keeps_every_token_that_ties_with_its_last():
     scores = torch.zeros(200, 9000)
     scores[:, :40] = 1
-    assert set(choose(scores, [Sampling(0, top_k=2)] * 200, [n / 200 for n in range(200)])) == set(range(40))
+    chosen = choose(scores, [Sampling(0, top_k=2)] * 200, [n / 200 for n in range(200)])
+    assert set(chosen.tolist()) == set(range(40))
 
 
 def test_the_short_cut_to_the_best_scores_equals_topk():
@@ -115,11 +125,12 @@ def test_the_short_cut_to_the_best_scores_equals_topk():
         assert torch.equal(ours, theirs)
 
 
-@pytest.mark.parametrize("sampling", [None, Sampling(0, top_k=5)])
+@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize("sampling", [None, Sampling(0), Sampling(0, top_k=5), Sampling(0, typical_p=0.5)])
 def test_a_row_without_a_usable_score_is_marked_and_spoils_no_other(sampling):
     scores = torch.zeros(4, WIDTH)
     scores[0, 3], scores[1, 4], scores[2], scores[3, 7] = torch.nan, torch.inf, -torch.inf, 99
-    assert choose(scores, [sampling] * 4, [0.5] * 4) == [NOT_FINITE, NOT_FINITE, NO_TOKEN, 7]
+    assert choose(scores, [sampling] * 4, [0.5] * 4).tolist() == [NOT_FINITE, NOT_FINITE, NO_TOKEN, 7]
 
 
 def test_whole_generations_under_each_rule_equal_transformers(pair):

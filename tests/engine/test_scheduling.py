@@ -2,6 +2,7 @@
 
 import zlib
 from array import array
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from sagegen.engine.batch import Batch
 from sagegen.engine.blocks import BlockPool
+from sagegen.engine.choices import Choices
 from sagegen.engine.request import Options, Request, Sampling, Sequence
 from sagegen.engine.scheduler import blocks_needed
 from sagegen.models.runner import Capacity
@@ -26,8 +28,8 @@ VOCABULARY = SimpleNamespace(special={}, decode=lambda tokens: "".join(map(str, 
 class FakeRunner:
     """Its logits are a hash of what it reads back from the blocks, so any wrong block changes the answer."""
 
-    def __init__(self, blocks):
-        self.capacity = Capacity(SIZE, blocks)
+    def __init__(self, blocks, asynchronous=False):
+        self.capacity = Capacity(SIZE, blocks, asynchronous=asynchronous)
         self.cache = [[None] * SIZE for _ in range(blocks)]
         self.failures = 0
 
@@ -54,7 +56,8 @@ class FakeRunner:
         return torch.tensor(rows).view(-1, WIDTH)
 
     def _write(self, span, salt=()):
-        for position, token in enumerate(span.tokens, span.start):
+        tokens = span.tokens if span.pending is None else [int(span.pending), *span.tokens[1:]]
+        for position, token in enumerate(tokens, span.start):
             self.cache[span.blocks[position // SIZE]][position % SIZE] = (token, span.adapter, salt)
 
     def _read(self, blocks, length):
@@ -110,8 +113,9 @@ arrivals = st.tuples(
 actions = st.one_of(arrivals, arrivals, st.sampled_from(["step", "step", "fail"]), st.integers(0, 20))
 
 
-@settings(max_examples=250, deadline=None, derandomize=True)
+@settings(max_examples=400, deadline=None, derandomize=True)
 @given(
+    st.booleans(),
     st.booleans(),
     st.integers(18, 30),
     st.integers(1, 9),
@@ -119,9 +123,9 @@ actions = st.one_of(arrivals, arrivals, st.sampled_from(["step", "step", "fail"]
     st.lists(actions, min_size=8, max_size=40),
 )
 def test_every_request_ends_once_with_its_own_answer_and_every_block_comes_back(
-    seq2seq, blocks, seats, budget, script
+    seq2seq, asynchronous, blocks, seats, budget, script
 ):
-    runner = FakeRunner(blocks)
+    runner = FakeRunner(blocks, asynchronous)
     batch = Batch(runner, VOCABULARY, Settings(max_batch_size=seats, max_step_tokens=budget))
     sent = []
     for action in script:
@@ -166,6 +170,23 @@ def test_running_out_of_memory_once_in_a_batch_of_eight_fails_nobody():
     assert [answers(events) for _, events in sent] == [
         answers_alone(False, request.prompt, 10) for request, _ in sent
     ]
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_the_next_step_is_queued_before_the_host_waits_for_this_one_s_tokens(overlap, monkeypatch):
+    runner, order = FakeRunner(99, asynchronous=True), []
+    forward, results = runner.forward, Choices.results
+    runner.forward = lambda spans: order.append("queue") or forward(spans)
+    monkeypatch.setattr(Choices, "results", lambda self: order.append("wait") or results(self))
+    batch = Batch(runner, VOCABULARY, Settings(overlap=overlap, speculation=False))
+    request, events = make_request(False, [1, 2], 3)
+    request.options = replace(request.options, min_new_tokens=3)
+    batch.scheduler.waiting.append(request)
+    drain(batch)
+    assert len(events[0].tokens) == 3
+    assert order == (
+        ["queue", "queue", "wait", "queue", "wait", "wait"] if overlap else ["queue", "wait"] * 3
+    )
 
 
 def test_a_request_waits_until_its_tokens_fit_and_is_not_passed():

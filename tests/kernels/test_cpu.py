@@ -4,13 +4,15 @@ import os
 import platform
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 
 from sagegen.kernels.cpu.kernels import CpuKernels
-from sagegen.kernels.interface import Attention, Heads, LowRank, Span
-from sagegen.kernels.tensor.kernels import TorchKernels
+from sagegen.kernels.interface import Attention, Heads, LowRank, Norm, Rotary, Span
+from sagegen.kernels.torch.kernels import TorchKernels
+from sagegen.kernels.torch.ops import Residual, TorchOps
 
 WIDTH, HEADS = 200, Heads(queries=6, keys=2, size=20)
 TABLE = torch.randn(150, WIDTH, generator=torch.Generator().manual_seed(0))
@@ -20,14 +22,39 @@ def random(*shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
+NORM = Norm(random(WIDTH), 1e-5)
+
+
+class PlainRows:
+    """torch's operations, with the residual stream as a tensor that any of them takes, as on the tape."""
+
+    def __init__(self, ops):
+        self.activate, self.store, self.attend, self._ops = ops.activate, ops.store, ops.attend, ops
+
+    def embed(self, table):
+        return self._ops.embed(table).sums
+
+    def norm(self, x, norm):
+        return self._ops.norm(Residual(x), norm)
+
+    def linear(self, x, matrix, add_to=None):
+        return self._ops.linear(x, matrix) + (0 if add_to is None else add_to)
+
+    def outputs(self, x):
+        return self._ops.outputs(Residual(x)).sums
+
+
+def on_plain_rows(forward, kernels, table, ops):
+    ops = PlainRows(ops) if isinstance(ops, TorchOps) else ops
+    return forward(kernels, ops, ops.embed(table))
+
+
 def results(forward, lengths=(1, 37, 3), int8=False, threads=3, table=TABLE):
     """What `forward(kernels, ops, x)` gives on the CPU kernels and on torch's: prompts, then a token more."""
     both = []
     for kernels in (CpuKernels(threads, int8), TorchKernels(torch.device("cpu"), torch.float32)):
         kernels.allocate(1, HEADS, 30)
-        run = kernels.compile(
-            lambda ops, k=kernels: forward(k, ops, ops.embed(table)), 150, 150, decodes=True
-        )
+        run = kernels.compile(partial(on_plain_rows, forward, kernels, table), 150, 150, decodes=True)
         blocks = [list(range(10 * n + 9, 10 * n - 1, -1)) for n in range(len(lengths))]
         steps = [
             [Span(n, list(range(n, n + size)), 0, blocks[n], size, n % 3) for n, size in enumerate(lengths)],
@@ -59,7 +86,7 @@ def test_linear_with_adapters_adds_to_the_residual():
 
     def forward(kernels, ops, x):
         matrix = kernels.matrix(random(WIDTH, WIDTH), None, [LowRank(13, down, up)])
-        return ops.linear(ops.norm(x, random(WIDTH), 1e-5), matrix, add_to=x)
+        return ops.linear(ops.norm(x, NORM), matrix, add_to=x)
 
     check(forward)
 
@@ -93,30 +120,42 @@ def test_float32_weights_that_hold_bfloat16_values_take_half_the_memory():
     )
 
 
-@pytest.mark.parametrize("activation", ["relu", "silu", "gelu_tanh"])
+@pytest.mark.parametrize("activation", ["relu", "silu", "gelu", "gelu_tanh"])
 @pytest.mark.parametrize("gated", [False, True])
 def test_activations(activation, gated):
     check(lambda _, ops, x: ops.activate(x, activation, gated), table=TABLE * torch.logspace(-2, 2, WIDTH))
 
 
-@pytest.mark.parametrize("norm", [None, random(8, 20)])
-def test_rotation(norm):
-    check(lambda _, ops, x: ops.rotate(x, HEADS, random(150, 20), norm, 1e-6) or x)
+@pytest.mark.parametrize("centered", [False, True])
+def test_norms(centered):
+    check(lambda _, ops, x: ops.norm(x, Norm(random(WIDTH), 1e-5, centered)), table=TABLE + 3)
+
+
+@pytest.mark.parametrize("clip", [0, 0.8])
+@pytest.mark.parametrize("norm", [None, Norm(random(8, 20), 1e-6)])
+def test_rotation_and_clipping(norm, clip):
+    check(lambda _, ops, x: ops.store(x, 0, Rotary(random(150, 20), norm), clip) or x)
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"window": 5}, {"window": 40}, {"sees": "all"}, {"bias": random(6, 19)}]
+    "options",
+    [
+        {},
+        {"window": 5},
+        {"window": 40},
+        {"sees": "all"},
+        {"bias": random(6, 19)},
+        {"slopes": random(6).abs()},
+    ],
 )
 def test_attention(options):
     attention = Attention(HEADS, 0.4, **options)
-    check(lambda _, ops, x: ops.store(x, 120, 0) or ops.attend(x, 0, attention), lengths=(1, 101, 32))
+    check(lambda _, ops, x: ops.store(x, 0) or ops.attend(x, 0, attention), lengths=(1, 101, 32))
 
 
 def test_the_number_of_threads_changes_no_bit():
     def forward(kernels, ops, x):
-        return ops.outputs(
-            ops.linear(ops.norm(x, random(WIDTH), 1e-5), kernels.matrix(random(333, WIDTH), None))
-        )
+        return ops.outputs(ops.linear(ops.norm(x, NORM), kernels.matrix(random(333, WIDTH), None)))
 
     assert torch.equal(results(forward, threads=1)[0], results(forward, threads=7)[0])
 

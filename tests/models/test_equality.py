@@ -1,6 +1,7 @@
 """In float32, greedy tokens and logits are transformers', alone and while others come and go."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -33,16 +34,22 @@ TUNED = {
     "t5-v1.0": ("t5", {"feed_forward_proj": "relu", "tie_word_embeddings": True}),
     "t5-v1.1": ("t5", {"num_layers": 3, "num_decoder_layers": 2, "relative_attention_max_distance": 24}),
     "t5-silu": ("t5", {"feed_forward_proj": "gated-silu", "relative_attention_num_buckets": 8}),
+    "t5-gelu": ("t5", {"feed_forward_proj": "gelu"}),
     "mt5": ("mt5", {}),
+    "mpt": ("mpt", {}),
+    "mpt-clipped": (
+        "mpt",
+        {"d_model": 60, "n_heads": 6, "attn_config": {"clip_qkv": 1.5, "softmax_scale": 0.2}},
+    ),
 }
 GENERAL = {
     "gpt2": ("gpt2", {}, "none for gpt2"),
     "gpt_neox": ("gpt_neox", {}, "none for gpt_neox"),
-    "mpt": ("mpt", {}, "none for mpt"),
+    "mpt-prefix": ("mpt", {"attn_config": {"prefix_lm": True}}, "prefix_lm is True"),
     "falcon": ("falcon", {}, "none for falcon"),
     "bart": ("bart", {"forced_eos_token_id": None, "tie_word_embeddings": False}, "none for bart"),
     "mistral-gelu": ("mistral", {"hidden_act": "gelu", "sliding_window": 9}, "activation is gelu"),
-    "t5-gelu": ("t5", {"feed_forward_proj": "gelu"}, "activation is gelu"),
+    "t5-mish": ("t5", {"feed_forward_proj": "mish"}, "activation is mish"),
 }
 
 
@@ -83,6 +90,15 @@ def test_the_general_runner_batches_the_rest(case, tmp_path):
         assert rig.runner.capacity.batches, rig.runner.notes
         assert len(set(check_alone_and_in_a_crowd(rig, Oracle(folder)).tokens)) > 5
         assert max(map(len, rig.steps)) > 3
+
+
+def test_mpt_takes_its_slopes_from_alibi_bias_max_which_transformers_overlooks(tmp_path):
+    folder = tiny.save(tmp_path, "mpt", attn_config={"alibi_bias_max": 16})
+    oracle = Oracle(folder)
+    stack = oracle.model.transformer
+    stack.build_mpt_alibi_tensor = partial(stack.build_mpt_alibi_tensor, alibi_bias_max=16)
+    with Rig(folder) as rig:
+        oracle.check_greedy(PROMPTS[2], rig.run(PROMPTS[2], max_new_tokens=6))
 
 
 def test_a_model_that_fails_the_batching_check_runs_one_request_at_a_time(tmp_path):

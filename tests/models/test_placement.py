@@ -11,8 +11,8 @@ GB = 10**9
 ONE_GPU, FOUR_GPUS = Machine(64 * GB, (24 * GB,)), Machine(64 * GB, (24 * GB,) * 4)
 
 
-def placed(machine, billions, gpu_id=None, is_t5=False, **settings):
-    return place(Settings(**settings), machine, gpu_id, billions * GB, 2 * billions * GB, is_t5)
+def placed(machine, billions, gpu_id=None, wide=0, **settings):
+    return place(Settings(**settings), machine, gpu_id, billions * GB, 2 * billions * GB, wide)
 
 
 def test_auto_takes_the_toolkit_s_gpu_in_bfloat16_or_else_the_cpu_in_float32():
@@ -21,9 +21,13 @@ def test_auto_takes_the_toolkit_s_gpu_in_bfloat16_or_else_the_cpu_in_float32():
     assert placed(FOUR_GPUS, 7, device="cpu").device.type == "cpu"
 
 
-def test_a_gpu_without_bfloat16_gets_float16_but_never_for_t5():
+def test_a_gpu_without_bfloat16_gets_float16_unless_all_of_the_model_overflows_it():
     old = Machine(64 * GB, (16 * GB,), gpu_has_bfloat16=False)
-    assert (placed(old, 1).dtype, placed(old, 1, is_t5=True).dtype) == (torch.float16, torch.float32)
+    assert [placed(old, 1, wide=wide).dtype for wide in (0, GB // 6, GB)] == [torch.float16] * 2 + [
+        torch.float32
+    ]
+    with pytest.raises(LoadError, match=r"need 16\.0 GB"):
+        placed(old, 7, wide=GB)
 
 
 def test_a_model_too_large_for_one_gpu_is_spread_unless_one_was_named():
@@ -36,7 +40,7 @@ def test_a_model_too_large_for_one_gpu_is_spread_unless_one_was_named():
 def test_mpt_7b_is_spread_for_the_cache_of_a_long_window():
     def spread(window, **settings):
         cache = 3 * cache_numbers({"d_model": 4096, "n_heads": 32, "n_layers": 32}, window)
-        return place(Settings(**settings), FOUR_GPUS, None, 7 * GB, 14 * GB, False, cache).spread
+        return place(Settings(**settings), FOUR_GPUS, None, 7 * GB, 14 * GB, 0, cache).spread
 
     assert (spread(2048), spread(32_000), spread(32_000, cache_memory="4GB")) == (False, True, False)
 
@@ -48,7 +52,7 @@ def test_a_model_that_cannot_fit_gives_the_sizes_and_what_would():
         placed(ONE_GPU, 13)
     with pytest.raises(LoadError, match=r"Use a machine with more memory"):
         placed(Machine(4 * GB), 13)
-    with pytest.raises(SettingsError, match="sees 0 GPUs"):
+    with pytest.raises(SettingsError, match=r"sees 0 GPUs here\. torch \S+ says: .*(CUDA|NVIDIA)"):
         placed(Machine(4 * GB), 1, device="cuda")
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers as hf
 from huggingface_hub import hf_hub_download
+from peft import PeftModel
 
 import sagegen
 from support import FLAN, SMOL, adapters, oracle, tiny
@@ -91,13 +92,7 @@ def test_lora_int8(tmp_path):
 
 def test_nf4(tmp_path):
     folder = tiny.save(tmp_path, "llama", intermediate_size=128, num_key_value_heads=4)
-    config = hf.BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=torch.bfloat16,
-    )
-    judge = Oracle(folder, oracle.load(folder, quantization_config=config, device_map="cpu"))
+    judge = Oracle(folder, oracle.load(folder, **oracle.bitsandbytes("nf4")))
     with sagegen.load(folder, preset="nf4") as model:
         (answer,) = model.answer({"inputs": "Hello", "parameters": {"max_new_tokens": 12}})
     assert answer == {"generated_text": "Hello" + judge.text("Hello", max_new_tokens=12)}
@@ -143,3 +138,26 @@ def test_mpt_long_fills_its_window_in_chunks(mpt):
         handle = rig.run(" a" * 31_990)
     assert (len(handle.tokens), handle.completions[0].finish_reason) == (10, "length")
     assert max(len(span.tokens) for spans in rig.steps for span in spans) == 512
+
+
+@pytest.mark.parametrize("preset", ["chatyuan", "instruct", "lora-int8", "nf4", "mpt-long"])
+def test_every_preset_runs_on_the_tuned_runner_with_the_triton_kernels(preset, request, tmp_path):
+    prompt, settings = "Name three colours.", {}
+    if preset == "chatyuan":
+        folder = request.getfixturevalue("chatyuan")
+        family, judge = "t5", Oracle(folder)
+    elif preset in ("instruct", "mpt-long"):
+        folder, tokenizer = request.getfixturevalue("mpt")
+        family, judge, settings = "mpt", Oracle(tokenizer), {"fallback_tokenizer": str(tokenizer)}
+    else:
+        family, folder = "llama", tiny.save(tmp_path / "base", "llama", intermediate_size=128)
+        widened = oracle.load_widened(folder, **oracle.bitsandbytes(preset.removeprefix("lora-")))
+        judge = Oracle(folder, widened)
+        if preset == "lora-int8":
+            folder = adapters.save(tmp_path / "adapter", folder)
+            judge.model = PeftModel.from_pretrained(widened, folder).eval()
+    with Rig(folder, preset=preset, kernels="triton", **settings) as rig:
+        assert (rig.runner.name, rig.runner.notes) == (f"{family} on triton kernels", [])
+        handle = rig.run(prompt, max_new_tokens=3, seed=0)
+    expected = judge.logits(DOLLY.format(prompt) if preset == "instruct" else prompt, handle.tokens)
+    torch.testing.assert_close(handle.logits, expected, rtol=0, atol=1e-4 * float(expected.abs().max()))

@@ -5,24 +5,10 @@ import pytest
 import torch
 from transformers import BitsAndBytesConfig
 
-from sagegen.errors import SettingsError
+from sagegen.errors import LoadError, SettingsError
 from support import FLAN, SMOL, adapters, oracle, tiny
-from support.oracle import PROMPTS, Oracle
+from support.oracle import PROMPTS, Oracle, bitsandbytes
 from support.rig import Rig
-
-
-def bitsandbytes(kind):
-    nf4 = {
-        "bnb_4bit_quant_type": "nf4",
-        "bnb_4bit_use_double_quant": True,
-        "bnb_4bit_compute_dtype": torch.bfloat16,
-    }
-    config = (
-        BitsAndBytesConfig(load_in_8bit=True)
-        if kind == "int8"
-        else BitsAndBytesConfig(load_in_4bit=True, **nf4)
-    )
-    return {"quantization_config": config, "device_map": "cpu"}
 
 
 def check(rig, judge, **parameters):
@@ -67,6 +53,52 @@ def test_a_checkpoint_that_was_saved_quantized_loads_as_it_is(kind, wide_llama, 
         check(rig, Oracle(tmp_path, oracle.load(tmp_path, device_map="cpu")))
     with pytest.raises(SettingsError, match="quantized otherwise"):
         Rig(tmp_path, quantize="nf4" if kind == "int8" else "int8")
+
+
+def check_on_triton(folder, judge, **settings):
+    with Rig(folder, kernels="triton", **settings) as rig:
+        assert rig.runner.name.endswith("on triton kernels")
+        judge.check_greedy("Why?", rig.run("Why?", max_new_tokens=2))
+
+
+@pytest.mark.parametrize(("model_type", "kind"), [("t5", "nf4"), ("mpt", "int8"), ("qwen2", "nf4")])
+def test_the_tuned_runner_quantizes_the_layers_that_transformers_does_to_the_same_values(
+    model_type, kind, tmp_path
+):
+    shape = {"t5": {"d_model": 64, "d_ff": 128}, "qwen2": {"intermediate_size": 128}}.get(model_type, {})
+    folder = tiny.save(tmp_path, model_type, **shape)
+    check_on_triton(folder, Oracle(folder, oracle.load_widened(folder, **bitsandbytes(kind))), quantize=kind)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"load_in_8bit": True},
+        {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+        {"load_in_4bit": True, "bnb_4bit_quant_storage": torch.bfloat16},
+    ],
+    ids=["int8", "nf4", "fp4"],
+)
+def test_the_tuned_runner_reads_a_checkpoint_that_was_saved_quantized(options, wide_llama, tmp_path):
+    quantizing = {"quantization_config": BitsAndBytesConfig(**options), "device_map": "cpu"}
+    oracle.load(wide_llama, **quantizing).save_pretrained(tmp_path)
+    tiny.tokenizer(SMOL).save_pretrained(tmp_path)
+    judge = Oracle(tmp_path, oracle.load_widened(wide_llama, **quantizing))
+    check_on_triton(tmp_path, judge)
+    with Rig(tmp_path, runner="tuned") as rig:
+        assert rig.runner.name == "llama on torch kernels"
+        judge.check_greedy(PROMPTS[0], rig.run(PROMPTS[0], max_new_tokens=4))
+
+
+def test_rows_that_are_not_whole_groups_are_left_to_bitsandbytes(tiny_llama):
+    with pytest.raises(LoadError, match="88 inputs are not whole groups of 64"):
+        Rig(tiny_llama, quantize="nf4", runner="tuned")
+
+
+def test_nf4_on_the_general_runner_computes_in_float16_where_the_model_does(wide_llama):
+    with Rig(wide_llama, quantize="nf4", dtype="float16", runner="general") as rig:
+        config = rig.runner._calls._model.config.quantization_config
+    assert config.bnb_4bit_compute_dtype == torch.float16
 
 
 @pytest.mark.parametrize("name", [SMOL, FLAN])

@@ -1,7 +1,13 @@
 """transformers as the judge of what a model should answer."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+)
 
 NEAR_TIE = 1e-4
 PROMPTS = [
@@ -18,6 +24,37 @@ def load(folder, **options):
     seq2seq = AutoConfig.from_pretrained(folder).is_encoder_decoder
     auto_class = AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM
     return auto_class.from_pretrained(folder, **{"dtype": torch.float32, **options}).eval()
+
+
+def bitsandbytes(kind):
+    nf4 = {
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_use_double_quant": True,
+        "bnb_4bit_compute_dtype": torch.bfloat16,
+    }
+    config = (
+        BitsAndBytesConfig(load_in_8bit=True)
+        if kind == "int8"
+        else BitsAndBytesConfig(load_in_4bit=True, **nf4)
+    )
+    return {"quantization_config": config, "device_map": "cpu"}
+
+
+@torch.no_grad()
+def load_widened(folder, **quantizing):
+    """A float32 model with the values that bitsandbytes' layers hold. They would round their inputs too."""
+    from bitsandbytes import functional, nn
+
+    model = load(folder)
+    for name, layer in load(folder, **quantizing).named_modules():
+        if isinstance(layer, nn.Linear4bit):
+            values = functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+        elif isinstance(layer, nn.Linear8bitLt):
+            values = functional.int8_vectorwise_dequant(layer.weight.data, layer.weight.SCB)
+        else:
+            continue
+        model.get_submodule(name).weight.copy_(values)
+    return model
 
 
 class Oracle:

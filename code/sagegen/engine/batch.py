@@ -1,4 +1,8 @@
-"""One step of the continuous batch: schedule, run, record."""
+"""One step of the continuous batch: schedule, run, choose, record.
+
+On a GPU a step is only queued, so steps overlap. The next is scheduled and queued before this one's tokens
+are recorded, and reads them on the device. Its own are chosen after that, when all before them are known.
+"""
 
 import logging
 import random
@@ -6,18 +10,17 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from sagegen.engine import drafts
-from sagegen.engine.beams import advance_beams
+from sagegen.engine.beams import BeamStep
+from sagegen.engine.choices import Choice, Choices, Turn
 from sagegen.engine.request import Request, Sequence
-from sagegen.engine.rules import apply_rules
-from sagegen.engine.sampling import NOT_FINITE, choose
 from sagegen.engine.scheduler import Scheduler, Work
-from sagegen.engine.tokens import Recorder, completion, no_token_left, not_finite
+from sagegen.engine.tokens import Recorder, completion
 from sagegen.errors import GenerationError, OverloadedError, SagegenError
 from sagegen.models.runner import Runner
 from sagegen.settings import Settings
@@ -27,16 +30,6 @@ from sagegen.types import Failure, Piece
 logger = logging.getLogger(__name__)
 
 
-@dataclass
-class _Turn:
-    """A sequence whose next token comes from a row of the logits."""
-
-    request: Request
-    sequence: Sequence
-    row: int
-    accepted: int = 0  # of its draft
-
-
 class Batch:
     """Not thread-safe. Every request that is not cancelled ends exactly once: in completions or a failure."""
 
@@ -44,6 +37,8 @@ class Batch:
         self.scheduler = Scheduler(runner, settings)
         self.totals: Counter[str] = Counter()  # under EngineStats' names
         self._runner, self._recorder = runner, Recorder(vocabulary)
+        self._overlaps = settings.overlap and runner.capacity.asynchronous
+        self._choices: Choices | None = None  # the last step's, until they are recorded
 
     def requests(self) -> list[Request]:
         return [*self.scheduler.running, *self.scheduler.waiting]
@@ -58,6 +53,8 @@ class Batch:
         if works := self.scheduler.schedule(now):
             self.totals["steps"] += 1
             self._run(works)
+        else:
+            self._record()
 
     def fail(self, request: Request, error: SagegenError) -> None:
         if request.sequences:
@@ -96,13 +93,19 @@ class Batch:
             problem = (
                 f"{type(error).__name__}: {error}"  # not the error, whose frames hold the step's tensors
             )
+        self._record()
         if problem is None:
-            self._record(works, logits)
+            self._choose(works, logits)
         elif len(works) == 1:
             self._blame([works[0].request], problem)
         else:
-            self._run(works[: len(works) // 2])
-            self._run(works[len(works) // 2 :])
+            for half in (works[: len(works) // 2], works[len(works) // 2 :]):
+                for work in half:
+                    work.spans = {
+                        one: span for one, span in work.spans.items() if one in work.request.sequences
+                    }
+                if left := [work for work in half if work.spans]:
+                    self._run(left)
 
     def _forward(self, works: list[Work]) -> Tensor:
         if encoding := [
@@ -111,32 +114,51 @@ class Batch:
             self._runner.encode([span for _, span in encoding])
             for request, _ in encoding:
                 self.scheduler.encoded(request)
-        return self._runner.forward([span for work in works for span in work.spans])
+        return self._runner.forward([span for work in works for span in work.spans.values()])
 
-    def _record(self, works: list[Work], logits: Tensor) -> None:
+    def _choose(self, works: list[Work], logits: Tensor) -> None:
         now, row = time.monotonic(), 0
-        turns: list[_Turn] = []
+        turns: list[Turn] = []
+        searches: list[tuple[Request, Tensor]] = []
         for work in works:
             request, first = work.request, row
             own = []
-            for sequence, span in zip(request.sequences, work.spans, strict=True):
-                self.scheduler.computed(
-                    request, sequence, span.start + len(span.tokens) - len(sequence.draft)
-                )
-                own.append(_Turn(request, sequence, row))
+            for sequence, span in work.spans.items():
+                draft = span.tokens[len(span.tokens) - span.outputs + 1 :]
+                if sequence in request.sequences:  # or its pending token was its last, and this row is spare
+                    self.scheduler.computed(request, sequence, span.start + len(span.tokens) - len(draft))
+                    own.append(Turn(request, sequence, row, draft))
                 row += span.outputs
             if row == first:
                 continue  # its prompt has chunks to go
             if request.first_token is None:
-                own = [_Turn(request, sequence, first) for sequence in self._start(request, now)]
+                own = [Turn(request, sequence, first, []) for sequence in self._start(request, now)]
             if request.options.beams > 1:
-                with self._blaming([request]):
-                    self._advance_beams(request, logits[first:row], now)
+                searches.append((request, logits[first:row]))
             else:
                 turns += own
-        with self._blaming([turn.request for turn in turns]):
-            while turns:  # again for each sequence whose guess held
-                turns = self._advance(turns, logits, now)
+
+        with self._blaming([turn.request for turn in turns] + [request for request, _ in searches]):
+            self._choices = Choices(logits, turns, searches)
+            # What a beam search or a draft computes next depends on what this step finds.
+            if self._overlaps and turns and not searches and not any(turn.draft for turn in turns):
+                self._choices.leave_pending()
+                return
+        self._record()
+
+    def _record(self) -> None:
+        """Waits for the tokens that were chosen last, and acts on them."""
+        choices, self._choices = self._choices, None
+        if choices is None:
+            return
+        with self._blaming(choices.requests):
+            results, now = choices.results(), time.monotonic()
+            for turn, chosen in zip(choices.turns, results, strict=True):
+                turn.sequence.pending = None
+                if turn.sequence in turn.request.sequences:
+                    self._take(turn, chosen, now)
+            for search in choices.searches:
+                self._advance_beams(search, now)
 
     @contextmanager
     def _blaming(self, requests: list[Request]) -> Iterator[None]:
@@ -160,53 +182,33 @@ class Batch:
                 sequence.random = random.Random(f"{options.sampling.seed} {index}")
         return request.sequences
 
-    def _advance(self, turns: list[_Turn], logits: Tensor, now: float) -> list[_Turn]:
-        rows = [turn.row for turn in turns]
-        in_order = rows == list(range(rows[0], rows[0] + len(rows)))
-        scores = logits[rows[0] : rows[0] + len(rows)] if in_order else logits[torch.tensor(rows)]
-        options = [turn.request.options for turn in turns]
-        logprobs = [
-            scores[row].log_softmax(0).cpu() if one.logprobs else None for row, one in enumerate(options)
-        ]
-        dead_ends = apply_rules(scores, [(turn.request.options, turn.sequence) for turn in turns])
-        uniforms = [turn.sequence.random.random() if turn.sequence.random else 0.0 for turn in turns]
-        tokens = choose(scores, [one.sampling for one in options], uniforms)
-
-        for row, (turn, token) in enumerate(zip(turns, tokens, strict=True)):
-            if token < 0:
-                self.fail(
-                    turn.request,
-                    not_finite() if token == NOT_FINITE else dead_ends.get(row) or no_token_left(),
-                )
-        return [
-            turn
-            for turn, token, shown in zip(turns, tokens, logprobs, strict=True)
-            if turn.request.sequences and self._take(turn, token, shown, now)
-        ]
-
-    def _take(self, turn: _Turn, token: int, logprobs: Tensor | None, now: float) -> bool:
-        """True when the token was the draft's, so that the next row of logits holds too."""
-        request, sequence = turn.request, turn.sequence
-        self._recorder.append(request, sequence, token, logprobs, now)
-        self.totals["generated_tokens"] += 1
-        if sequence.finish_reason:
-            self.scheduler.drop(request, sequence)
-            request.emit(completion(request, sequence))
-            return False
-        if request.stream:
-            request.emit(Piece(request.task, sequence.index, sequence.generated[-1]))
-        if sequence.draft[turn.accepted : turn.accepted + 1] == [token]:
+    def _take(self, turn: Turn, chosen: list[Choice], now: float) -> None:
+        """Each choice after the first holds only if the token before it was the one drafted."""
+        request, sequence, accepted = turn.request, turn.sequence, 0
+        for choice in chosen:
+            if choice.error:
+                self.fail(request, choice.error)
+                return
+            self._recorder.append(request, sequence, choice.token, choice.ranked, now)
+            self.totals["generated_tokens"] += 1
+            if sequence.finish_reason:
+                self.scheduler.drop(request, sequence)
+                request.emit(completion(request, sequence))
+                return
+            if request.stream:
+                request.emit(Piece(request.task, sequence.index, sequence.generated[-1]))
+            if turn.draft[accepted : accepted + 1] != [choice.token]:
+                break
             self.scheduler.computed(request, sequence, len(sequence.tokens))
-            turn.row, turn.accepted = turn.row + 1, turn.accepted + 1
-            return True
-        if sequence.draft:
-            self.totals.update(drafted_tokens=len(sequence.draft), accepted_tokens=turn.accepted)
-            drafts.review(sequence, turn.accepted)
-        return False
+            accepted += 1
+        if turn.draft:
+            self.totals.update(drafted_tokens=len(turn.draft), accepted_tokens=accepted)
+            drafts.review(sequence, len(turn.draft), accepted)
 
-    def _advance_beams(self, request: Request, logits: Tensor, now: float) -> None:
+    def _advance_beams(self, search: BeamStep, now: float) -> None:
+        request = search.request
         try:
-            following = advance_beams(request, logits, self._recorder, now)
+            following = search.advance(self._recorder, now)
         except SagegenError as error:
             self.fail(request, error)
             return

@@ -18,7 +18,8 @@ _MIN_CREDIT = -2
 
 def propose(request: Request, sequence: Sequence, spare_rows: int) -> list[int]:
     options = request.options
-    room = options.max_new_tokens - len(sequence.generated) - 1
+    unseen = int(sequence.pending is not None)  # the guess for a pending token is passed over
+    room = options.max_new_tokens - len(sequence.generated) - unseen - 1
     length = min(spare_rows, room, _FIRST_DRAFT + max(sequence.draft_credit, 0))
     if length <= 0 or options.beams > 1:
         return []
@@ -27,13 +28,13 @@ def propose(request: Request, sequence: Sequence, spare_rows: int) -> list[int]:
     matched = _MATCHED_TOKENS - min(sequence.draft_credit, 0)  # after misses, ask for more evidence
     if len(tokens) <= matched or not len(found := positions_after(source, tokens[-matched:])):
         return []
-    guess: list[int] = source[found[-1] : found[-1] + length].tolist()
+    guess: list[int] = source[found[-1] + unseen :][:length].tolist()
     return guess
 
 
-def review(sequence: Sequence, accepted: int) -> None:
+def review(sequence: Sequence, drafted: int, accepted: int) -> None:
     """Drafts grow while they hold, and get shorter and rarer when they miss."""
-    if accepted == len(sequence.draft):
+    if accepted == drafted:
         sequence.draft_credit = min(max(sequence.draft_credit, 0) + accepted, SPARE_ROWS)
     elif accepted:
         sequence.draft_credit = 0

@@ -12,6 +12,7 @@ import torch
 from sagegen.engine.batch import Batch
 from sagegen.engine.request import Request
 from sagegen.errors import GenerationError, NotReadyError, SagegenError
+from sagegen.models.placement import current
 from sagegen.models.runner import Runner
 from sagegen.settings import Settings
 from sagegen.text.vocabulary import Vocabulary
@@ -81,7 +82,7 @@ class Engine:
         configured.set()
         error: SagegenError = NotReadyError("The engine was closed.")
         try:
-            with torch.inference_mode():
+            with torch.inference_mode(), current(self._runner.device):
                 while self._receive():
                     self._step_started = time.monotonic()
                     self._batch.step()

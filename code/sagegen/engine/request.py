@@ -6,6 +6,8 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from torch import Tensor
+
 from sagegen.text.grammar import Constraint
 from sagegen.text.stream import TextStream
 from sagegen.types import Event, FinishReason, Token
@@ -69,6 +71,8 @@ class Sequence:
     finish_reason: FinishReason | None = None
     index: int = 0  # among the request's returned sequences
     random: "random.Random | None" = None
+    uniforms: list[float] = field(default_factory=list)  # drawn from it so far, one for each new token
+    pending: Tensor | None = None  # [1]: its next token, chosen on the device and not yet seen here
     score: float = 0.0  # a beam's sum of log-probabilities
 
     # The scheduler owns these.
@@ -76,7 +80,6 @@ class Sequence:
     computed: int = 0  # how many tokens are in the cache
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of its full blocks, in the prefix cache
-    draft: list[int] = field(default_factory=list)  # guesses that the current step checks
     draft_credit: int = 0
 
     def branch(self) -> "Sequence":
@@ -87,10 +90,25 @@ class Sequence:
             text=self.text.fork(),
             constraint=self.constraint and self.constraint.fork(),
             generated=self.generated[:],
+            uniforms=self.uniforms[:],
             id=next(_SEQUENCE_IDS),
             blocks=[],
             keys=self.keys[:],
         )
+
+    def supposing(self, token: int) -> "Sequence":
+        """What the logits processors would see after a drafted token. It shares the uniform numbers."""
+        constraint = self.constraint and self.constraint.fork()
+        if constraint:
+            constraint.advance(token)
+        tokens, generated = self.tokens + array("q", [token]), [*self.generated, Token(token, "")]
+        return replace(self, tokens=tokens, generated=generated, constraint=constraint)
+
+    def uniform(self) -> float:
+        """The number that picks the next token. Asking again gives the same."""
+        while self.random and len(self.uniforms) <= len(self.generated):
+            self.uniforms.append(self.random.random())
+        return self.uniforms[len(self.generated)] if self.random else 0.0
 
 
 @dataclass(eq=False)

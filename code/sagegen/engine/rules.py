@@ -12,6 +12,7 @@ from torch import Tensor
 from sagegen.engine.ngrams import Tokens, positions_after
 from sagegen.engine.request import Options, Sequence
 from sagegen.errors import RequestError
+from sagegen.kernels.transfer import upload
 
 Row = tuple[Options, Sequence]
 
@@ -32,7 +33,7 @@ class _Entries:
 
     def tensors(self) -> tuple[tuple[Tensor, Tensor], Tensor]:
         columns = (np.concatenate(column) for column in zip(*self._parts, strict=True))
-        rows, tokens, values = (torch.from_numpy(column).to(self._scores.device) for column in columns)
+        rows, tokens, values = (upload(column, self._scores.device) for column in columns)
         return (rows, tokens), values
 
 
@@ -45,7 +46,7 @@ def apply_rules(scores: Tensor, rows: Many[Row]) -> dict[int, RequestError]:
         if (options.frequency_penalty or options.presence_penalty) and sequence.generated:
             tokens, counts = np.unique(sequence.tokens[-len(sequence.generated) :], return_counts=True)
             counted.add(row, tokens, counts * options.frequency_penalty + options.presence_penalty)
-        banned.add(row, _banned(options, sequence))
+        banned.add(row, _banned(options, sequence), -np.inf)
 
     if repeated:
         places, penalties = repeated.tensors()
@@ -55,20 +56,18 @@ def apply_rules(scores: Tensor, rows: Many[Row]) -> dict[int, RequestError]:
         places, penalties = counted.tensors()
         scores[places] -= penalties
     if banned:
-        scores[banned.tensors()[0]] = -torch.inf
+        scores.index_put_(*banned.tensors())
 
     dead_ends = {}
     for row, (options, sequence) in enumerate(rows):
         if forced := forced_tokens(options, sequence):
-            scores[row] = -torch.inf
-            scores[row, list(forced)] = 0
+            scores[row].fill_(-torch.inf).index_fill_(0, upload(forced, scores.device), 0)
         elif sequence.constraint:
             try:
-                scores[row].masked_fill_(
-                    torch.from_numpy(~sequence.constraint.allowed()).to(scores.device), -torch.inf
-                )
+                scores[row].masked_fill_(upload(~sequence.constraint.allowed(), scores.device), -torch.inf)
             except RequestError as error:
-                scores[row], dead_ends[row] = -torch.inf, error
+                scores[row].fill_(-torch.inf)
+                dead_ends[row] = error
     return dead_ends
 
 

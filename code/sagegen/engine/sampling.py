@@ -10,41 +10,41 @@ import torch
 from torch import Tensor
 
 from sagegen.engine.request import Sampling
+from sagegen.kernels.transfer import upload
+from sagegen.models.sizes import SAMPLER_ROWS
 
 NO_TOKEN, NOT_FINITE = -1, -2  # in place of a token
 _CANDIDATES = 256  # without top_k, the best tokens that are tried before the whole vocabulary is sorted
 _TIES = 8  # top_k keeps the tokens that tie with its last
 _CHUNK = 32
-_ROWS_AT_ONCE = 32  # bounds the float64 copies of the scores
 
 
-def choose(scores: Tensor, samplings: Sequence[Sampling | None], uniforms: Sequence[float]) -> list[int]:
-    """`scores` is [rows, vocabulary]. A row whose sampling is None is greedy."""
-    if scores.device.type == "cpu":  # numpy's argmax is several times faster than torch's
-        table = scores.numpy()
-        best = table.argmax(1).tolist()
-        peaks = table[range(len(best)), best].tolist()
+def choose(scores: Tensor, samplings: Sequence[Sampling | None], uniforms: Sequence[float]) -> Tensor:
+    """`scores` is [rows, vocabulary]. A row whose sampling is None is greedy. Nothing is read from a GPU."""
+    if scores.is_cpu:  # numpy's argmax is several times faster than torch's
+        tokens = torch.from_numpy(scores.numpy().argmax(1))
+        peaks = scores.gather(1, tokens[:, None])[:, 0]
     else:
-        peaks, best = (column.tolist() for column in scores.max(1))
-    tokens: list[int] = [
-        token if abs(peak) < torch.inf else NO_TOKEN if peak < 0 else NOT_FINITE
-        for token, peak in zip(best, peaks, strict=True)
-    ]
+        peaks, tokens = scores.max(1)
 
-    sampled = {row: one for row, one in enumerate(samplings) if one is not None and tokens[row] >= 0}
-    for draw in (_draw_unfiltered, _draw_from_best, _draw_from_all):
+    sampled = {row: one for row, one in enumerate(samplings) if one is not None}
+    # The short list of candidates may not be enough, which only a CPU can find out at no cost.
+    for draw in (_draw_unfiltered, *([_draw_from_best] if scores.is_cpu else []), _draw_from_all):
         suited = [row for row, sampling in sampled.items() if _suits(draw, sampling)]
-        for first in range(0, len(suited), _ROWS_AT_ONCE):
-            rows = suited[first : first + _ROWS_AT_ONCE]
-            own = scores if len(rows) == len(scores) else scores[rows]
-            targets = torch.tensor([uniforms[row] for row in rows], dtype=torch.float64).to(scores.device)
-            for row, token in zip(
-                rows, draw(own, [sampled[row] for row in rows], targets).tolist(), strict=True
-            ):
-                if token != NO_TOKEN:
-                    tokens[row] = token
+        for first in range(0, len(suited), SAMPLER_ROWS):
+            rows = suited[first : first + SAMPLER_ROWS]
+            places = upload(rows, scores.device)
+            targets = upload([uniforms[row] for row in rows], scores.device, torch.float64)
+            drawn = draw(
+                scores if len(rows) == len(scores) else scores[places],
+                [sampled[row] for row in rows],
+                targets,
+            )
+            tokens[places] = drawn
+            for number, row in enumerate(rows):
+                if draw is not _draw_from_best or drawn[number] != NO_TOKEN:
                     del sampled[row]
-    return tokens
+    return torch.where(peaks.isfinite(), tokens, torch.where(peaks < 0, NO_TOKEN, NOT_FINITE))
 
 
 def kept_probabilities(
@@ -67,7 +67,7 @@ def kept_probabilities(
         )
         for one in samplings
     ]
-    columns = torch.tensor(table, dtype=torch.float64).to(best.device).T[:, :, None]
+    columns = upload(table, best.device, torch.float64).T[:, :, None]
     temperature, last, top_p, min_p, typical_p, unbounded = columns
 
     weights = ((best.double() - best[:, :1]) / temperature).exp_()
@@ -121,7 +121,7 @@ def _suits(draw: object, one: Sampling) -> bool:
 
 
 def _draw_unfiltered(scores: Tensor, samplings: Sequence[Sampling], uniforms: Tensor) -> Tensor:
-    temperatures = torch.tensor([[one.temperature] for one in samplings]).to(scores.device)
+    temperatures = upload([[one.temperature] for one in samplings], scores.device, scores.dtype)
     return _pick(((scores - scores.amax(1, keepdim=True)) / temperatures).exp_(), uniforms)
 
 
@@ -134,7 +134,8 @@ def _draw_from_best(scores: Tensor, samplings: Sequence[Sampling], uniforms: Ten
 
 def _draw_from_all(scores: Tensor, samplings: Sequence[Sampling], uniforms: Tensor) -> Tensor:
     best, tokens = scores.sort(dim=1, descending=True)
-    return _pick_token(kept_probabilities(best, samplings), tokens, uniforms)
+    probabilities = kept_probabilities(best, samplings)
+    return _pick(torch.empty_like(probabilities).scatter_(1, tokens, probabilities), uniforms)
 
 
 def _pick_token(probabilities: Tensor, tokens: Tensor, uniforms: Tensor) -> Tensor:
@@ -145,4 +146,5 @@ def _pick_token(probabilities: Tensor, tokens: Tensor, uniforms: Tensor) -> Tens
 
 def _pick(weights: Tensor, uniforms: Tensor) -> Tensor:
     sums = weights.cumsum(1, dtype=torch.float64)
-    return torch.searchsorted(sums, (1 - uniforms[:, None]) * sums[:, -1:])[:, 0]
+    places = torch.searchsorted(sums, (1 - uniforms[:, None]) * sums[:, -1:])[:, 0]
+    return places.clamp_max(sums.shape[1] - 1)  # a row that is not finite points past the end

@@ -1,4 +1,4 @@
-"""Decides which tokens each step computes, and in which cache blocks. Integers only.
+"""Decides which tokens each step computes, and in which cache blocks. It reads no tensor.
 
 A request is admitted once the most blocks that it can come to hold are certain to be there, so nothing
 that runs is ever evicted. The blocks themselves are taken as it grows.
@@ -22,7 +22,7 @@ class Work:
 
     request: Request
     encoder: Span | None = None
-    spans: list[Span] = field(default_factory=list)  # one for each of its sequences
+    spans: dict[Sequence, Span] = field(default_factory=dict)
 
 
 def blocks_needed(capacity: Capacity, prompt: int, new_tokens: int, width: int, seq2seq: bool) -> int:
@@ -58,22 +58,24 @@ class Scheduler:
                 work.encoder = Span(
                     request.sequences[0].id, request.prompt, 0, request.encoder_blocks, 0, request.adapter
                 )
-            work.spans = [self._span(request, request.sequences[0], budget)]
-            budget -= len((work.encoder or work.spans[0]).tokens)
+            span = work.spans[request.sequences[0]] = self._span(request, request.sequences[0], budget, [])
+            budget -= len((work.encoder or span).tokens)
             prefills.append(work)
 
         spare = SPARE_ROWS - sum(len(request.sequences) for request in decoding)
-        for request in decoding:
+        steps = [Work(request) for request in decoding]
+        for work in steps:
+            request = work.request
             for sequence in request.sequences:
-                sequence.draft = (
-                    propose(request, sequence, spare) if self._speculates and not prefills else []
-                )
-                spare -= len(sequence.draft)
-        steps = [
-            Work(request, None, [self._span(request, one, 1) for one in request.sequences])
-            for request in decoding
-        ]
-        return steps + prefills
+                if (
+                    sequence.pending is not None
+                    and len(sequence.generated) + 1 == request.options.max_new_tokens
+                ):
+                    continue  # that token is its last
+                draft = propose(request, sequence, spare) if self._speculates and not prefills else []
+                work.spans[sequence] = self._span(request, sequence, 1, draft)
+                spare -= len(draft)
+        return [work for work in steps if work.spans] + prefills
 
     def encoded(self, request: Request) -> None:
         request.encoded = True
@@ -160,11 +162,11 @@ class Scheduler:
         held = set(request.encoder_blocks).union(*(sequence.blocks for sequence in request.sequences))
         return self._needed(request) - len(held)
 
-    def _span(self, request: Request, sequence: Sequence, budget: int) -> Span:
+    def _span(self, request: Request, sequence: Sequence, budget: int, draft: list[int]) -> Span:
         start, blocks = sequence.computed, sequence.blocks
-        tokens = sequence.tokens[start : start + budget].tolist()
-        outputs = 1 + len(sequence.draft) if start + len(tokens) == len(sequence.tokens) else 0
-        tokens += sequence.draft
+        tokens = sequence.tokens[start : start + budget].tolist() or [0]  # in place of a pending token
+        outputs = 1 + len(draft) if start + len(tokens) >= len(sequence.tokens) else 0
+        tokens += draft
         current = start // self._size
         if (
             current < len(blocks) and self.pool.holders(blocks[current]) > 1
@@ -184,6 +186,7 @@ class Scheduler:
             request.adapter,
             request.encoder_blocks,
             encoder_length,
+            sequence.pending,
         )
 
     def _next_keys(self, request: Request, sequence: Sequence, count: int) -> Iterator[bytes]:

@@ -1,5 +1,6 @@
 """Adds a chosen token to a sequence, and reports what a sequence has come to."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -7,6 +8,7 @@ from torch import Tensor
 from sagegen.engine.request import Request, Sequence
 from sagegen.engine.rules import forced_tokens
 from sagegen.errors import GenerationError, RequestError, SagegenError
+from sagegen.kernels.transfer import Download
 from sagegen.text.vocabulary import Vocabulary
 from sagegen.types import Completion, FinishReason, Token
 
@@ -25,6 +27,18 @@ def no_token_left() -> SagegenError:
     )
 
 
+Ranked = tuple[float, list[int], list[float]]  # a token's log-probability, then the best tokens and theirs
+
+
+def download_logprobs(
+    download: Download, logprobs: Tensor, rows: Tensor, tokens: Tensor, top: int
+) -> Callable[[], list[Ranked]]:
+    """`logprobs` is the model's own distribution, before any rule. Each token was chosen from its row."""
+    values, best = logprobs.topk(min(top, logprobs.shape[1]))
+    columns = [download.add(column) for column in (logprobs[rows, tokens], best[rows], values[rows])]
+    return lambda: list(zip(*(column() for column in columns), strict=True))
+
+
 @dataclass(frozen=True)
 class Recorder:
     """Knows how a token reads, and when it is a sequence's last."""
@@ -32,25 +46,23 @@ class Recorder:
     vocabulary: Vocabulary
 
     def append(
-        self, request: Request, sequence: Sequence, token: int, logprobs: Tensor | None, now: float
+        self, request: Request, sequence: Sequence, token: int, ranked: Ranked | None, now: float
     ) -> None:
-        """`logprobs` is the model's own distribution, before any rule, when the request wants to see it."""
         forced = bool(forced_tokens(request.options, sequence))
         reason = _finish_reason(request, sequence, token, forced, now)
         text = sequence.text.add(token, last=reason is not None)
         sequence.finish_reason = "stop_sequence" if sequence.text.stopped else reason
         if sequence.constraint and not forced and not sequence.finish_reason:
             sequence.constraint.advance(token)
-        logprob = None if logprobs is None else float(logprobs[token])
-        top = () if logprobs is None else self._top_tokens(logprobs, request.options.top_tokens)
+        logprob, best, values = ranked or (None, [], [])
+        top = self._top_tokens(best[: request.options.top_tokens], values)
         sequence.tokens.append(token)
         sequence.generated.append(Token(token, text, token in self.vocabulary.special, logprob, top))
 
-    def _top_tokens(self, logprobs: Tensor, count: int) -> tuple[Token, ...]:
-        values, tokens = (column.tolist() for column in logprobs.topk(min(count, len(logprobs))))
+    def _top_tokens(self, tokens: list[int], values: list[float]) -> tuple[Token, ...]:
         return tuple(
             Token(token, self.vocabulary.spell(token), token in self.vocabulary.special, value)
-            for token, value in zip(tokens, values, strict=True)
+            for token, value in zip(tokens, values, strict=False)
         )
 
 

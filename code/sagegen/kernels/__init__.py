@@ -1,1 +1,1 @@
-"""The arithmetic under the tuned models: numba kernels for CPU, and torch's for any device."""
+"""The arithmetic under the tuned models: numba kernels for CPUs, Triton's for CUDA, and torch's for both."""

@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol, TypeVar
 
 from torch import Tensor
 
-Activation = Literal["relu", "silu", "gelu_tanh"]
+Activation = Literal["relu", "silu", "gelu", "gelu_tanh"]
 Matrix = Any  # a linear layer in the form that its kernels chose
 Rows = TypeVar("Rows")  # [tokens of the step, width], with no padding between sequences
 
@@ -23,6 +23,7 @@ class Span:
     adapter: int = 0  # 0 is the base model
     encoder_blocks: list[int] = field(default_factory=list)
     encoder_length: int = 0
+    pending: Tensor | None = None  # [1] on the device: the real tokens[0], which the host has not seen yet
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,19 @@ class Heads:
 
 
 @dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    eps: float
+    centered: bool = False  # layer norm subtracts the mean; RMS norm does not
+
+
+@dataclass(frozen=True)
+class Rotary:
+    angles: Tensor  # [positions, size]: cosines, then sines
+    norm: Norm | None = None  # an RMS norm of each head comes first; its weight is [queries + keys, size]
+
+
+@dataclass(frozen=True, eq=False)
 class Attention:
     heads: Heads
     scale: float
@@ -43,6 +57,21 @@ class Attention:
     window: int = 0  # 0 is no sliding window
     # [heads, 2 * reach + 1], indexed by key position - query position + reach, clamped at both ends.
     bias: Tensor | None = None
+    slopes: Tensor | None = None  # ALiBi, [heads]: a score gains slope * (key position - query position)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A weight in one of bitsandbytes' formats: each value is its level's code times its group's scale."""
+
+    format: Literal["int8", "nf4", "fp4"]
+    levels: Tensor  # int8 [outputs, inputs], or uint8 [outputs, inputs / 2] with the first of a pair on top
+    scales: Tensor  # float32 [outputs, groups]
+    codes: Tensor | None = None  # float32 [16]; an int8 level is its own code
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.levels), self.levels.shape[1] * (1 if self.format == "int8" else 2)
 
 
 @dataclass(frozen=True)
@@ -57,10 +86,10 @@ class LowRank:
 class Ops(Protocol[Rows]):
     """The operations of one forward pass, over the spans of the current step."""
 
-    def embed(self, table: Tensor) -> Rows: ...
+    def embed(self, table: Tensor) -> Rows:
+        """The residual stream. Only `norm`, `outputs` and `linear`'s `add_to` take it."""
 
-    def norm(self, x: Rows, weight: Tensor, eps: float) -> Rows:
-        """RMS norm."""
+    def norm(self, x: Rows, norm: Norm) -> Rows: ...
 
     def linear(self, x: Rows, matrix: Matrix, add_to: Rows | None = None) -> Rows:
         """With `add_to`, adds the product to it in place and returns it."""
@@ -68,14 +97,11 @@ class Ops(Protocol[Rows]):
     def activate(self, x: Rows, activation: Activation, gated: bool) -> Rows:
         """When gated, activation(first half) * second half."""
 
-    def rotate(self, qkv: Rows, heads: Heads, angles: Tensor, norm: Tensor | None, eps: float) -> None:
-        """Rotary positions for queries and keys, in place, after an RMS norm of each head if given.
+    def store(self, x: Rows, layer: int, rotary: Rotary | None = None, clip: float = 0.0) -> None:
+        """Writes the keys and values that end each row to the KV cache. Queries may come before them.
 
-        `angles` is [positions, size]: cosines, then sines. `norm` is [queries + keys, size].
+        First, in place, the row is clamped to ±`clip` unless that is 0, and queries and keys are rotated.
         """
-
-    def store(self, x: Rows, column: int, layer: int) -> None:
-        """Writes the keys and values that start at `column` to the spans' blocks."""
 
     def attend(self, x: Rows, layer: int, attention: Attention) -> Rows:
         """Attention of the queries at the start of each row over the cache."""
@@ -90,11 +116,12 @@ Pass = Callable[[Sequence[Span]], Tensor]
 
 
 class Kernels(Protocol):
-    """Owns a device's weights and attention cache."""
+    """Owns a device's weights and KV cache."""
 
     name: str
     block_size: int  # tokens in a cache block
     notes: list[str]  # why a fast path is off
+    asynchronous: bool  # a pass returns before it has run, and takes pending tokens
 
     def constant(self, tensor: Tensor) -> Tensor:
         """A norm's weight or a position table, in float32 on the device."""
@@ -103,8 +130,9 @@ class Kernels(Protocol):
         """An embedding table."""
 
     def matrix(
-        self, weight: Tensor, bias: Tensor | None, updates: Sequence[LowRank] = (), wide: bool = False
-    ) -> Matrix:
+        self, weight: Tensor | Quantized, bias: Tensor | None, updates: Sequence[LowRank] = (),
+        wide: bool = False,
+    ) -> Matrix:  # fmt: skip
         """`weight` is [outputs, inputs]. A `wide` layer's results would overflow float16."""
 
     def block_bytes(self, layers: int, heads: Heads) -> int: ...
@@ -114,6 +142,9 @@ class Kernels(Protocol):
     def copy_block(self, source: int, target: int) -> None: ...
 
     def compile(self, forward: Forward, max_rows: int, max_keys: int, decodes: bool) -> Pass:
-        """Prepares `forward` to run on any spans. A pass that `decodes` is the one run for every token."""
+        """Prepares `forward` to run on any spans, and may overwrite the cache.
+
+        A pass that `decodes` is the one run for every token, and is compiled last.
+        """
 
     def close(self) -> None: ...

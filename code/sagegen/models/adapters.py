@@ -96,5 +96,9 @@ class Adapters:
         numbers = {name: number for number, name in enumerate(source.adapters, 1)}
         return cls(None, selectable, numbers, len(selectable) if own else 0)
 
+    def unmerged(self) -> "Adapters":
+        """The same answers from weights that stay as they are."""
+        return Adapters(None, [self.merged], {}, 1) if self.merged else self
+
     def all(self) -> list[Adapter]:
         return [self.merged] if self.merged else self.selectable

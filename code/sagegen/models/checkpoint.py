@@ -33,6 +33,12 @@ class Checkpoint:
     def parameters(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
+    def check_shape(self, name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
+        if found != expected:
+            raise LoadError(
+                f"{name} in {self.folder} is {found}, but the model's config makes it {expected}."
+            )
+
     def read(self, name: str) -> Tensor:
         """Mapped from the file where its format allows; the pages are given back with the tensor."""
         file = self._files[name]

@@ -106,6 +106,10 @@ def window_of(config: Config, settings: Settings) -> Window:
     return Window(min(wanted or longest, longest), decoder)
 
 
+def window_was_chosen(settings: Settings) -> bool:
+    return bool(settings.max_input_tokens or settings.config.keys() & _WINDOW_KEYS)
+
+
 def _positions(config: Config, side: str) -> int | None:
     """The encoder's or the decoder's, which may have a key or a whole config of its own."""
     own = getattr(config, side, None) or config

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from sagegen.kernels.interface import Attention, Heads, Matrix, Ops, Rows
+from sagegen.kernels.interface import Attention, Heads, Matrix, Norm, Ops, Rotary, Rows
 from sagegen.models.config import Config
 from sagegen.models.runner import UnsupportedError
 from sagegen.models.weights import Weights
@@ -17,12 +17,12 @@ _FIXED_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 
 @dataclass(frozen=True)
 class _Layer:
-    attention_norm: Tensor
+    attention_norm: Norm
     qkv: Matrix
-    head_norm: Tensor | None  # Qwen 3
+    rotary: Rotary
     attention: Attention
     attention_out: Matrix
-    mlp_norm: Tensor
+    mlp_norm: Norm
     gate_and_up: Matrix
     down: Matrix
 
@@ -35,33 +35,31 @@ class Llama:
         size = getattr(config, "head_dim", None) or width // config.num_attention_heads
         self.heads = Heads(config.num_attention_heads, config.num_key_value_heads, size)
         self.cache_layers = config.num_hidden_layers
-        self._eps = config.rms_norm_eps
-        self._angles = weights.kernels.constant(_rotary_angles(config, size))
+        angles = weights.kernels.constant(_rotary_angles(config, size))
 
         windows = _sliding_windows(config)
         attentions = {window: Attention(self.heads, size**-0.5, window=window) for window in windows}
         self._layers = [
-            _load_layer(config, weights, f"model.layers.{number}", attentions[window])
+            _load_layer(config, weights, f"model.layers.{number}", attentions[window], angles)
             for number, window in enumerate(windows)
         ]
         tied = ("model.embed_tokens", "lm_head") if config.tie_word_embeddings else ()
         self._embedding = weights.table(weights.first("model.embed_tokens", *tied), config.vocab_size, width)
-        self._norm = weights.norm("model.norm", width)
-        self._head = weights.linear({weights.first("lm_head", *tied): config.vocab_size}, width)
+        self._norm = weights.norm("model.norm", width, config.rms_norm_eps)
+        self._head = weights.head(weights.first("lm_head", *tied), config.vocab_size, width)
 
     def decode(self, ops: Ops[Rows]) -> Rows:
         x = ops.embed(self._embedding)  # [tokens, width]
         for number, layer in enumerate(self._layers):
-            qkv = ops.linear(ops.norm(x, layer.attention_norm, self._eps), layer.qkv)
-            ops.rotate(qkv, self.heads, self._angles, layer.head_norm, self._eps)
-            ops.store(qkv, self.heads.queries * self.heads.size, number)
+            qkv = ops.linear(ops.norm(x, layer.attention_norm), layer.qkv)
+            ops.store(qkv, number, layer.rotary)
             x = ops.linear(ops.attend(qkv, number, layer.attention), layer.attention_out, add_to=x)
-            hidden = ops.linear(ops.norm(x, layer.mlp_norm, self._eps), layer.gate_and_up)
+            hidden = ops.linear(ops.norm(x, layer.mlp_norm), layer.gate_and_up)
             x = ops.linear(ops.activate(hidden, "silu", gated=True), layer.down, add_to=x)
-        return ops.linear(ops.norm(ops.outputs(x), self._norm, self._eps), self._head)
+        return ops.linear(ops.norm(ops.outputs(x), self._norm), self._head)
 
 
-def _load_layer(config: Config, weights: Weights, layer: str, attention: Attention) -> _Layer:
+def _load_layer(config: Config, weights: Weights, layer: str, attention: Attention, angles: Tensor) -> _Layer:
     heads, width, hidden, kind = (
         attention.heads,
         config.hidden_size,
@@ -71,20 +69,20 @@ def _load_layer(config: Config, weights: Weights, layer: str, attention: Attenti
     queries, keys = heads.queries * heads.size, heads.keys * heads.size
     attention_bias = kind in ("llama", "qwen3") and config.attention_bias
     mlp_bias = kind == "llama" and config.mlp_bias
-    head_norm = None
+    eps, head_norm = config.rms_norm_eps, None
     if kind == "qwen3":
-        query_norm, key_norm = (weights.norm(f"{layer}.self_attn.{of}_norm", heads.size) for of in "qk")
-        head_norm = torch.stack([query_norm] * heads.queries + [key_norm] * heads.keys)
+        query, key = (weights.norm(f"{layer}.self_attn.{of}_norm", heads.size, eps).weight for of in "qk")
+        head_norm = Norm(torch.stack([query] * heads.queries + [key] * heads.keys), eps)
     qkv = {
         f"{layer}.self_attn.{of}_proj": size for of, size in zip("qkv", (queries, keys, keys), strict=True)
     }
     return _Layer(
-        weights.norm(f"{layer}.input_layernorm", width),
+        weights.norm(f"{layer}.input_layernorm", width, eps),
         weights.linear(qkv, width, attention_bias or kind == "qwen2"),
-        head_norm,
+        Rotary(angles, head_norm),
         attention,
         weights.linear({f"{layer}.self_attn.o_proj": width}, queries, attention_bias),
-        weights.norm(f"{layer}.post_attention_layernorm", width),
+        weights.norm(f"{layer}.post_attention_layernorm", width, eps),
         weights.linear({f"{layer}.mlp.gate_proj": hidden, f"{layer}.mlp.up_proj": hidden}, width, mlp_bias),
         weights.linear({f"{layer}.mlp.down_proj": width}, hidden, mlp_bias),
     )

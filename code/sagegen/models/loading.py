@@ -1,17 +1,30 @@
 """From a model's files to a runner."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 
+from sagegen.errors import LoadError, SettingsError
 from sagegen.models.adapters import Adapters
+from sagegen.models.backend import choose_kernels, why_not_tuned
 from sagegen.models.checkpoint import Checkpoint
-from sagegen.models.config import Config, Defaults, Window, generation_defaults, load_config, window_of
-from sagegen.models.placement import Machine, Placement, default_threads, place
+from sagegen.models.config import (
+    Config,
+    Defaults,
+    Window,
+    generation_defaults,
+    load_config,
+    window_of,
+    window_was_chosen,
+)
+from sagegen.models.placement import Machine, Placement, current, default_threads, place
+from sagegen.models.quantization import saved_format
 from sagegen.models.runner import Runner, UnsupportedError
-from sagegen.models.sizes import GENERAL_CACHE_COPIES, T5_TYPES, TUNED_TYPES, cache_numbers
-from sagegen.models.tuned import TunedRunner, choose_kernels
+from sagegen.models.sizes import GENERAL_CACHE_COPIES, T5_TYPES, cache_numbers
+from sagegen.models.tuned import TunedRunner
 from sagegen.models.weights import Weights
+from sagegen.settings import Settings
 from sagegen.sources import Source
 
 
@@ -35,24 +48,37 @@ def load_model(source: Source, tokenizer_size: int, gpu_id: int | None = None) -
     defaults, window = generation_defaults(source.weights, config, settings), window_of(config, settings)
     checkpoint, adapters = Checkpoint(source.weights), Adapters.of(source)
     threads = settings.threads or default_threads()
-    placement = _place(source, config, checkpoint, window, gpu_id)
+    saved = saved_format(config)
+    if saved and settings.quantize not in ("none", saved):
+        raise SettingsError(
+            f'quantize is "{settings.quantize}", but the checkpoint is quantized otherwise; use "none".'
+        )
+    placement = _place(settings, config, checkpoint, window, gpu_id)
 
     runner: Runner
-    kernels = None
+    kernels = weights = None
     try:
         if adapters.all() and tokenizer_size > getattr(config, "vocab_size", tokenizer_size):
             raise UnsupportedError("an adapter added tokens")
-        kernels = choose_kernels(config, settings, placement, threads)
-        weights = Weights(checkpoint, adapters, kernels, placement.dtype)
-        runner = TunedRunner(config, weights, settings, window, placement.device, threads)
-        reason = None
+        with current(placement.device):
+            kernels = choose_kernels(config, settings, placement, threads)
+            # The CPU kernels round to their own int8, after merging. Other formats keep an adapter on top.
+            quantized = kernels.name != "numba" and (saved or settings.quantize != "none")
+            own = adapters.unmerged() if quantized else adapters
+            quantize = settings.quantize if quantized and not saved else "none"
+            weights = Weights(checkpoint, own, kernels, placement, quantize)
+            runner = TunedRunner(config, weights, settings, window, placement.device, threads)
+        adapters, reason = own, None
     except BaseException as error:
         if kernels:
             kernels.close()
         if not isinstance(error, UnsupportedError):
             raise
         reason = str(error)
+        if demand := settings.demands_tuned_runner():
+            raise LoadError(f"{demand}, but {source.name} cannot have the tuned runner: {reason}.") from None
     if reason:  # outside the handler, whose traceback holds the weights read so far
+        del kernels, weights
         # These import most of transformers, which takes seconds.
         from sagegen.models.general.pretrained import load_pretrained
         from sagegen.models.general.runner import GeneralRunner
@@ -67,9 +93,7 @@ def load_model(source: Source, tokenizer_size: int, gpu_id: int | None = None) -
         runner.notes.append(f"the cache is too small for a prompt of over {room:,} tokens")
 
     precision = str(placement.dtype).removeprefix("torch.")
-    quantized = (
-        "a quantized checkpoint" if getattr(config, "quantization_config", None) else settings.quantize
-    )
+    narrow = "a quantized checkpoint" if saved else settings.quantize
     return LoadedModel(
         runner,
         config.model_type,
@@ -78,20 +102,27 @@ def load_model(source: Source, tokenizer_size: int, gpu_id: int | None = None) -
         adapters.numbers,
         adapters.default,
         "several GPUs" if placement.spread else str(placement.device),
-        precision if quantized == "none" else quantized,
+        precision if narrow == "none" else narrow,
         threads,
     )
 
 
 def _place(
-    source: Source, config: Config, checkpoint: Checkpoint, window: Window, gpu_id: int | None
+    settings: Settings, config: Config, checkpoint: Checkpoint, window: Window, gpu_id: int | None
 ) -> Placement:
-    parameters = checkpoint.parameters
-    if getattr(config, "quantization_config", None):  # it stays as large as it is stored
-        parameters = checkpoint.stored_bytes // 2
-    machine = Machine.inspect(source.settings, gpu_id)
-    is_t5 = config.model_type in (*T5_TYPES, "umt5", "longt5")
-    # Spreading would cost a tuned model its runner, which is worth more than the end of its window.
-    tuned = config.model_type in TUNED_TYPES and source.settings.quantize == "none"
-    cache = 0 if tuned else GENERAL_CACHE_COPIES * cache_numbers(config.to_dict(), window.prompt)
-    return place(source.settings, machine, gpu_id, parameters, checkpoint.stored_bytes, is_t5, cache)
+    parameters, wide = checkpoint.parameters, 0
+    if saved_format(config):  # it stays as large as it is stored
+        parameters, settings = checkpoint.stored_bytes // 2, settings.model_copy(update={"quantize": "none"})
+    if config.model_type in (*T5_TYPES, "umt5"):
+        wide = sum(
+            math.prod(shape) for name, shape in checkpoint.shapes.items() if name.endswith(".wo.weight")
+        )
+    elif config.model_type == "longt5":  # transformers keeps none of it wide
+        wide = parameters
+    cache = cache_numbers(config.to_dict(), window.prompt)
+    if why_not_tuned(config, settings):
+        cache *= GENERAL_CACHE_COPIES
+    elif settings.demands_tuned_runner() or not window_was_chosen(settings):
+        cache = 0  # spreading would cost the model its runner, which is worth more than the end of its window
+    machine = Machine.inspect(settings, gpu_id)
+    return place(settings, machine, gpu_id, parameters, checkpoint.stored_bytes, wide, cache)

@@ -2,8 +2,11 @@
 
 import math
 import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -45,12 +48,13 @@ class Placement:
 
 
 def place(
-    settings: Settings, machine: Machine, gpu_id: int | None, parameters: int, stored_bytes: int, is_t5: bool,
-    cache_numbers: int = 0,
+    settings: Settings, machine: Machine, gpu_id: int | None, parameters: int, stored_bytes: int,
+    wide: int = 0, cache_numbers: int = 0,
 ) -> Placement:  # fmt: skip
     """Raises LoadError, with the sizes and the remedies, for weights that cannot fit.
 
-    `cache_numbers` is a cache that is worth spreading the model for.
+    `wide` of the parameters would overflow float16, and stay float32 beside it. `cache_numbers` is a KV cache
+    that is worth spreading the model for.
     """
     gpus = machine.free_gpu_memory
     on_gpu = settings.device.startswith("cuda") or (settings.device == "auto" and bool(gpus))
@@ -59,8 +63,9 @@ def place(
     elif on_gpu and machine.gpu_has_bfloat16:
         dtype = torch.bfloat16
     else:
-        dtype = torch.float16 if on_gpu and not is_t5 else torch.float32  # T5 overflows float16
+        dtype = torch.float16 if on_gpu and wide < parameters else torch.float32
     needed = int(parameters * QUANTIZED_BYTES.get(settings.quantize, dtype.itemsize))
+    needed += 2 * wide if dtype == torch.float16 else 0
 
     if not on_gpu:
         # A 16-bit checkpoint stays 16-bit on the CPU kernels; the general runner checks again.
@@ -68,7 +73,8 @@ def place(
         return Placement(torch.device("cpu"), dtype)
     own = _own_gpu(settings, gpu_id)
     if own >= len(gpus):
-        raise SettingsError(f"device: cuda:{own} was asked for, but torch sees {len(gpus)} GPUs here.")
+        why = "" if gpus else f" {_why_no_cuda()}"
+        raise SettingsError(f"device: cuda:{own} was asked for, but torch sees {len(gpus)} GPUs here.{why}")
     cache = cache_numbers and (settings.cache_memory or cache_numbers * dtype.itemsize)
     spread = needed + cache + _GPU_HEADROOM > gpus[own] and ":" not in settings.device and len(gpus) > 1
     usable = sum(free - _GPU_HEADROOM for free in (gpus if spread else [gpus[own]]))
@@ -87,15 +93,22 @@ def require_memory(needed: int, free: int, parameters: int, kind: str = "memory"
     )
 
 
-def cache_blocks(settings: Settings, free: int, block_bytes: int, block_size: int, longest: int) -> int:
-    """`longest` is the most tokens that one sequence can have in the cache."""
+def cache_blocks(
+    settings: Settings, free: int, block_bytes: int, block_size: int, longest: int, left: int | None = None
+) -> int:
+    """`longest` is the most tokens that one sequence can have in the cache.
+
+    `left` is the memory that the largest step was measured to leave. Without it, a share is kept back.
+    """
     if settings.cache_memory is None:
         spare = 2 * settings.max_batch_size  # for blocks that are partly filled
-        batch, window = (
+        rows = settings.max_batch_size
+        batch, window, most = (
             (tokens // block_size + spare) * block_bytes
-            for tokens in (settings.max_batch_size * min(longest, _TYPICAL_TOKENS), longest)
+            for tokens in (rows * min(longest, _TYPICAL_TOKENS), longest, rows * longest)
         )
-        budget = int(max(min(batch, 0.6 * free), min(window, 0.9 * free)))
+        share = int(max(min(batch, 0.6 * free), min(window, 0.9 * free)))
+        budget = share if left is None else min(most, max(left, 0))
     elif settings.cache_memory > free:
         raise LoadError(
             f"cache_memory is {_size(settings.cache_memory)}, but the weights leave {_size(free)} free."
@@ -104,8 +117,8 @@ def cache_blocks(settings: Settings, free: int, block_bytes: int, block_size: in
         budget = settings.cache_memory
     if budget < 2 * block_bytes:
         raise LoadError(
-            f"The attention cache has {_size(budget)} and needs at least {_size(2 * block_bytes)}. "
-            "Raise cache_memory, quantize the model, or use a machine with more memory."
+            f"The KV cache has {_size(budget)} and needs at least {_size(2 * block_bytes)}. "
+            "Raise cache_memory, lower max_step_tokens, quantize the model, or find more memory."
         )
     return budget // block_bytes
 
@@ -120,6 +133,19 @@ def free_memory(device: torch.device) -> int:
         used = psutil.Process().memory_info()
         free = min(free, limit[0] - used.rss + getattr(used, "shared", 0))  # mapped files can be dropped
     return free
+
+
+def free_at_peak(device: torch.device, work: Callable[[], None]) -> int:
+    """What is free on a GPU while `work` needs the most. torch keeps all that it took, gaps included."""
+    torch.cuda.empty_cache()
+    work()
+    torch.cuda.synchronize(device)
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def current(device: torch.device) -> AbstractContextManager[Any]:
+    """Each thread has a current GPU, on which Triton launches and graphs replay."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def default_threads() -> int:
@@ -138,6 +164,14 @@ def _cgroup_numbers(*names: str) -> list[int]:
     except (OSError, ValueError):
         return []
     return numbers if all(number > 0 for number in numbers) else []
+
+
+def _why_no_cuda() -> str:
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        return f"torch {torch.__version__} says: {' '.join(str(error).split())}"
+    return ""
 
 
 def _own_gpu(settings: Settings, gpu_id: int | None) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from sagegen.kernels.interface import Span
@@ -20,6 +21,7 @@ class Capacity:
     # False when every sequence has its own cache, padded to the longest in its batch.
     shares_blocks: bool = True
     batches: bool = True  # False runs one request at a time
+    asynchronous: bool = False  # a step returns before the device has run it, and takes pending tokens
 
 
 class Runner(Protocol):
@@ -27,6 +29,7 @@ class Runner(Protocol):
 
     name: str
     capacity: Capacity
+    device: torch.device  # where the logits are
     vocabulary: int  # the width of the logits
     notes: list[str]  # why a fast path is off
     torch_threads: int  # how many threads torch may use on the engine's thread

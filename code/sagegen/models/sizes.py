@@ -5,9 +5,15 @@ from typing import Any
 
 T5_TYPES = ("t5", "mt5")
 LLAMA_TYPES = ("llama", "mistral", "qwen2", "qwen3")
-TUNED_TYPES = (*T5_TYPES, *LLAMA_TYPES)
-QUANTIZED_BYTES = {"int8": 1.07, "nf4": 0.55}  # a weight, scales included
+TUNED_TYPES = (*T5_TYPES, *LLAMA_TYPES, "mpt")
+QUANTIZED_BYTES = {"int8": 1.07, "nf4": 0.57}  # a weight, scales included
 GENERAL_CACHE_COPIES = 3  # a step of the general runner holds the old batch, the regrouped one and the new
+SAMPLER_ROWS = 32  # that are sorted at once, in float64
+
+
+def sampler_bytes(rows: int, vocabulary: int) -> int:
+    """The most that choosing tokens takes beside the logits."""
+    return (12 * rows + 80 * min(rows, SAMPLER_ROWS)) * vocabulary
 
 
 def cache_numbers(config: Mapping[str, Any], window: int) -> int:

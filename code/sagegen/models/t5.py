@@ -6,19 +6,24 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sagegen.kernels.interface import Activation, Attention, Heads, Matrix, Ops, Rows
+from sagegen.kernels.interface import Activation, Attention, Heads, Matrix, Norm, Ops, Rows
 from sagegen.models.config import Config
 from sagegen.models.runner import UnsupportedError
 from sagegen.models.weights import Weights
 
-_ACTIVATIONS: dict[str, Activation] = {"relu": "relu", "gelu_new": "gelu_tanh", "silu": "silu"}
+_ACTIVATIONS: dict[str, Activation] = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "silu": "silu",
+}
 
 
 @dataclass(frozen=True)
 class _Sublayer:
     """x + out(f(into(norm(x))))"""
 
-    norm: Tensor
+    norm: Norm
     into: Matrix
     out: Matrix
 
@@ -30,20 +35,19 @@ class T5:
         self.heads = Heads(config.num_heads, config.num_heads, config.d_kv)
         self.cache_layers = config.num_decoder_layers
         self._activation, self._gated = _ACTIVATIONS[config.dense_act_fn], config.is_gated_act
-        self._eps = config.layer_norm_epsilon
-        self._inner = inner = config.num_heads * config.d_kv
+        eps, inner = config.layer_norm_epsilon, config.num_heads * config.d_kv
         width, vocabulary = config.d_model, config.vocab_size
 
         def attention(layer: str, kind: str, projections: str) -> _Sublayer:
             into = weights.linear({f"{layer}.{kind}.{name}": inner for name in projections}, width)
             out = weights.linear({f"{layer}.{kind}.o": width}, inner)
-            return _Sublayer(weights.norm(f"{layer}.layer_norm", width), into, out)
+            return _Sublayer(weights.norm(f"{layer}.layer_norm", width, eps), into, out)
 
         def feed_forward(layer: str) -> _Sublayer:
             names = ("wi_0", "wi_1") if self._gated else ("wi",)
             into = weights.linear({f"{layer}.DenseReluDense.{name}": config.d_ff for name in names}, width)
             out = weights.linear({f"{layer}.DenseReluDense.wo": width}, config.d_ff, wide=True)
-            return _Sublayer(weights.norm(f"{layer}.layer_norm", width), into, out)
+            return _Sublayer(weights.norm(f"{layer}.layer_norm", width, eps), into, out)
 
         encoder = [f"encoder.block.{number}.layer" for number in range(config.num_layers)]
         decoder = [f"decoder.block.{number}.layer" for number in range(config.num_decoder_layers)]
@@ -70,10 +74,10 @@ class T5:
 
         shared = weights.first("shared", "encoder.embed_tokens", "decoder.embed_tokens", "lm_head")
         self._embedding = weights.table(shared, vocabulary, width)
-        self._encoder_norm = weights.norm("encoder.final_layer_norm", width)
+        self._encoder_norm = weights.norm("encoder.final_layer_norm", width, eps)
         head_scale = width**-0.5 if getattr(config, "scale_decoder_outputs", False) else 1.0
-        self._decoder_norm = weights.norm("decoder.final_layer_norm", width, head_scale)
-        self._head = weights.linear({weights.first("lm_head", shared): vocabulary}, width)
+        self._decoder_norm = weights.norm("decoder.final_layer_norm", width, eps, scale=head_scale)
+        self._head = weights.head(weights.first("lm_head", shared), vocabulary, width)
 
     def encode(self, ops: Ops[Rows]) -> None:
         """Leaves every decoder layer's cross-attention keys and values in the spans' blocks."""
@@ -81,28 +85,28 @@ class T5:
         for attention, feed_forward in self._encoder:
             x = self._self_attention(ops, x, attention, 0, self._sees_all)  # layer 0's cache is scratch here
             x = self._feed_forward(ops, x, feed_forward)
-        x = ops.norm(x, self._encoder_norm, self._eps)
+        x = ops.norm(x, self._encoder_norm)
         for number, matrix in enumerate(self._cross_keys_and_values):
-            ops.store(ops.linear(x, matrix), 0, number)
+            ops.store(ops.linear(x, matrix), number)
 
     def decode(self, ops: Ops[Rows]) -> Rows:
         x = ops.embed(self._embedding)
         for number, (attention, cross, feed_forward) in enumerate(self._decoder):
             x = self._self_attention(ops, x, attention, number, self._sees_past)
-            queries = ops.linear(ops.norm(x, cross.norm, self._eps), cross.into)
+            queries = ops.linear(ops.norm(x, cross.norm), cross.into)
             x = ops.linear(ops.attend(queries, number, self._sees_encoder), cross.out, add_to=x)
             x = self._feed_forward(ops, x, feed_forward)
-        return ops.linear(ops.norm(ops.outputs(x), self._decoder_norm, self._eps), self._head)
+        return ops.linear(ops.norm(ops.outputs(x), self._decoder_norm), self._head)
 
     def _self_attention(
         self, ops: Ops[Rows], x: Rows, part: _Sublayer, layer: int, attention: Attention
     ) -> Rows:
-        qkv = ops.linear(ops.norm(x, part.norm, self._eps), part.into)
-        ops.store(qkv, self._inner, layer)
+        qkv = ops.linear(ops.norm(x, part.norm), part.into)
+        ops.store(qkv, layer)
         return ops.linear(ops.attend(qkv, layer, attention), part.out, add_to=x)
 
     def _feed_forward(self, ops: Ops[Rows], x: Rows, part: _Sublayer) -> Rows:
-        hidden = ops.linear(ops.norm(x, part.norm, self._eps), part.into)
+        hidden = ops.linear(ops.norm(x, part.norm), part.into)
         return ops.linear(ops.activate(hidden, self._activation, self._gated), part.out, add_to=x)
 
 

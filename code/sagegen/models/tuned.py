@@ -1,50 +1,27 @@
 """The runner for the models that have a file of their own here."""
 
-import os
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from sagegen.kernels.interface import Kernels, Span
-from sagegen.kernels.tensor.graphs import cuda_capture
-from sagegen.kernels.tensor.kernels import TorchKernels
-from sagegen.models import llama, t5
+from sagegen.errors import LoadError
+from sagegen.kernels.interface import Span
+from sagegen.models import llama, mpt, t5
 from sagegen.models.config import Config, Window
-from sagegen.models.placement import Placement, cache_blocks, free_memory
-from sagegen.models.runner import Capacity, UnsupportedError
-from sagegen.models.sizes import T5_TYPES, TUNED_TYPES
+from sagegen.models.placement import cache_blocks, free_at_peak, free_memory
+from sagegen.models.runner import Capacity
+from sagegen.models.sizes import LLAMA_TYPES, T5_TYPES, sampler_bytes
 from sagegen.models.weights import Weights
 from sagegen.parameters import MAX_SEQUENCES
 from sagegen.settings import Settings
 
-
-def choose_kernels(config: Config, settings: Settings, placement: Placement, threads: int) -> Kernels:
-    """Raises UnsupportedError when the model must go to the general runner."""
-    if settings.runner == "general":
-        raise UnsupportedError('runner = "general"')
-    if config.model_type not in TUNED_TYPES:
-        raise UnsupportedError(f"there is none for {config.model_type}")
-    if getattr(config, "quantization_config", None):
-        raise UnsupportedError("the checkpoint is quantized")
-    if placement.spread:
-        raise UnsupportedError("the model needs several GPUs")
-    on_cpu, note = placement.device.type == "cpu", None
-    if on_cpu and settings.kernels == "auto" and settings.quantize != "nf4":
-        try:
-            if os.name != "posix":
-                raise ImportError("they need a POSIX system")
-            from sagegen.kernels.cpu.kernels import CpuKernels
-        except ImportError as error:
-            note = f"the CPU kernels are off: {error}"
-        else:
-            return CpuKernels(threads, int8=settings.quantize == "int8")
-    if settings.quantize != "none":
-        raise UnsupportedError(f"{settings.quantize} runs on bitsandbytes here")
-    capture = cuda_capture(placement.device) if settings.cuda_graphs and not on_cpu else None
-    kernels = TorchKernels(placement.device, placement.dtype, capture)
-    kernels.notes += filter(None, [note])
-    return kernels
+FAMILIES: dict[str, type[t5.T5 | llama.Llama | mpt.Mpt]] = {
+    **dict.fromkeys(T5_TYPES, t5.T5),
+    **dict.fromkeys(LLAMA_TYPES, llama.Llama),
+    "mpt": mpt.Mpt,
+}
+_GPU_MARGIN = 128 << 20  # for the engine thread's cuBLAS workspace, and kernels that CUDA loads at first use
 
 
 class TunedRunner:
@@ -58,25 +35,26 @@ class TunedRunner:
         threads: int,
     ) -> None:
         self._kernels = kernels = weights.kernels
-        self._model = model = (t5.T5 if config.model_type in T5_TYPES else llama.Llama)(config, weights)
+        self._model = model = FAMILIES[config.model_type](config, weights)
         weights.check_adapters_applied()
-        self.name = f"{type(model).__name__.lower()} on {kernels.name} kernels"
         self.vocabulary: int = config.vocab_size
-        self.notes = kernels.notes
+        self.notes, self.device = kernels.notes, device
         # torch's idle threads spin, which would take cores from kernels that bring their own.
-        self.torch_threads = threads if isinstance(kernels, TorchKernels) else 1
+        self.torch_threads = 1 if kernels.name == "numba" else threads
 
-        longest = window.decoder + (window.prompt if config.is_encoder_decoder else 0)
-        block_bytes = kernels.block_bytes(model.cache_layers, model.heads)
-        blocks = cache_blocks(settings, free_memory(device), block_bytes, kernels.block_size, longest)
-        kernels.allocate(model.cache_layers, model.heads, blocks)
-        self.capacity = Capacity(kernels.block_size, blocks)
-
-        rows = settings.max_step_tokens + max(settings.max_batch_size, MAX_SEQUENCES)
-        self._decode = kernels.compile(model.decode, rows, longest, decodes=True)
-        self._encode = None
-        if isinstance(model, t5.T5):
-            self._encode = kernels.compile(model.encode, max(rows, window.prompt), longest, decodes=False)
+        self._window, self._step_tokens = window, settings.max_step_tokens
+        self._sequences = max(settings.max_batch_size, MAX_SEQUENCES)
+        self._longest = window.decoder + (window.prompt if config.is_encoder_decoder else 0)
+        block_bytes, free = kernels.block_bytes(model.cache_layers, model.heads), free_memory(device)
+        left = (
+            None if device.type == "cpu" else self._left_for_cache(free // block_bytes * kernels.block_size)
+        )
+        blocks = cache_blocks(settings, free, block_bytes, kernels.block_size, self._longest, left)
+        if left is not None and blocks * block_bytes > left:
+            self.notes.append("cache_memory leaves too little memory for the largest step")
+        self._compile(blocks)
+        self.capacity = Capacity(kernels.block_size, blocks, asynchronous=kernels.asynchronous)
+        self.name = f"{type(model).__name__.lower()} on {kernels.name} kernels"
 
     def encode(self, spans: Sequence[Span]) -> None:
         assert self._encode is not None
@@ -97,3 +75,42 @@ class TunedRunner:
     def close(self) -> None:
         self._kernels.close()
         del self._kernels, self._model, self._decode, self._encode
+
+    def _compile(self, blocks: int) -> None:
+        kernels, model, rows = self._kernels, self._model, self._step_tokens + self._sequences
+        kernels.allocate(model.cache_layers, model.heads, blocks)
+        self._encode = None
+        if isinstance(model, t5.T5):
+            longest_step = max(rows, self._window.prompt)
+            self._encode = kernels.compile(model.encode, longest_step, self._longest, decodes=False)
+        self._decode = kernels.compile(model.decode, rows, self._longest, decodes=True)
+
+    def _left_for_cache(self, most_tokens: int) -> int:
+        """Measured on a cache of one block, with graphs that are captured again on the real one."""
+        try:
+            self._compile(1)
+            left = free_at_peak(self.device, lambda: self._run_largest_step(max(most_tokens, 1)))
+        except torch.OutOfMemoryError as error:
+            raise LoadError(
+                "The weights leave too little GPU memory for the largest step. Lower max_step_tokens, "
+                "max_batch_size or max_input_tokens, quantize the model, or use a larger GPU."
+            ) from error
+        del self._decode, self._encode
+        free_memory(self.device)  # gives back what the step and the graphs took, so the cache is one piece
+        return left - sampler_bytes(self._sequences, self.vocabulary) - _GPU_MARGIN
+
+    def _run_largest_step(self, most_tokens: int) -> None:
+        """A full batch and a full chunk, all at the end of the window, after the longest encoder prompt."""
+        prompt, end = min(self._window.prompt, most_tokens), min(self._window.decoder, most_tokens)
+
+        def table(tokens: int) -> list[int]:
+            return [0] * -(-tokens // self._kernels.block_size)
+
+        def span(length: int) -> Span:
+            return Span(0, [0] * length, end - length, table(end), 1, 0, table(prompt), prompt)
+
+        prompts = range(-(-self._step_tokens // prompt))  # several, where a step is longer than the window
+        if self._encode:
+            self._encode([Span(0, [0] * prompt, 0, table(prompt), 0) for _ in prompts])
+        chunks = [] if self._encode else [span(min(self._step_tokens, prompt)) for _ in prompts]
+        self._decode([span(1) for _ in range(self._sequences)] + chunks)

@@ -1,23 +1,28 @@
 """Hands a tuned model its weights: checked, fused, with adapters applied, and placed by its kernels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from sagegen.errors import LoadError
-from sagegen.kernels.interface import Kernels, LowRank, Matrix
+from sagegen.kernels.interface import Kernels, LowRank, Matrix, Norm, Quantized
+from sagegen.models import quantization
 from sagegen.models.adapters import Adapters
 from sagegen.models.checkpoint import Checkpoint
+from sagegen.models.placement import Placement
 from sagegen.models.runner import UnsupportedError
 
 
 class Weights:
     def __init__(
-        self, checkpoint: Checkpoint, adapters: Adapters, kernels: Kernels, dtype: torch.dtype
-    ) -> None:
+        self, checkpoint: Checkpoint, adapters: Adapters, kernels: Kernels, placement: Placement,
+        quantize: str = "none",
+    ) -> None:  # fmt: skip
         self.kernels = kernels
-        self._checkpoint, self._adapters, self._dtype = checkpoint, adapters, dtype
+        self._checkpoint, self._adapters, self._quantize = checkpoint, adapters, quantize
+        self._device, self._dtype = placement.device, placement.dtype
+        self._tables: dict[str, Tensor] = {}
         self._linear_modules: set[str] = set()
         for adapter in adapters.all():
             if feature := adapter.beyond_plain_lora():
@@ -30,41 +35,56 @@ class Weights:
     def read(self, name: str, *shape: int) -> Tensor:
         if name not in self._checkpoint.shapes:
             raise UnsupportedError(f"the checkpoint has no {name}")
-        if self._checkpoint.shapes[name] != shape:
-            raise LoadError(
-                f"{name} in {self._checkpoint.folder} is {self._checkpoint.shapes[name]}, "
-                f"but the model's config makes it {shape}."
-            )
+        self._checkpoint.check_shape(name, self._checkpoint.shapes[name], shape)
         return self._checkpoint.read(name)
 
-    def norm(self, module: str, width: int, scale: float = 1.0) -> Tensor:
-        return self.kernels.constant(self.read(f"{module}.weight", width).float() * scale)
+    def norm(self, module: str, width: int, eps: float, *, centered: bool = False, scale: float = 1) -> Norm:
+        return Norm(
+            self.kernels.constant(self.read(f"{module}.weight", width).float() * scale), eps, centered
+        )
 
     def table(self, module: str, rows: int, width: int) -> Tensor:
-        return self.kernels.table(self.read(f"{module}.weight", rows, width))
+        table = self.kernels.table(self.read(f"{module}.weight", rows, width))
+        if not table.is_cpu:  # a head that is tied to it shares this copy
+            self._tables[module] = table
+        return table
+
+    def head(self, module: str, vocabulary: int, inputs: int) -> Matrix:
+        return self.linear({module: vocabulary}, inputs, exact=True)
 
     def linear(
-        self, outputs: Mapping[str, int], inputs: int, bias: bool = False, wide: bool = False
-    ) -> Matrix:
-        """One matrix for the layers in `outputs` (module -> width), their results side by side."""
+        self, outputs: Mapping[str, int], inputs: int, bias: bool = False, *, wide: bool = False,
+        exact: bool = False,
+    ) -> Matrix:  # fmt: skip
+        """One matrix for the layers in `outputs` (module -> width), their results side by side.
+
+        As in transformers, bitsandbytes' formats leave out a `wide` layer and the head, which is `exact`.
+        """
         parts, updates, column = [], [], 0
         for module, width in outputs.items():
             self._linear_modules.add(module)
-            weight = self.read(f"{module}.weight", width, inputs)
-            if self._adapters.merged and (update := self._adapters.merged.update(module, (width, inputs))):
-                weight = torch.addmm(weight.float(), update[1].T, update[0])
-            parts.append(weight if wide or self._dtype == torch.float32 else weight.to(self._dtype))
+            saved = quantization.read_saved(self._checkpoint, module, (width, inputs), self._device)
+            part = saved or self._weight(module, (width, inputs), wide)
+            if isinstance(part, Tensor) and not (wide or exact or self._quantize == "none"):
+                part = quantization.quantize(part.to(self._device), self._quantize)
+            parts.append(part)
             updates += self._selectable_updates(module, (width, inputs), column)
             column += width
         biases = (
             torch.cat([self.read(f"{name}.bias", width) for name, width in outputs.items()]) if bias else None
         )
-        return self.kernels.matrix(parts[0] if len(parts) == 1 else torch.cat(parts), biases, updates, wide)
+        return self.kernels.matrix(_fuse(parts), biases, updates, wide)
 
     def check_adapters_applied(self) -> None:
         for adapter in self._adapters.all():
             if unused := adapter.modules() - self._linear_modules:
                 raise UnsupportedError(f"an adapter changes {min(unused)}")
+
+    def _weight(self, module: str, shape: tuple[int, int], wide: bool) -> Tensor:
+        weight = self._tables[module] if module in self._tables else self.read(f"{module}.weight", *shape)
+        if self._adapters.merged and (update := self._adapters.merged.update(module, shape)):
+            weight = torch.addmm(weight.cpu().float(), update[1].T, update[0])
+        return weight if wide or self._dtype == torch.float32 else weight.to(self._dtype)
 
     def _selectable_updates(self, module: str, shape: tuple[int, int], column: int) -> list[LowRank]:
         updates = [None, *(adapter.update(module, shape) for adapter in self._adapters.selectable)]
@@ -76,3 +96,14 @@ class Weights:
             if update:
                 down[number, : len(update[0])], up[number, : len(update[0])] = update
         return [LowRank(column, down, up)]
+
+
+def _fuse(parts: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
+    if len(parts) == 1:
+        return parts[0]
+    if not (quantized := [part for part in parts if isinstance(part, Quantized)]):
+        return torch.cat([part for part in parts if isinstance(part, Tensor)])
+    if len(quantized) < len(parts):
+        raise UnsupportedError("the checkpoint quantizes only some of the layers that are fused")
+    levels, scales = zip(*((part.levels, part.scales) for part in quantized), strict=True)
+    return replace(quantized[0], levels=torch.cat(levels), scales=torch.cat(scales))

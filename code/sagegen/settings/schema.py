@@ -56,12 +56,19 @@ class Settings(BaseModel):
     request_timeout: float | None = Field(None, gt=0, allow_inf_nan=False)
     threads: int | None = Field(None, ge=1)
 
-    runner: Literal["auto", "general"] = "auto"
-    kernels: Literal["auto", "torch"] = "auto"
+    runner: Literal["auto", "tuned", "general"] = "auto"
+    kernels: Literal["auto", "triton", "torch"] = "auto"
     prefix_cache: bool = True
     speculation: bool = True
     cuda_graphs: bool = True
+    overlap: bool = True
     shared_engine: bool = True
 
     log_text: bool = False
     api_key: SecretStr | None = None
+
+    def demands_tuned_runner(self) -> str | None:
+        """The setting that forbids falling back to the general runner, if one does."""
+        if self.kernels == "triton":
+            return 'kernels is "triton"'
+        return 'runner is "tuned"' if self.runner == "tuned" else None

@@ -14,6 +14,8 @@ from sagegen.kernels.cpu.records import SEES_ENCODER, SEES_PAST, Record
 from sagegen.kernels.cpu.rowwise import copy, exp, largest
 from sagegen.kernels.cpu.tiles import float16_tile, float32_tile
 
+_NEGLIGIBLE = np.float32(-60)  # ALiBi leaves most keys below this, and subnormal products are slow
+
 
 def scratch_floats(head_size: int, max_keys: int) -> int:
     """What one thread needs: a tile's queries, results and scores."""
@@ -61,9 +63,13 @@ def _softmax(op: Record, address: int, head: int, position: int, first: int, end
         bias = floats(op.extra + 4 * head * (2 * reach + 1))
         for i in range(count):
             scores[i] += bias[min(max(first + i - position + reach, 0), 2 * reach)]
+    if op.slopes:
+        slope = floats(op.slopes)[head]
+        for i in range(count):
+            scores[i] += slope * np.float32(np.int32(first + i - position))
     peak, total = largest(address, count), np.float32(0)
     for i in range(count):
-        weight = exp(scores[i] - peak)
+        weight = np.float32(0) if scores[i] - peak < _NEGLIGIBLE else exp(scores[i] - peak)
         scores[i] = weight
         total += weight
     return total

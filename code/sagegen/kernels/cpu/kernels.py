@@ -14,12 +14,13 @@ from sagegen.kernels.cpu.memory import Arena
 from sagegen.kernels.cpu.packing import PackedMatrix, pack
 from sagegen.kernels.cpu.recorder import Recorder
 from sagegen.kernels.cpu.replay import Array, Crew
-from sagegen.kernels.interface import Forward, Heads, LowRank, Pass, Span
+from sagegen.kernels.interface import Forward, Heads, LowRank, Pass, Quantized, Span
 
 
 class CpuKernels:
     name = "numba"
     block_size = PANEL
+    asynchronous = False
 
     def __init__(self, threads: int, int8: bool) -> None:
         self.notes: list[str] = []
@@ -35,8 +36,10 @@ class CpuKernels:
         return tensor  # still mapped from its file, so only the rows in use take memory
 
     def matrix(
-        self, weight: Tensor, bias: Tensor | None, updates: Sequence[LowRank] = (), wide: bool = False
-    ) -> PackedMatrix:
+        self, weight: Tensor | Quantized, bias: Tensor | None, updates: Sequence[LowRank] = (),
+        wide: bool = False,
+    ) -> PackedMatrix:  # fmt: skip
+        assert isinstance(weight, Tensor), "these kernels round to an int8 of their own"
         placed = [
             replace(update, down=self.constant(update.down), up=self.constant(update.up))
             for update in updates

@@ -12,9 +12,14 @@ from torch import Tensor
 from sagegen.kernels.cpu import records
 from sagegen.kernels.cpu.machine import GROUP, INPUT_GROUP_BYTES
 from sagegen.kernels.cpu.packing import PackedMatrix
-from sagegen.kernels.interface import Activation, Attention, Heads
+from sagegen.kernels.interface import Activation, Attention, Heads, Norm, Rotary
 
-_ACTIVATIONS = {"relu": records.RELU, "silu": records.SILU, "gelu_tanh": records.GELU_TANH}
+_ACTIVATIONS = {
+    "relu": records.RELU,
+    "silu": records.SILU,
+    "gelu": records.GELU,
+    "gelu_tanh": records.GELU_TANH,
+}
 _SEES = {"past": records.SEES_PAST, "all": records.SEES_ALL, "encoder": records.SEES_ENCODER}
 
 
@@ -48,8 +53,9 @@ class Recorder:
         self.embedding = table, out.memory[:, : out.width]
         return out
 
-    def norm(self, x: Buffer, weight: Tensor, eps: float) -> Buffer:
-        return self._record(records.NORM, x, self._buffer(x.width, x.selected), weight=weight, scalar=eps)
+    def norm(self, x: Buffer, norm: Norm) -> Buffer:
+        out = self._buffer(x.width, x.selected)
+        return self._record(records.NORM, x, out, weight=norm.weight, scalar=norm.eps, flag=norm.centered)
 
     def linear(self, x: Buffer, matrix: PackedMatrix, add_to: Buffer | None = None) -> Buffer:
         source = x
@@ -71,10 +77,13 @@ class Recorder:
         out = self._buffer(x.width // 2 if gated else x.width, x.selected)
         return self._record(records.ACTIVATE, x, out, variant=_ACTIVATIONS[activation], flag=gated)
 
-    def rotate(self, qkv: Buffer, heads: Heads, angles: Tensor, norm: Tensor | None, eps: float) -> None:
-        self._record(records.ROTATE, qkv, qkv, weight=angles, extra=norm, scalar=eps)
-
-    def store(self, x: Buffer, column: int, layer: int) -> None:
+    def store(self, x: Buffer, layer: int, rotary: Rotary | None = None, clip: float = 0.0) -> None:
+        if clip:
+            self._record(records.CLAMP, x, x, scalar=clip)
+        if rotary:
+            norm = {"extra": rotary.norm.weight, "scalar": rotary.norm.eps} if rotary.norm else {}
+            self._record(records.ROTATE, x, x, weight=rotary.angles, **norm)
+        column = x.width - 2 * self._heads.keys * self._heads.size
         self._record(records.STORE, x, x, x=x.memory[:, column:], weight=self._cache[layer])
 
     def attend(self, x: Buffer, layer: int, attention: Attention) -> Buffer:
@@ -82,7 +91,8 @@ class Recorder:
         reach = 0 if attention.bias is None else attention.bias.shape[1] // 2
         return self._record(
             records.ATTEND, x, out, variant=_SEES[attention.sees], weight=self._cache[layer],
-            extra=attention.bias, size=reach, window=attention.window, scalar=attention.scale,
+            extra=attention.bias, size=reach, slopes=attention.slopes, window=attention.window,
+            scalar=attention.scale,
         )  # fmt: skip
 
     def outputs(self, x: Buffer) -> Buffer:

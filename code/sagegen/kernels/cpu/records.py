@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-NORM, QUANTIZE, LINEAR, LOW_RANK, ACTIVATE, ROTATE, STORE, ATTEND, SELECT = range(9)
+NORM, QUANTIZE, LINEAR, LOW_RANK, ACTIVATE, CLAMP, ROTATE, STORE, ATTEND, SELECT = range(10)
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
-RELU, SILU, GELU_TANH = range(3)
+RELU, SILU, GELU, GELU_TANH = range(4)
 SEES_PAST, SEES_ALL, SEES_ENCODER = range(3)
 
 Record = Any  # one element of an array of the types below
@@ -29,14 +29,15 @@ OPERATION = _record(
     "out_width",
     "weight",
     "extra",  # a bias, a head norm, or an adapter's second matrix; 0 for none
-    "flag",  # LINEAR adds to `out`; ACTIVATE is gated
+    "slopes",  # ALiBi's; 0 for none
+    "flag",  # LINEAR adds to `out`; ACTIVATE is gated; NORM is centered
     "size",  # a panel's bytes, an adapter's rank, or a bias table's reach
     "query_heads",
     "key_heads",
     "head_size",
     "window",
     "cache_width",  # bytes a number
-    scalar=np.float32,  # epsilon, or attention's scale
+    scalar=np.float32,  # epsilon, CLAMP's limit, or attention's scale
 )
 ROW = _record("position", "slot", "adapter")
 # Up to TILE_ROWS consecutive rows of one span. The tables are offsets into the step's list of blocks.

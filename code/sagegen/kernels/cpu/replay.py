@@ -23,6 +23,7 @@ from sagegen.kernels.cpu.machine import PANEL
 from sagegen.kernels.cpu.records import (
     ACTIVATE,
     ATTEND,
+    CLAMP,
     LINEAR,
     LOW_RANK,
     NORM,
@@ -41,11 +42,13 @@ _SPINS_BEFORE_YIELD = 1000
 def _run_row(op: Record, row: int, facts: Record, source_row: int) -> None:
     x, out = op.x + row * op.x_stride, op.out + row * op.out_stride
     if op.kind == NORM:
-        rowwise.rms_norm(x, op.weight, out, op.x_width, op.scalar)
+        rowwise.norm(x, op.weight, out, op.x_width, op.scalar, op.flag)
     elif op.kind == QUANTIZE:
         int8.quantize(op, row)
     elif op.kind == ACTIVATE:
         rowwise.activate(op, row)
+    elif op.kind == CLAMP:
+        rowwise.clamp(x, op.x_width, op.scalar)
     elif op.kind == ROTATE:
         rowwise.rotate(op, row, facts.position)
     elif op.kind == STORE:

@@ -9,7 +9,7 @@ from sagegen.kernels.cpu.intrinsics import (
     kernel,
     ordered_kernel,
 )
-from sagegen.kernels.cpu.records import GELU_TANH, RELU, Record
+from sagegen.kernels.cpu.records import GELU, GELU_TANH, RELU, Record
 
 f32 = np.float32
 _ZERO, _ONE = f32(0), f32(1)
@@ -28,14 +28,27 @@ def exp(x: f32) -> f32:
 
 
 @kernel
-def rms_norm(source: int, weight: int, target: int, width: int, eps: f32) -> None:
+def norm(source: int, weight: int, target: int, width: int, eps: f32, centered: int) -> None:
     x, gain, out = floats(source), floats(weight), floats(target)
-    squares = _ZERO
+    mean = squares = _ZERO
+    if centered:
+        for i in range(width):
+            mean += x[i]
+        mean /= f32(width)
     for i in range(width):
-        squares += x[i] * x[i]
+        squares += (x[i] - mean) * (x[i] - mean)
     scale = _ONE / np.sqrt(squares / f32(width) + eps)
     for i in range(width):
-        out[i] = x[i] * scale * gain[i]
+        out[i] = (x[i] - mean) * scale * gain[i]
+
+
+@kernel
+def _normal_tail(x: f32) -> f32:
+    """The normal distribution's mass beyond |x|, within 1e-7: Abramowitz and Stegun's formula 26.2.17."""
+    t = _ONE / (_ONE + f32(0.2316419) * abs(x))
+    series = f32(1.781477937) + t * (f32(-1.821255978) + t * f32(1.330274429))
+    series = t * (f32(0.319381530) + t * (f32(-0.356563782) + t * series))
+    return f32(series * f32(0.3989422804014327) * exp(f32(-0.5) * min(x * x, f32(120))))  # never subnormal
 
 
 @kernel
@@ -44,6 +57,10 @@ def activate(op: Record, row: int) -> None:
     if op.variant == RELU:
         for i in range(width):
             out[i] = _ZERO if x[i] < _ZERO else x[i]
+    elif op.variant == GELU:
+        for i in range(width):
+            tail = _normal_tail(x[i])
+            out[i] = x[i] * (tail if x[i] < _ZERO else _ONE - tail)
     else:
         # Both are x * sigmoid(linear * x + cubic * x^3).
         linear = f32(1.5957691216057308) if op.variant == GELU_TANH else _ONE
@@ -56,13 +73,20 @@ def activate(op: Record, row: int) -> None:
 
 
 @kernel
+def clamp(address: int, width: int, limit: f32) -> None:
+    x = floats(address)
+    for i in range(width):
+        x[i] = limit if x[i] > limit else -limit if x[i] < -limit else x[i]
+
+
+@kernel
 def rotate(op: Record, row: int, position: int) -> None:
     size, half = op.head_size, op.head_size // 2
     angles = floats(op.weight + 4 * position * size)
     for head in range(op.query_heads + op.key_heads):
         address = op.x + row * op.x_stride + 4 * head * size
         if op.extra:
-            rms_norm(address, op.extra + 4 * head * size, address, size, op.scalar)
+            norm(address, op.extra + 4 * head * size, address, size, op.scalar, op.flag)
         x = floats(address)
         for i in range(half):
             first, second, cos, sin = x[i], x[half + i], angles[i], angles[half + i]

@@ -1,8 +1,6 @@
 """Loads a model with transformers, bitsandbytes, accelerate and peft."""
 
 import ctypes
-import importlib.util
-import logging
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -12,11 +10,12 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, BitsAndBytesConfig
 from transformers.utils import logging as transformers_logging
 
-from sagegen.errors import LoadError, SagegenError, SettingsError
+from sagegen.errors import LoadError, SagegenError
 from sagegen.models.adapters import Adapters
 from sagegen.models.checkpoint import Checkpoint
 from sagegen.models.config import Config, needs_remote_code
 from sagegen.models.placement import Placement, free_memory, require_memory
+from sagegen.models.quantization import import_bitsandbytes, saved_format
 from sagegen.sources import Source
 
 Model = Any  # a PreTrainedModel or a PeftModel
@@ -31,7 +30,7 @@ def load_pretrained(
     source: Source, config: Config, checkpoint: Checkpoint, adapters: Adapters, placement: Placement,
     tokenizer_size: int,
 ) -> Model:  # fmt: skip
-    options = _quantization(source.settings.quantize, config)
+    options = _quantization(source.settings.quantize, config, placement.dtype)
     quantized = bool(options or getattr(config, "quantization_config", None))
     if placement.device.type == "cpu" and not quantized:
         needed = checkpoint.parameters * placement.dtype.itemsize
@@ -41,7 +40,7 @@ def load_pretrained(
             f"{source.weights} holds both a model and an adapter. Move the adapter to a folder of its own."
         )
     if quantized or adapters.all():  # peft imports it too
-        _import_bitsandbytes_offline()
+        import_bitsandbytes()
     transformers_logging.disable_progress_bar()
     auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     try:
@@ -85,35 +84,11 @@ def _returning_freed_memory() -> AbstractContextManager[Any]:
     return register_module_parameter_registration_hook(hook)
 
 
-def _import_bitsandbytes_offline() -> None:
-    """On some processors its import runs a kernel from the Hub, unless the package `kernels` is absent."""
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns of a cast at every int8 product
-    if "bitsandbytes" in sys.modules or importlib.util.find_spec("bitsandbytes") is None:
-        return
-    present = sys.modules.pop("kernels", None)
-    sys.modules["kernels"] = None  # type: ignore[assignment]
-    try:
-        importlib.import_module("bitsandbytes")
-    finally:
-        del sys.modules["kernels"]
-        if present:
-            sys.modules["kernels"] = present
-
-
-def _quantization(quantize: str, config: Config) -> dict[str, Any]:
-    stored = getattr(config, "quantization_config", None)
+def _quantization(quantize: str, config: Config, dtype: torch.dtype) -> dict[str, Any]:
     if quantize == "none":
         return {}
-    if importlib.util.find_spec("bitsandbytes") is None:
-        raise LoadError(
-            f'quantize = "{quantize}" needs bitsandbytes for this model: pip install bitsandbytes'
-        )
-    if stored:
-        is_nf4 = stored.get("load_in_4bit") and stored.get("bnb_4bit_quant_type") == "nf4"
-        if not (is_nf4 if quantize == "nf4" else stored.get("load_in_8bit")):
-            raise SettingsError(
-                f'quantize is "{quantize}", but the checkpoint is quantized otherwise; use "none".'
-            )
+    import_bitsandbytes(required_by=quantize)
+    if saved_format(config):
         return {}
     if quantize == "int8":
         return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
@@ -121,7 +96,7 @@ def _quantization(quantize: str, config: Config) -> dict[str, Any]:
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=torch.bfloat16,
+        bnb_4bit_compute_dtype=torch.float16 if dtype == torch.float16 else torch.bfloat16,
     )
     return {"quantization_config": nf4}
 

@@ -35,7 +35,7 @@ class GeneralRunner:
         threads: int,
     ) -> None:
         self.notes: list[str] = []
-        self.torch_threads = threads
+        self.torch_threads, self.device = threads, model.device
         self._states: dict[int, State] = {}
         self._seq2seq = decoder_start is not None
         self._calls = self._choose_calls(model, adapters > 0)

@@ -1,0 +1,97 @@
+"""Attention in torch: it copies each sequence's blocks side by side, and adds a dense mask."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from sagegen.kernels.interface import Attention
+from sagegen.kernels.torch.layout import (
+    BLOCK_SIZE,
+    ENCODER_LENGTH,
+    ENCODER_TABLE,
+    LENGTH,
+    POSITION,
+    TABLE,
+    Gather,
+    Group,
+)
+
+_BYTES_AT_ONCE = 1 << 28  # bounds the copied blocks, and the masks
+_SCORE_BYTES = 8  # for each head, query and key: the mask, and what it is made from
+
+
+def attend(out: Tensor, x: Tensor, cache: Tensor, group: Group, attention: Attention) -> None:
+    """Fills the group's rows of `out` [rows, heads * size] from the queries that start the rows of `x`."""
+    for gather in group.gathers:
+        _attend(out[gather.rows], x[gather.rows], cache, group, gather, attention)
+
+
+def _attend(
+    out: Tensor, x: Tensor, cache: Tensor, group: Group, gather: Gather, attention: Attention
+) -> None:
+    heads, crosses = attention.heads, attention.sees == "encoder"
+    width = gather.encoder_blocks if crosses else gather.blocks
+    query_bytes = heads.queries * width * BLOCK_SIZE * _SCORE_BYTES
+    memo = group.memo if len(group.rows) * query_bytes <= _BYTES_AT_ONCE else {}
+
+    # [sequences, queries, ...]. Heads that share keys count as more queries, so keys are never repeated.
+    rows = group.rows[gather.rows].unflatten(0, (gather.sequences, -1))
+    shape = (*rows.shape[:2], heads.keys, -1, heads.size)
+    queries, results = x[:, : out.shape[1]].view(shape), out.view(shape)
+    if (table_key := (id(gather), crosses)) not in group.memo:
+        group.memo[table_key] = _block_tables(rows[:, 0], group.blocks, width, crosses)
+
+    for some in _slices(gather.sequences, width * cache[:, 0].nbytes + query_bytes):
+        keys, values = cache[:, group.memo[table_key][some]].flatten(2, 3).transpose(2, 3)
+        for own in _slices(rows.shape[1], query_bytes):
+            key = (id(gather), attention, x.dtype, some.start, own.start)
+            mask = (
+                memo[key] if key in memo else _mask(attention, rows[some, own], width * BLOCK_SIZE, x.dtype)
+            )
+            if memo is group.memo:
+                memo[key] = mask
+            folded = queries[some, own].permute(
+                0, 2, 3, 1, 4
+            )  # [sequences, heads of keys, sharing, queries, size]
+            found = scaled_dot_product_attention(
+                folded.flatten(2, 3), keys, values, mask, scale=attention.scale
+            )
+            results[some, own] = found.unflatten(2, folded.shape[2:4]).permute(0, 3, 1, 2, 4)
+
+
+def _slices(count: int, bytes_each: int) -> Iterator[slice]:
+    size = max(1, _BYTES_AT_ONCE // bytes_each)
+    return (slice(first, first + size) for first in range(0, count, size))
+
+
+def _block_tables(rows: Tensor, blocks: Tensor, width: int, crosses: bool) -> Tensor:
+    """[sequences, width], padded with the blank block."""
+    table, length = (ENCODER_TABLE, ENCODER_LENGTH) if crosses else (TABLE, LENGTH)
+    numbers = torch.arange(width, device=rows.device)
+    return blocks[
+        torch.where(numbers * BLOCK_SIZE < rows[:, length, None], rows[:, table, None] + numbers, 0)
+    ]
+
+
+def _mask(attention: Attention, rows: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    """What to add to the scores: [sequences, 1 or heads of keys, sharing heads * queries, width]."""
+    keys = torch.arange(width, device=rows.device)
+    distances = keys - rows[:, :, POSITION, None]  # [sequences, queries, width]
+    if attention.sees == "past":
+        seen = distances <= 0
+    else:
+        seen = keys < rows[:, :, ENCODER_LENGTH if attention.sees == "encoder" else LENGTH, None]
+    if attention.window:
+        seen &= distances > -attention.window
+    if attention.slopes is not None:
+        bias = (attention.slopes[:, None, None, None] * distances).to(dtype)
+    elif attention.bias is not None:
+        reach = attention.bias.shape[1] // 2
+        bias = attention.bias.to(dtype)[:, distances.clamp(-reach, reach) + reach]
+    else:
+        sharing = attention.heads.queries // attention.heads.keys
+        return torch.where(seen, 0.0, -torch.inf).to(dtype).repeat(1, sharing, 1)[:, None]
+    bias.masked_fill_(~seen, -torch.inf)
+    return bias.transpose(0, 1).reshape(len(seen), attention.heads.keys, -1, width).contiguous()

@@ -1,0 +1,115 @@
+"""Each kernel in torch's own operations. These define what a Triton kernel must do, and stand in for it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sagegen.kernels.interface import Activation, Heads, LowRank, Norm, Quantized, Rotary
+from sagegen.kernels.torch.attention import attend
+from sagegen.kernels.torch.layout import POSITION, SLOT
+
+Dequantize = Callable[[Quantized, torch.dtype], Tensor]
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": functional.relu,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Every adapter's updates to the projections of one fused matrix, at one rank."""
+
+    down: Tensor  # [adapters, projections * rank, inputs]
+    up: Tensor  # [adapters, rank, outputs]; zero where no projection has an update
+    projections: Tensor  # int32 [outputs]: whose part of `down` each column takes
+    columns: tuple[slice, ...]  # the same, for each projection
+
+    @classmethod
+    def fuse(cls, updates: Sequence[LowRank], outputs: int, place: Callable[[Tensor], Tensor]) -> "Lora":
+        adapters, rank = len(updates[0].up), max(update.up.shape[1] for update in updates)
+        down = torch.zeros(adapters, len(updates), rank, updates[0].down.shape[2])
+        up, projections = torch.zeros(adapters, rank, outputs), torch.zeros(outputs, dtype=torch.int32)
+        columns = tuple(slice(update.column, update.column + update.up.shape[2]) for update in updates)
+        for number, (update, own) in enumerate(zip(updates, columns, strict=True)):
+            down[:, number, : update.up.shape[1]], up[:, : update.up.shape[1], own] = update.down, update.up
+            projections[own.start :] = number
+        placed = place(up)
+        return cls(place(down.flatten(1, 2)), placed, projections.to(placed.device), columns)
+
+
+def add_norm(residual: Tensor, addend: Tensor | None, norm: Norm, dtype: torch.dtype) -> Tensor:
+    """Adds to the float32 `residual` in place, and returns its norm."""
+    if addend is not None:
+        residual += addend
+    normalize = functional.layer_norm if norm.centered else functional.rms_norm
+    return normalize(residual, norm.weight.shape, norm.weight, eps=norm.eps).to(dtype)
+
+
+def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    if not gated:
+        return _ACTIVATIONS[activation](x)
+    gate, value = x.chunk(2, dim=1)
+    return _ACTIVATIONS[activation](gate) * value
+
+
+def store(x: Tensor, cache: Tensor, rows: Tensor, heads: Heads, rotary: Rotary | None, clip: float) -> None:
+    """`cache` is one layer's: [keys and values, blocks, BLOCK_SIZE, heads, size]."""
+    by_head = (x.clamp_(-clip, clip) if clip else x).unflatten(1, (-1, heads.size))
+    if rotary:
+        own = turning = by_head[:, : -heads.keys]
+        if rotary.norm:
+            turning = (
+                functional.rms_norm(own.float(), (heads.size,), eps=rotary.norm.eps) * rotary.norm.weight
+            )
+        cos, sin = rotary.angles[rows[:, POSITION], None].chunk(2, dim=2)
+        halves = turning.unflatten(2, (2, -1))
+        turned = halves * cos[:, :, None]
+        turned[:, :, 0].addcmul_(halves[:, :, 1], sin, value=-1)
+        turned[:, :, 1].addcmul_(halves[:, :, 0], sin)
+        own.copy_(turned.flatten(2))
+    pairs = by_head[:, -2 * heads.keys :].unflatten(1, (2, heads.keys)).transpose(0, 1)
+    cache.flatten(1, 2).index_copy_(1, rows[:, SLOT], pairs)
+
+
+def dequantize(weight: Quantized, dtype: torch.dtype) -> Tensor:
+    if weight.format == "int8":
+        return torch.mul(weight.levels, weight.scales, out=torch.empty_like(weight.levels, dtype=dtype))
+    group = weight.shape[1] // weight.scales.shape[1]
+    widened: Tensor = torch.ops.bitsandbytes.dequantize_4bit(  # whoever made the weight imported it
+        weight.levels, weight.scales.flatten(), group, weight.format, weight.shape, dtype
+    )
+    return widened
+
+
+def quantized_linear(x: Tensor, weight: Quantized, dequantize: Dequantize) -> Tensor:
+    return functional.linear(x, dequantize(weight, x.dtype))
+
+
+def add_lora(out: Tensor, x: Tensor, lora: Lora, adapters: Tensor) -> None:
+    """Takes every adapter's first product and zeroes all but the row's own, so shapes fit any mix."""
+    count, rank, _ = lora.up.shape
+    own = adapters[:, None] == torch.arange(count, device=x.device)
+    amounts = functional.linear(x, lora.down.flatten(0, 1).to(x.dtype)).view(len(x), count, -1, rank)
+    amounts = torch.where(own[:, :, None, None], amounts, 0)
+    for number, columns in enumerate(lora.columns):
+        out[:, columns] += amounts[:, :, number].flatten(1) @ lora.up[:, :, columns].flatten(0, 1).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class Forms:
+    """The function that runs for each kernel. Any can be replaced without the others."""
+
+    add_norm: Callable[..., Tensor] = add_norm
+    activate: Callable[..., Tensor] = activate
+    store: Callable[..., None] = store
+    decode_attention: Callable[..., None] = attend
+    prefill_attention: Callable[..., None] = attend
+    dequantize: Dequantize = dequantize
+    quantized_linear: Callable[..., Tensor] = quantized_linear
+    add_lora: Callable[..., None] = add_lora

@@ -1,0 +1,112 @@
+"""The Kernels interface on any torch device."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from sagegen.kernels.interface import Forward, Heads, LowRank, Pass, Quantized, Span
+from sagegen.kernels.torch.attention import attend
+from sagegen.kernels.torch.forms import Forms, Lora
+from sagegen.kernels.torch.graphs import Capture, Graphs
+from sagegen.kernels.torch.layout import BLOCK_SIZE, RESERVED_BLOCKS, SHORT_SPAN, Layout, lay_out
+from sagegen.kernels.torch.ops import TorchMatrix, TorchOps
+from sagegen.kernels.transfer import upload
+
+logger = logging.getLogger(__name__)
+
+_MAX_GRAPH_ROWS = 256
+# torch's attention copies whole tables, so its graphs come in widths too. Past these, padding costs more
+# than launches do.
+_GRAPH_BLOCKS = (8, 16, 32, 64)
+
+
+class TorchKernels:
+    name = "torch"
+    block_size = BLOCK_SIZE
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, batch: int = 1,
+        new_capture: Callable[[], Capture] | None = None,
+    ) -> None:  # fmt: skip
+        """With `new_capture`, steps of up to `batch` sequences are replayed from graphs."""
+        self.notes: list[str] = []
+        self.asynchronous = device.type != "cpu"
+        self._device, self._dtype, self._batch, self._new_capture = device, dtype, batch, new_capture
+        self.forms, self._adapters = Forms(), 1
+
+    def constant(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._device, torch.float32).contiguous()
+
+    def table(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._device, self._dtype)
+
+    def matrix(
+        self, weight: Tensor | Quantized, bias: Tensor | None, updates: Sequence[LowRank] = (),
+        wide: bool = False,
+    ) -> TorchMatrix:  # fmt: skip
+        self._adapters = len(updates[0].up) if updates else self._adapters
+        widens = wide and self._dtype == torch.float16 and isinstance(weight, Tensor)
+
+        def place(tensor: Tensor) -> Tensor:
+            return tensor.to(self._device, torch.float32 if widens else self._dtype)
+
+        return TorchMatrix(
+            place(weight) if isinstance(weight, Tensor) else weight,
+            None if bias is None else place(bias),
+            Lora.fuse(updates, weight.shape[0], place) if updates else None,
+        )
+
+    def block_bytes(self, layers: int, heads: Heads) -> int:
+        return layers * 2 * BLOCK_SIZE * heads.keys * heads.size * self._dtype.itemsize
+
+    def allocate(self, layers: int, heads: Heads, blocks: int) -> None:
+        shape = (layers, 2, RESERVED_BLOCKS + blocks, BLOCK_SIZE, heads.keys, heads.size)
+        self._heads, self._cache = heads, torch.empty(shape, device=self._device, dtype=self._dtype)
+        self._cache[:, :, : RESERVED_BLOCKS + 1] = 0  # a graph is checked on the first block
+
+    def copy_block(self, source: int, target: int) -> None:
+        self._cache[:, :, RESERVED_BLOCKS + target] = self._cache[:, :, RESERVED_BLOCKS + source]
+
+    def compile(self, forward: Forward, max_rows: int, max_keys: int, decodes: bool) -> Pass:
+        compute = partial(self._compute, forward, self._cache, self.forms)
+        graphs = None
+        if decodes and self._new_capture:
+            graphs = Graphs(compute, self._new_capture, self._device, self._graph_shapes(max_keys))
+            if graphs.problem:
+                self._note(graphs.problem)
+                self._new_capture = self._new_capture if len(graphs) else None
+
+        def run(spans: Sequence[Span]) -> Tensor:
+            if attend in (self.forms.decode_attention, self.forms.prefill_attention):
+                self._clear_new_blocks(spans)
+            logits = graphs.run(spans) if graphs else None
+            return compute(lay_out(spans, self._device)) if logits is None else logits
+
+        return run
+
+    def close(self) -> None:
+        """Nothing runs in the background."""
+
+    def _compute(self, forward: Forward, cache: Tensor, forms: Forms, layout: Layout) -> Tensor:
+        logits: Tensor | None = forward(TorchOps(layout, cache, self._heads, forms))
+        return torch.empty(0, 0) if logits is None else logits.float()
+
+    def _graph_shapes(self, max_keys: int) -> list[tuple[int, int]]:
+        most, widest = min(max(self._batch, SHORT_SPAN), _MAX_GRAPH_ROWS), -(-max_keys // BLOCK_SIZE)
+        rows = {min(1 << power, most) for power in range(most.bit_length() + 1)}
+        widths = _GRAPH_BLOCKS if self.forms.decode_attention is attend else (widest,)
+        return sorted({(count, min(width, widest)) for count in rows for width in widths})
+
+    def _note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+            logger.warning(note)
+
+    def _clear_new_blocks(self, spans: Sequence[Span]) -> None:
+        """torch's attention reads whole blocks, and a mask cannot hide a NaN that an earlier owner left."""
+        starts = ((span, -(-span.start // BLOCK_SIZE)) for span in spans)
+        if new := [RESERVED_BLOCKS + block for span, first in starts for block in span.blocks[first:]]:
+            self._cache.index_fill_(2, upload(new, self._device), 0)

@@ -1,0 +1,82 @@
+"""One forward pass over tensors. Shapes depend only on the layout's, and nothing is read back to the host."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.nn import functional
+
+from sagegen.kernels.interface import Activation, Attention, Heads, Norm, Quantized, Rotary
+from sagegen.kernels.torch.forms import Forms, Lora
+from sagegen.kernels.torch.layout import ADAPTER, TOKEN, Layout
+
+
+@dataclass(frozen=True)
+class TorchMatrix:
+    weight: Tensor | Quantized
+    bias: Tensor | None
+    lora: Lora | None
+
+
+@dataclass
+class Residual:
+    """The residual stream, in float32 whatever the weights' type. The next norm does the last addition."""
+
+    sums: Tensor
+    addend: Tensor | None = None
+
+    def settled(self) -> Tensor:
+        if self.addend is not None:
+            self.sums, self.addend = self.sums.add_(self.addend), None
+        return self.sums
+
+
+class TorchOps:
+    """Implements Ops."""
+
+    def __init__(self, layout: Layout, cache: Tensor, heads: Heads, forms: Forms) -> None:
+        self._layout, self._heads, self._forms = layout, heads, forms
+        self._cache = cache  # [layers, keys and values, blocks, BLOCK_SIZE, heads, size]
+        self._rows = layout.rows
+
+    def embed(self, table: Tensor) -> Residual:
+        return Residual(functional.embedding(self._rows[:, TOKEN], table).float())
+
+    def norm(self, x: Residual, norm: Norm) -> Tensor:
+        addend, x.addend = x.addend, None
+        return self._forms.add_norm(x.sums, addend, norm, self._cache.dtype)
+
+    def linear(self, x: Tensor, matrix: TorchMatrix, add_to: Residual | None = None) -> Tensor | Residual:
+        if isinstance(matrix.weight, Quantized):
+            out = self._forms.quantized_linear(x, matrix.weight, self._forms.dequantize)
+            if matrix.bias is not None:
+                out += matrix.bias
+        else:
+            x = x.to(matrix.weight.dtype)
+            out = functional.linear(x, matrix.weight, matrix.bias)
+        if matrix.lora and len(x):
+            self._forms.add_lora(out, x, matrix.lora, self._rows[:, ADAPTER])
+        if add_to is None:
+            return out
+        add_to.sums, add_to.addend = add_to.settled(), out
+        return add_to
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        return self._forms.activate(x, activation, gated)
+
+    def store(self, x: Tensor, layer: int, rotary: Rotary | None = None, clip: float = 0.0) -> None:
+        self._forms.store(x, self._cache[layer], self._rows, self._heads, rotary, clip)
+
+    def attend(self, x: Tensor, layer: int, attention: Attention) -> Tensor:
+        out = x.new_empty(len(x), attention.heads.queries * attention.heads.size)
+        if self._layout.decode:
+            self._forms.decode_attention(out, x, self._cache[layer], self._layout.decode, attention)
+        if self._layout.prefill:
+            self._forms.prefill_attention(out, x, self._cache[layer], self._layout.prefill, attention)
+        return out
+
+    def outputs(self, x: Residual) -> Residual:
+        selected = self._layout.selected
+        if selected is None:
+            return x
+        self._rows = self._rows[selected]
+        return Residual(x.sums[selected], None if x.addend is None else x.addend[selected])

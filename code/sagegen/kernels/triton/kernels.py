@@ -1,0 +1,99 @@
+"""The torch kernels' passes, with Triton's form of each kernel that proves itself on this card and model."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from sagegen.errors import LoadError
+from sagegen.kernels.interface import Forward, Pass, Span
+from sagegen.kernels.torch.forms import Forms
+from sagegen.kernels.torch.graphs import Capture, CudaCapture
+from sagegen.kernels.torch.kernels import TorchKernels
+from sagegen.kernels.torch.layout import BLOCK_SIZE, RESERVED_BLOCKS, lay_out
+from sagegen.kernels.triton import lora, quantized, rowwise
+from sagegen.kernels.triton.attention import PagedAttention
+from sagegen.kernels.triton.check import Check, Stopwatch, cuda_stopwatch
+from sagegen.kernels.triton.target import INTERPRETED, Target
+
+_TRIAL_BLOCKS = 128
+# (tokens in each span, tokens before each). Together they reach every tile size, so that nothing is compiled
+# under traffic. The interpreter compiles nothing, and takes milliseconds for a tile.
+_TRIALS = [([1], 1000), ([1] * 7 + [3], 500), ([1] * 24, 250), ([1, 256], 250)]
+_INTERPRETED_TRIALS = [([1, 9], 20)]
+
+
+def triton_forms(target: Target, device: torch.device) -> Forms:
+    attention = PagedAttention(target, device)
+    return Forms(
+        add_norm=rowwise.add_norm,
+        activate=rowwise.activate,
+        store=rowwise.store,
+        decode_attention=attention,
+        prefill_attention=attention,
+        dequantize=quantized.dequantize,
+        quantized_linear=partial(quantized.quantized_linear, target),
+        add_lora=partial(lora.add_lora, target),
+    )
+
+
+class TritonKernels(TorchKernels):
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, batch: int = 1,
+        new_capture: Callable[[], Capture] | None = None, *, required: bool = False,
+    ) -> None:  # fmt: skip
+        """When they are `required`, a kernel that fails is an error, and none is timed."""
+        if device.type == "cpu" and not INTERPRETED:
+            raise LoadError(
+                'kernels is "triton", which needs a GPU, and the model is on the CPU. Use "auto", or set '
+                "TRITON_INTERPRET=1 to run the kernels slowly in Triton's interpreter."
+            )
+        super().__init__(device, dtype, batch, new_capture)
+        self.name, self.asynchronous = "triton", True
+        self.forms, self._required = triton_forms(Target.of(device), device), required
+        self._checked: set[bool] = set()
+        self.stopwatch: Stopwatch | None = None
+        if device.type == "cuda" and not required:
+            self.stopwatch = partial(cuda_stopwatch, partial(CudaCapture, device))
+
+    def compile(self, forward: Forward, max_rows: int, max_keys: int, decodes: bool) -> Pass:
+        if decodes not in self._checked:
+            self._checked.add(decodes)
+            self._check(forward, max_keys, decodes)
+        return super().compile(forward, max_rows, max_keys, decodes)
+
+    def _check(self, forward: Forward, max_keys: int, decodes: bool) -> None:
+        check = Check(self.forms, self._dtype, self.stopwatch)
+        # Random keys and values stand for earlier tokens. One layer's memory serves them all.
+        layers, _, _, *block = self._cache.shape
+        noise = torch.randn(
+            2, RESERVED_BLOCKS + _TRIAL_BLOCKS, *block, generator=torch.Generator().manual_seed(0)
+        )
+        cache = noise.to(self._device, self._dtype).expand(layers, *noise.shape)
+        for spans in trial_steps(max_keys, decodes, self._adapters):
+            self._compute(forward, cache, check.forms, lay_out(spans, self._device))
+
+        problems, torch_forms = check.problems(), Forms()
+        for reason in dict.fromkeys(problems.values()):
+            names = ", ".join(name for name in problems if problems[name] == reason)
+            if self._required:
+                raise LoadError(f'kernels is "triton", but Triton\'s {names} cannot be used: {reason}.')
+            self._note(f"torch stands in for Triton's {names}: {reason}")
+        self.forms = replace(self.forms, **{name: getattr(torch_forms, name) for name in problems})
+        if all(getattr(self.forms, name) is getattr(torch_forms, name) for name in check.called):
+            self.name = "torch"
+
+
+def trial_steps(max_keys: int, decodes: bool, adapters: int) -> Iterator[list[Span]]:
+    """A step's spans read the same blocks, and write to blocks of their own."""
+    for lengths, before in _INTERPRETED_TRIALS if INTERPRETED else _TRIALS:
+        spans, unused = [], iter(reversed(range(_TRIAL_BLOCKS)))
+        for number, length in enumerate(min(length, max_keys) for length in lengths):
+            start = min(before if decodes else 0, max_keys - length)
+            shared = list(range(start // BLOCK_SIZE))
+            own = [next(unused) for _ in range(len(shared), -(-(start + length) // BLOCK_SIZE))]
+            tokens, adapter = [(7 * at + number) % 31 for at in range(length)], (number + 1) % adapters
+            encoded = max(len(shared) * BLOCK_SIZE - 3, 1)
+            spans.append(Span(number, tokens, start, shared + own, 1, adapter, shared or [0], encoded))
+        yield spans

@@ -1,0 +1,42 @@
+"""What the kernels' tile sizes depend on, and the one product that they all use."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # Triton then runs kernels in numpy, on any device
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # multiply-adds, which 3.10 stops making unasked
+_WIDENS = tl.constexpr(INTERPRETED)
+_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
+
+
+@dataclass(frozen=True)
+class Target:
+    capability: int = 80  # as in sm_80
+    processors: int = 4
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Target":
+        if INTERPRETED or device.type != "cuda":
+            return cls()
+        card = torch.cuda.get_device_properties(device)
+        return cls(10 * card.major + card.minor, card.multi_processor_count)
+
+    def has_tensor_cores(self, dtype: torch.dtype) -> bool:
+        """Without them a product's tiles lie in registers, and must be small. Triton 3.3 dropped a T4's."""
+        return dtype != torch.float32 and self.capability >= (75 if _VERSION < (3, 3) else 80)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """[M, K] times [K, N], summed in float32."""
+    if _WIDENS or a.shape[0] < 16:  # the interpreter's bfloat16 arithmetic is wrong
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    if a.shape[0] < 16:  # too few rows for tl.dot
+        product = tl.sum(a[:, :, None] * b[None, :, :], 1)
+    else:
+        product = tl.dot(a, b, input_precision="ieee")
+    return product
