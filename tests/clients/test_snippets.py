@@ -59,6 +59,12 @@ def test_snippet(heading, lines, url, printed, tiny_t5, capsys):
     assert capsys.readouterr().out.endswith(printed(lines))
 
 
+def test_what_runs_the_model(url, capsys):
+    exec(snippet("What runs the model", url), {})
+    facts = "sagegen: device {device}, precision {precision}, runner {runner}"
+    assert capsys.readouterr().out.startswith(facts.format(**httpx.get(url + "/info").json()))
+
+
 def test_curl(url, printed):
     output = subprocess.run(snippet("curl", url), shell=True, capture_output=True, check=True).stdout
     assert httpx.Response(200, content=output).json()[0]["generated_text"] + "\n" == printed("text")

@@ -35,7 +35,8 @@ def test_real_time_scales_on_concurrent_requests(cloud, tiny_t5):
 
 
 def test_async_scales_to_zero_and_wakes(cloud, deploy):
-    printed = deploy("v1", "--mode", "async").out
+    created = deploy("v1", "--mode", "async")
+    assert "cannot say which device" in created.err and "`sagegen logs demo" in created.err
     assert [(each["MinCapacity"], each["MaxCapacity"]) for each in cloud.scalable_targets()] == [(0, 1)]
     alarm = cloud.params("PutMetricAlarm")
     assert alarm["MetricName"] == "HasBacklogWithoutCapacity"
@@ -46,7 +47,7 @@ def test_async_scales_to_zero_and_wakes(cloud, deploy):
         < int(variables["SAGEGEN_REQUEST_TIMEOUT"])
         < int(variables["SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS"])
     )
-    exec(printed, {})
+    exec(created.out, {})
     assert not [each for each in cloud.everything() if "/async/" in each]
 
     cloud.calls.clear()

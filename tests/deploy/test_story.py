@@ -23,6 +23,7 @@ def test_from_a_model_to_an_endpoint_and_back_to_nothing(cloud, tiny_t5):
 
     created = spawn(*arguments, command=SCRIPT)
     assert "ml.m5.large is the smallest CPU instance that fits" in created.err
+    assert "Served by: device cpu, precision float32, runner t5 on torch kernels" in created.err
     assert cloud.changes() == ["CreateModel", "CreateEndpointConfig", "CreateEndpoint", "AddTags"]
     printed = subprocess.run([sys.executable, "-c", created.out], capture_output=True, text=True, check=True)
     assert "generated_text" in printed.stdout

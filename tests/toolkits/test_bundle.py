@@ -70,6 +70,14 @@ def test_a_bad_request_gets_a_clean_error_and_harms_no_worker(toolkit, request_,
     assert toolkit.workers() == workers
 
 
+def test_it_says_what_runs_the_model_only_when_asked(toolkit, alone):
+    header, body = "X-Amzn-SageMaker-Custom-Attributes", {"inputs": "Hello"}
+    asked = toolkit.post(body, headers={header: "sagegen=info"})
+    assert asked.headers[header] == f"sagegen: device cpu, precision float32, runner {alone.info.runner}"
+    for plain in [toolkit.post(body, headers={header: "trace=1"}) for _ in range(WORKERS)]:
+        assert header not in plain.headers and plain.content == asked.content
+
+
 def test_records_come_back_as_lines(toolkit, alone):
     content = b'{"id": 1, "inputs": "one"}\n{"id": 2, "inputs": 2}\n'
     response = toolkit.post(content=content, headers={"content-type": "application/jsonlines"})

@@ -30,7 +30,8 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 def model_fn(model_dir):
     return AutoModelForSeq2SeqLM.from_pretrained(model_dir), AutoTokenizer.from_pretrained(model_dir)
 
-def input_fn(body, content_type):
+def input_fn(body, content_type, context):
+    assert "sagegen=info" not in context.get_all_request_header(0).values()
     return json.loads(body)["question"]
 
 def predict_fn(question, loaded):
@@ -75,7 +76,10 @@ def test_one_edited_hook_takes_effect_in_front_of_the_shared_engine(name, tiny_t
 @pytest.mark.parametrize("name", TOOLKITS)
 def test_an_existing_script_with_its_own_model_works_as_it_stands(name, tiny_t5, tmp_path, alone):
     with running_toolkit(name, bundle_with(tiny_t5, tmp_path, inference=EXISTING), workers=2) as toolkit:
-        assert toolkit.post({"question": "Hello"}).json() == {"reply": alone.generate("Hello")}
+        header = "X-Amzn-SageMaker-Custom-Attributes"
+        response = toolkit.post({"question": "Hello"}, headers={header: "sagegen=info"})
+        assert response.json() == {"reply": alone.generate("Hello")}
+        assert "the script's own model" in response.headers[header]
         assert toolkit.post(content=b"{", headers={"content-type": "application/json"}).status_code == 400
         assert not toolkit.engines()
 

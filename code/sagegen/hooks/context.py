@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from sagegen.protocol import attributes
 from sagegen.service.call import Call
 from sagegen.service.loading import Placement
 
@@ -76,6 +77,17 @@ def call_of(context: Any, *, begin: bool = False) -> Call:
         call.id = (getattr(context, "request_ids", None) or {}).get(0) or call.id
         setattr(context, _CALL, call)
     return call
+
+
+def take_question(context: Any) -> bool:
+    """Whether the request asks what runs the model. The header goes, as a script may parse it for its own."""
+    processors = getattr(context, "request_processor", None)
+    headers = processors[0].get_request_properties() if processors else {}
+    for name, value in headers.items():
+        if (name.lower(), value) == (attributes.HEADER, attributes.QUESTION):
+            del headers[name]
+            return True
+    return False
 
 
 def end_call(context: Any) -> Call:

@@ -11,9 +11,9 @@ from typing import Any
 
 from sagegen.errors import GenerationError, LoadError, SagegenError, UnreadableBodyError
 from sagegen.hooks import defaults
-from sagegen.hooks.context import Context, call_of, end_call, placement_of
+from sagegen.hooks.context import Context, call_of, end_call, placement_of, take_question
 from sagegen.hooks.logs import log_request, show_logs
-from sagegen.protocol import media
+from sagegen.protocol import attributes, media
 from sagegen.protocol.json_text import dumps
 from sagegen.protocol.records import Records
 from sagegen.protocol.writing import END_OF_OPENAI_STREAM, encode_error, error_headers, server_sent
@@ -74,16 +74,19 @@ class Hooks:
             name: _with_context(name, own.get(name) or getattr(defaults, name)) for name in self.given
         }
         self.turn = threading.RLock()  # a model of the script's own is called by one thread at a time
+        self._service: Service | None = None
 
     def model_fn(self, model_dir: str, context: Any = None) -> Any:
         if context is not None:
             show_logs()
         with nullcontext() if context is None else placement_of(context).current():
-            return self._hooks["model_fn"](model_dir, context=context)
+            model = self._hooks["model_fn"](model_dir, context=context)
+        if context is not None:
+            self._service = model if isinstance(model, Service) else None
+        return model
 
     def input_fn(self, body: Any, content_type: str | None, context: Any = None) -> Any:
-        if context is not None:
-            call_of(context, begin=True)
+        self._begin(context)
         return _guarded(
             "input_fn", context, lambda: self._hooks["input_fn"](body, content_type, context=context)
         )
@@ -105,9 +108,15 @@ class Hooks:
             with nullcontext() if isinstance(model, Service) else self.turn:
                 return self._hooks["transform_fn"](model, body, content_type, accept, context=context)
 
+        self._begin(context)
+        return _finish(_guarded("transform_fn", context, transform), context)
+
+    def _begin(self, context: Any) -> None:
         if context is not None:
             call_of(context, begin=True)
-        return _finish(_guarded("transform_fn", context, transform), context)
+        if take_question(context):
+            info = self._service.info if self._service else None
+            context.set_response_header(0, attributes.HEADER, attributes.answer(info))
 
     def _predict(self, data: Any, model: Any, context: Any) -> Any:
         def predict(data: Any) -> Any:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 
 from sagegen.errors import RequestError
+from sagegen.protocol import attributes
 from sagegen.settings import Settings
 
 # AWS's clients sign `Authorization` themselves, and SageMaker passes on only this header.
@@ -23,7 +24,7 @@ def check_key(headers: Mapping[str, str], settings: Settings) -> None:
     offered = [
         token if scheme.lower() == "bearer" else "",
         headers.get("x-api-key", ""),
-        *_CUSTOM_ATTRIBUTE.findall(headers.get("x-amzn-sagemaker-custom-attributes", "")),
+        *_CUSTOM_ATTRIBUTE.findall(headers.get(attributes.HEADER, "")),
     ]
     key = settings.api_key.get_secret_value().strip().encode()
     if not any(given and hmac.compare_digest(given.strip().encode("latin-1"), key) for given in offered):

@@ -71,7 +71,7 @@ class Exchange(Response):
         model = self._state.ready()
         self._state.check_room()
         body = await self._read()
-        context = Context(model.placement, self._call, self._given)
+        context = Context(model.placement, self._call, self._given.mutablecopy())
         self._state.run(lambda: self._work(model, body, context), self._post)
         watcher = asyncio.create_task(self._watch(receive))
         try:

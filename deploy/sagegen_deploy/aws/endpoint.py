@@ -72,7 +72,8 @@ class Endpoint:
             removal.delete(self._account, self.name)
 
     def _send(self, body: object) -> bytes:
-        return runtime.send(self._account, self.name, body, self._description.get("AsyncInferenceConfig"))
+        queue = self._description.get("AsyncInferenceConfig")
+        return runtime.send(self._account, self.name, body, queue).body
 
     def events(self, body: Mapping[str, Any]) -> Iterator[Json]:
         """Asks for `body` as a stream, and yields its events."""

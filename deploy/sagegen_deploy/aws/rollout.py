@@ -7,6 +7,7 @@ from typing import Literal, NoReturn
 from botocore.exceptions import ClientError
 
 from sagegen.errors import NotReadyError, OverloadedError
+from sagegen.protocol import attributes
 from sagegen_deploy.aws import naming, removal, runtime, scaling, state
 from sagegen_deploy.aws.account import Call, polling
 from sagegen_deploy.aws.blueprint import Blueprint
@@ -137,22 +138,32 @@ class Rollout:
             if options.code and options.test_body is None:
                 reason += "\nIf your code takes another kind of body, give one with --test-body."
             self._fail(steps, present, reason)
-        console.print(f"A test request was answered: {harmless(answer.strip()[:200])}")
+        text = answer.body.decode(errors="replace").strip()
+        console.print(f"A test request was answered: {harmless(text[:200])}")
+        if answer.attributes.startswith(attributes.ANSWER):
+            console.print(f"Served by: {harmless(answer.attributes.removeprefix(attributes.ANSWER))}")
+        else:
+            console.print(
+                "This answer cannot say which device and kernels gave it. sagegen's engine logs them as it "
+                f"starts: `sagegen logs {self._name} --lines 1000 {self._account.flags}`."
+            )
         self._account.make(add_tags(present, {naming.PROVEN: self._config}))
 
-    def _test(self, body: object) -> str:
+    def _test(self, body: object) -> runtime.Answer:
         """An endpoint that is busy, or whose workers are still loading a large model, gets more time."""
         queue = self._blueprint.config.params.get("AsyncInferenceConfig")
         patience = self._blueprint.start_seconds
         with console.status("Sending a test request"):
             for waited in polling():
                 try:
-                    answer = runtime.send(self._account, self._name, body, queue, patience)
+                    answer = runtime.send(
+                        self._account, self._name, body, queue, patience, CustomAttributes=attributes.QUESTION
+                    )
                     break
                 except (NotReadyError, OverloadedError):
                     if waited > patience:
                         raise
-        return answer.decode(errors="replace")
+        return answer
 
     def _fail(self, steps: Steps, present: State, reason: str) -> NoReturn:
         report = f"{reason}\n{Log.of_endpoint(self._account, self._name).ending(self._began - _CLOCK_SLACK)}"

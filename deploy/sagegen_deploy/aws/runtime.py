@@ -4,6 +4,7 @@ import json
 import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 
 from botocore.exceptions import ClientError
 
@@ -30,29 +31,38 @@ class NoAnswerError(DeployError):
 ANSWER_ERRORS = (RequestError, OverloadedError, NotReadyError, GenerationError, NoAnswerError)
 
 
-def send(account: Account, name: str, body: object, queue: Json | None, patience: int | None = None) -> bytes:
+@dataclass(frozen=True)
+class Answer:
+    body: bytes
+    attributes: str = ""  # the response's CustomAttributes; an async one has none
+
+
+def send(
+    account: Account, name: str, body: object, queue: Json | None, patience: int | None = None, **more: str
+) -> Answer:
     """The answer to a JSON body.
 
     `queue` is an async endpoint's AsyncInferenceConfig, and `patience` the seconds to wait for its answer.
+    `more` are further parameters of InvokeEndpoint, for the other modes.
     """
     data = json.dumps(body).encode()
     if not queue:
-        return _invoke(account, name, data)
-    return _invoke_async(account, name, data, queue["OutputConfig"], patience or _LONGEST_WAIT)
+        return _invoke(account, name, data, more)
+    return Answer(_invoke_async(account, name, data, queue["OutputConfig"], patience or _LONGEST_WAIT))
 
 
-def _invoke(account: Account, name: str, body: bytes) -> bytes:
+def _invoke(account: Account, name: str, body: bytes, more: Json) -> Answer:
     with _answer_errors():
         for waited in polling():
             try:
                 answer = account.client("sagemaker-runtime").invoke_endpoint(
-                    EndpointName=name, Body=body, ContentType=_JSON, Accept=_JSON
+                    EndpointName=name, Body=body, ContentType=_JSON, Accept=_JSON, **more
                 )
                 break
             except ClientError as error:  # a serverless endpoint may still be starting a container
                 if code(error) != "ModelNotReadyException" or waited > _COLD_START_SECONDS:
                     raise
-        return bytes(answer["Body"].read())
+        return Answer(answer["Body"].read(), answer.get("CustomAttributes", ""))
 
 
 def invoke_streaming(account: Account, name: str, body: bytes) -> Iterator[bytes]:
@@ -131,7 +141,8 @@ def answer_error(status: int | None, text: str) -> SagegenError:
     """The error that the container raised. `text` may have SageMaker's words around the container's JSON."""
     try:
         body, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
-        message, kind = str(body["error"]), body.get("error_type")
+        # A toolkit's model server has "message", as for a model that did not load.
+        message, kind = str(body["error" if "error" in body else "message"]), body.get("error_type")
     except (ValueError, KeyError):
         message, kind = text.strip(), None
     if status == OverloadedError.status or kind == OverloadedError.error_type:

@@ -13,6 +13,7 @@ from support.cloud.containers import split
 from support.cloud.shapes import Refusal, check_call
 
 _PART_BYTES = 7  # so that parts end inside events and inside characters
+_ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
 
 
 def invoke(cloud, operation, request):
@@ -26,7 +27,7 @@ def invoke(cloud, operation, request):
     if (operation == "InvokeEndpointAsync") != bool(queue) or (serverless and "Stream" in operation):
         raise Refusal(f"Endpoint {name} does not support this inference type.", "ValidationError")
     accept = request.headers.get("X-Amzn-SageMaker-Accept") or request.headers.get("Accept", "*/*")
-    headers = {"Accept": accept}
+    headers = {"Accept": accept} | _attributes(request)
     if kind := request.headers.get("X-Amzn-SageMaker-Content-Type") or request.headers.get("Content-Type"):
         headers["Content-Type"] = kind
 
@@ -43,9 +44,17 @@ def invoke(cloud, operation, request):
         fields = {"OriginalStatusCode": answer.status_code, "OriginalMessage": answer.text}
         raise Refusal(_complaint(answer), "ModelError", 424, **fields)
     if operation == "InvokeEndpoint":
-        return Response(answer.content, content_type=answer.headers["Content-Type"])
+        return Response(
+            answer.content, headers=_attributes(answer), content_type=answer.headers["Content-Type"]
+        )
     parts = range(0, len(answer.content), _PART_BYTES)
     return Response(_frame(answer.content[start : start + _PART_BYTES]) for start in parts)
+
+
+def _attributes(message):
+    value = message.headers.get(_ATTRIBUTES, "")
+    assert len(value) <= 1024 and value.isascii() and value.isprintable(), "outside SageMaker's limits"
+    return {_ATTRIBUTES: value} if value else {}
 
 
 def _complaint(answer):
