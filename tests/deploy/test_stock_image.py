@@ -7,7 +7,7 @@ import pytest
 import sagegen
 import sagegen_deploy
 from support.cloud import ROLE, Cloud
-from support.cloud.commands import echo, run
+from support.cloud.commands import echo, run, why_not_cuda
 from support.server import Url
 from support.toolkit import require_java, running_toolkit
 
@@ -47,3 +47,11 @@ def test_only_the_test_request_shows_that_a_model_did_not_load(cloud, tmp_path):
     said = run("deploy", echo(tmp_path, "dead"), "--name", "demo", "--role", ROLE, status=1).err
     assert "started, but its test request failed" in said and "the weights are cursed" in said
     assert cloud.endpoint("demo") is None
+
+
+def test_a_gpu_instance_without_cuda_fails_with_the_shared_engines_reason(cloud, tiny_t5):
+    reason, flags = why_not_cuda(tiny_t5), ("--name", "demo", "--role", ROLE, "--workers", 2)
+    said = run("deploy", tiny_t5, *flags, "--instance-type", "ml.g5.xlarge", status=1).err
+    assert f"its test request failed: {reason}" in said
+    assert cloud.endpoint("demo") is None
+    assert "Served by: device cpu, precision float32, runner t5 on" in run("deploy", tiny_t5, *flags).err

@@ -1,4 +1,4 @@
-"""The container's variables: its workers, and time and size limits that suit the way it is called."""
+"""The container's variables: its device, its workers, and limits that suit the way it is called."""
 
 from dataclasses import dataclass
 
@@ -20,9 +20,11 @@ class Serving:
     payload_mb: int | None = None
 
 
-def environment(serving: Serving, settings: Settings, own: dict[str, str]) -> dict[str, str]:
+def environment(serving: Serving, settings: Settings, own: dict[str, str], *, gpu: bool) -> dict[str, str]:
     """`own` holds the user's variables, which win."""
     variables: dict[str, object] = {}
+    if gpu and settings.device == "auto":  # which would serve from the CPU when CUDA does not work
+        variables["SAGEGEN_DEVICE"] = "cuda"
     if serving.patient and settings.request_timeout is None:
         variables["SAGEGEN_REQUEST_TIMEOUT"] = LONGEST_REQUEST - _MARGIN
     if serving.payload_mb:

@@ -116,7 +116,7 @@ class Release:
     @cached_property
     def model(self) -> Call:
         options = self.options
-        variables = environment(self.serving, self.bundle.source.settings, options.env)
+        variables = environment(self.serving, self.bundle.source.settings, options.env, gpu=self.gpu)
         params: Json = {
             "ExecutionRoleArn": self.site.role,
             "PrimaryContainer": {"Image": self.image, **self.artifact.location(), "Environment": variables},

@@ -7,6 +7,9 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
+import pytest
+
+import sagegen
 from sagegen.errors import SagegenError
 from sagegen_deploy.cli import app
 from support import checkpoints
@@ -81,6 +84,16 @@ def spawn(*arguments, status=0, command=SAGEGEN, stdin=""):
 
 def answer(name="demo"):
     return run("invoke", name, "hi").out.strip()
+
+
+def why_not_cuda(model):
+    """The loader's whole error on this machine, which stands for a GPU instance whose CUDA is broken."""
+    try:
+        sagegen.load(model, device="cuda").close()
+    except SagegenError as error:
+        assert "sees 0 GPUs" in str(error)
+        return str(error)
+    pytest.skip("CUDA works here")
 
 
 def echo(folder, version="v1", *, weights=4):
