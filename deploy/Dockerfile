@@ -20,6 +20,17 @@ ARG TORCH_INDEX_URL=https://download.pytorch.org/whl/cpu
 RUN python3 -c "import torch" 2>/dev/null \
     || python3 -m pip install ${TORCH_INDEX_URL:+--index-url "${TORCH_INDEX_URL}"} torch==2.13.0
 
+# Triton, which comes with a CUDA torch, compiles its launchers at run time and links them with -lcuda.
+# A host may mount only libcuda.so.1, so a linker script, in a folder that only gcc searches, names that file.
+RUN if python3 -c "import triton" 2>/dev/null && command -v apt-get; then \
+        headers=$(python3 -c "import sysconfig; print(sysconfig.get_path('include'))") \
+        && apt-get update \
+        && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+            gcc libc6-dev $(test -f "$headers/Python.h" || echo libpython3-dev) \
+        && rm -rf /var/lib/apt/lists/* \
+        && echo "INPUT(libcuda.so.1)" > "$(dirname "$(gcc -print-libgcc-file-name)")/libcuda.so"; \
+    fi
+
 RUN python3 -m pip install \
     accelerate==1.16.0 \
     bitsandbytes==0.50.2 \
@@ -42,6 +53,7 @@ COPY sagegen /opt/sagegen/sagegen
 ENV PYTHONPATH=/opt/ml/model/code:/opt/sagegen \
     HF_HOME=/tmp/huggingface \
     HF_HUB_DISABLE_TELEMETRY=1 \
+    TRITON_CACHE_DIR=/tmp/cache/triton \
     XDG_CACHE_HOME=/tmp/cache
 
 # glibc gives each request's thread its own heap, and every one keeps its largest prompt's memory.

@@ -12,6 +12,7 @@ import tempfile
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,11 @@ from support import ROOT
 TAG = "sagegen-container-test"
 DEBIAN = ROOT / "build/debian"  # kept between runs
 TOOLS = ("buildah", "debootstrap", "bwrap", "nsenter")
+# What matters here of the CUDA base, which only a registry has: its torch's Triton, and no compiler.
+WITH_TRITON = """
+FROM localhost/debian
+RUN pip install --break-system-packages --no-cache-dir triton==3.2.0 setuptools
+"""
 
 
 @dataclass
@@ -37,24 +43,37 @@ def run(*command):
 
 @pytest.fixture(scope="session")
 def start_container():
-    """`with start_container(model, env) as running` runs the image's `serve` on a read-only model."""
+    """`with start_container(model, env) as running` runs the image's `serve` on a read-only model.
+
+    A third argument is a command to run in place of the entry point.
+    """
+    yield from built(TAG, gpu=False)
+
+
+@pytest.fixture
+def start_cuda_container():
+    yield from built(f"{TAG}-cuda", gpu=True)
+
+
+def built(tag, *, gpu):
     problem = container.docker_problem()
     if problem is None:
-        container.build(TAG, gpu=False)
-        yield in_docker
+        container.build(tag, gpu=gpu)
+        yield partial(in_docker, tag)
         return
     if not all(map(shutil.which, TOOLS)) or os.geteuid() != 0:
         pytest.fail(f"This needs Docker, and {problem}. Without it, it needs root and {', '.join(TOOLS)}.")
     with tempfile.TemporaryDirectory(prefix="sagegen-image-") as scratch:
-        root, config = build_with_buildah(Path(scratch))
-        yield lambda model, env: in_bubblewrap(root, config, model, env)
+        root, config = build_with_buildah(Path(scratch), gpu)
+        yield partial(in_bubblewrap, root, config)
 
 
 @contextlib.contextmanager
-def in_docker(model, env):
+def in_docker(tag, model, env, instead=()):
     name = f"{TAG}-{uuid.uuid4().hex[:8]}"
     command = ["docker", "run", "--rm", f"--name={name}", "--network=none", f"-v={model}:/opt/ml/model:ro"]
-    command += [*(f"--env={key}={value}" for key, value in env.items()), TAG, "serve"]
+    command += [f"--env={key}={value}" for key, value in env.items()]
+    command += ["--entrypoint=", tag, *instead] if instead else [tag, "serve"]
     with subprocess.Popen(command) as process:
         try:
             python = ["docker", "exec", name, "python3"]
@@ -63,7 +82,7 @@ def in_docker(model, env):
             subprocess.run(["docker", "rm", "--force", name], capture_output=True)
 
 
-def build_with_buildah(scratch):
+def build_with_buildah(scratch, gpu):
     """The image's root folder and its configuration. No registry is needed: the base is made here."""
     if not DEBIAN.is_dir():
         draft = DEBIAN.with_suffix(".partial")
@@ -77,6 +96,10 @@ def build_with_buildah(scratch):
     run(*buildah, "commit", "--quiet", "--rm", base, "localhost/debian")
     container.write_context(scratch / "context")
     options = ["--isolation=chroot", "--build-arg=BASE_IMAGE=localhost/debian", *pip_options(scratch)]
+    if gpu:
+        (scratch / "base").mkdir()
+        (scratch / "base/Dockerfile").write_text(WITH_TRITON)
+        subprocess.run([*buildah, "bud", *options, "--tag=localhost/debian", scratch / "base"], check=True)
     subprocess.run([*buildah, "bud", *options, f"--tag={TAG}", scratch / "context"], check=True)
     config = json.loads(run(*buildah, "inspect", "--type=image", TAG))["OCIv1"]["config"]
     return run(*buildah, "mount", run(*buildah, "from", TAG)), config
@@ -101,14 +124,15 @@ def pip_options(scratch):
 
 
 @contextlib.contextmanager
-def in_bubblewrap(root, config, model, env):
+def in_bubblewrap(root, config, model, env, instead=()):
     variables = {"PATH": "/usr/local/bin:/usr/bin:/bin", **dict(pair.split("=", 1) for pair in config["Env"])}
     reader, writer = os.pipe()
     command = ["bwrap", "--unshare-net", "--unshare-pid", "--as-pid-1", "--die-with-parent", "--clearenv"]
     command += ["--bind", root, "/", "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--chdir", "/"]
     command += ["--ro-bind", model, "/opt/ml/model", "--info-fd", str(writer)]
     command += [word for pair in (variables | env).items() for word in ("--setenv", *pair)]
-    with subprocess.Popen([*command, *config["Entrypoint"], "serve"], pass_fds=[writer]) as process:
+    command += instead or [*config["Entrypoint"], "serve"]
+    with subprocess.Popen(command, pass_fds=[writer]) as process:
         try:
             os.close(writer)
             with os.fdopen(reader) as info:

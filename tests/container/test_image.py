@@ -22,6 +22,20 @@ response = connection.getresponse()
 print(response.status, flush=True)
 print(response.read().decode())
 """
+# Triton's own two builds, against a stand-in for the driver that is there only as libcuda.so.1.
+BUILD_LAUNCHER = """
+import pathlib, re, subprocess
+from triton.backends.nvidia import driver
+launcher = driver.make_launcher({}, {0: "*fp16", 1: "i32"}, {})
+header = pathlib.Path(driver.include_dir[0], "cuda.h").read_text()
+names = set(re.findall(r"CUresult CUDAAPI (cu\\w+)", header))
+names |= {f"{name}_v2" for name in names}
+functions = "".join(f"int {name}() {{ return 0; }}" for name in names)
+link = "gcc -shared -fPIC -Wl,-soname,libcuda.so.1 -o /tmp/libcuda.so.1 -x c -"
+subprocess.run(link.split(), input=functions.encode(), check=True)
+assert driver.CudaUtils().load_binary and driver.compile_module_from_src(launcher, "__triton_launcher").launch
+assert len(list(pathlib.Path("/tmp/cache/triton").glob("*/*.so"))) == 2
+"""
 GERMAN = "translate English to German: The house is wonderful."
 
 
@@ -88,3 +102,14 @@ def test_weights_that_are_cut_short_stop_the_container(start_container, bundle, 
         assert not became_healthy(running, 8080)
         assert running.process.returncode != 0
     assert "model.safetensors is cut short" in "".join(capfd.readouterr())
+
+
+def test_triton_builds_its_launcher_in_the_cuda_image(start_cuda_container, tmp_path):
+    command = ["python3", "-c", BUILD_LAUNCHER]
+    with start_cuda_container(tmp_path, {"LD_LIBRARY_PATH": "/tmp"}, command) as running:
+        assert running.process.wait() == 0
+
+
+def test_the_cpu_image_has_no_compiler(start_container, tmp_path):
+    with start_container(tmp_path, {}, ["sh", "-c", "command -v gcc || exit 7"]) as running:
+        assert running.process.wait() == 7
