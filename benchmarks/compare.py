@@ -53,15 +53,19 @@ def measure(name, threads, rounds):
     return {(name, "single"): one, (name, "mixed"): many}
 
 
-def step_bytes(name):
-    """The weights that one decoding step reads, at the checkpoint's width."""
-    checkpoint = Checkpoint(locate(name).weights)
+def step_shapes(checkpoint):
+    """The weights that one decoding step reads."""
     skipped = ("encoder.", "EncDecAttention.k", "EncDecAttention.v")
     if "lm_head.weight" in checkpoint.shapes:
         skipped += ("shared.", "embed_tokens")
-    return sum(
-        checkpoint.read(key).nbytes for key in checkpoint.shapes if not any(part in key for part in skipped)
-    )
+    return {
+        key: shape for key, shape in checkpoint.shapes.items() if not any(part in key for part in skipped)
+    }
+
+
+def step_bytes(name):
+    checkpoint = Checkpoint(locate(name).weights)
+    return sum(checkpoint.read(key).nbytes for key in step_shapes(checkpoint))
 
 
 def main():

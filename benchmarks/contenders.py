@@ -100,15 +100,18 @@ class Transformers:
 
 
 class CTranslate2:
-    def __init__(self, name, tokenizer, precision, threads):
+    def __init__(self, name, tokenizer, precision, threads, device="cpu", converted=CONVERTED):
         import ctranslate2
+        from ctranslate2.converters import transformers as converters
 
-        folder = CONVERTED / f"{Path(name).name}-ctranslate2"
+        converters.register_loader("MptConfig")(converters.MPTLoader)  # it knows only MosaicML's own class
+        stored = "float32" if device == "cpu" else precision  # a 7B model in float32 would fill the host
+        folder = converted / f"{Path(name).name}-ctranslate2-{stored}"
         if not folder.exists():
-            ctranslate2.converters.TransformersConverter(name).convert(str(folder), quantization="float32")
+            converters.TransformersConverter(str(name)).convert(str(folder), quantization=stored)
         self.seq2seq, self.tokenizer = AutoConfig.from_pretrained(name).is_encoder_decoder, tokenizer
         kind = ctranslate2.Translator if self.seq2seq else ctranslate2.Generator
-        self.model = kind(str(folder), compute_type=precision, intra_threads=threads)
+        self.model = kind(str(folder), device, compute_type=precision, intra_threads=threads)
 
     def __call__(self, calls):
         return list(chain.from_iterable(map(self._generate, batches(calls))))
@@ -126,12 +129,37 @@ class CTranslate2:
         prompts = [self.words(self.tokenizer(call.prompt).input_ids) for call in calls]
         options = {"beam_size": 1, "callback": ends_row}
         if self.seq2seq:
-            self.model.translate_batch(prompts, max_decoding_length=999, min_decoding_length=999, **options)
+            self.model.translate_batch(
+                prompts, max_input_length=0, max_decoding_length=999, min_decoding_length=999, **options
+            )
         else:
             self.model.generate_batch(
                 prompts, max_length=999, min_length=999, include_prompt_in_result=False, **options
             )
         return [counts[row] for row in range(len(calls))]
+
+
+class Vllm:
+    """It admits a call whenever one of sixteen ends, as if sixteen clients sent them."""
+
+    def __init__(self, name, **options):
+        import vllm
+
+        self._parameters = vllm.SamplingParams
+        self.model = vllm.LLM(
+            str(name),
+            max_num_seqs=CLIENTS,
+            enable_prefix_caching=False,
+            gpu_memory_utilization=0.95,
+            **options,
+        )
+
+    def __call__(self, calls):
+        wanted = [
+            self._parameters(temperature=0, max_tokens=call.new_tokens, ignore_eos=True) for call in calls
+        ]
+        answers = self.model.generate([call.prompt for call in calls], wanted, use_tqdm=False)
+        return [len(answer.outputs[0].token_ids) for answer in answers]
 
 
 class LlamaCpp:
