@@ -1,0 +1,77 @@
+"""Checkpoints of random weights in real models' shapes."""
+
+import re
+from pathlib import Path
+
+import torch
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
+
+SHAPES = {
+    "flan-t5-xl": {
+        "model_type": "t5", "vocab_size": 32128, "d_model": 2048, "d_ff": 5120, "d_kv": 64, "num_heads": 32,
+        "num_layers": 24, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False,
+        "decoder_start_token_id": 0,
+    },
+    "Llama-2-7B": {
+        "model_type": "llama", "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008,
+        "num_attention_heads": 32, "num_hidden_layers": 32, "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+    },
+    "MPT-7B": {
+        "model_type": "mpt", "vocab_size": 50432, "d_model": 4096, "n_heads": 32, "n_layers": 32,
+        "max_seq_len": 2048,
+    },
+}  # fmt: skip
+_TINY = {
+    "vocab_size": 256, "d_model": 64, "hidden_size": 64, "d_ff": 128, "intermediate_size": 128, "d_kv": 32,
+    "num_heads": 2, "n_heads": 2, "num_attention_heads": 2, "num_layers": 3, "n_layers": 3,
+    "num_hidden_layers": 3,
+}  # fmt: skip
+DISTINCT_LAYERS = 2
+
+
+def tiny(shape):
+    return {key: _TINY.get(key, value) for key, value in shape.items()}
+
+
+def sixteen_bits(device):
+    old_gpu = torch.device(device).type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8
+    return torch.float16 if old_gpu else torch.bfloat16
+
+
+def save_random(folder, shape, device):
+    """Returns the tokenizer, whose words are the numbers below the vocabulary's size.
+
+    Later layers repeat the first two, and torch's own format stores a repeated tensor once. So a 7B model
+    is a file of 1.3 GB that stays in the page cache, and takes its full size only when copied to a GPU.
+    """
+    config = AutoConfig.for_model(**shape)
+    auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    with torch.device("meta"):
+        model = auto_class.from_config(config, dtype=sixteen_bits(device))
+    chance, made, weights = torch.Generator(device).manual_seed(0), {}, {}
+    # The list leaves out tied weights, and transformers ties T5's head whatever the config says.
+    head = [] if shape.get("tie_word_embeddings", True) else [("lm_head.weight", model.lm_head.weight)]
+    for name, empty in [*model.named_parameters(), *head]:
+        first = re.sub(r"(?<=\.)\d+", lambda layer: str(int(layer[0]) % DISTINCT_LAYERS), name, count=1)
+        if first not in made:
+            # Products keep their input's size, far from float16's limit. T5's queries hold attention's scale.
+            spread = (empty.shape[-1] * (config.d_kv if name.endswith(".q.weight") else 1)) ** -0.5
+            noise = torch.randn(empty.shape, generator=chance, device=device) * spread
+            made[first] = (noise + (empty.ndim == 1)).to(empty.dtype).cpu()  # a norm's weights are near 1
+        weights[name] = made[first]
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    torch.save(weights, Path(folder, "pytorch_model.bin"))
+
+    backend = Tokenizer(models.WordLevel({str(token): token for token in range(config.vocab_size)}, "2"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": 0, "bos_token": 0, "unk_token": 2, "eos_token": config.eos_token_id or 0}
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        # As whole words, or they would split every number that has their digit.
+        **{role: AddedToken(str(token), single_word=True) for role, token in special.items()},
+    )
+    tokenizer.save_pretrained(folder)
+    return tokenizer
