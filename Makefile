@@ -65,8 +65,8 @@ bench-features: $(READY) ## Measure sampling, caches, speculation, adapters, sta
 bench-toolkit: $(READY) ## Measure the shared engine under the Hugging Face toolkit (needs Java)
 	$(BIN)/python -m benchmarks.toolkit $(ARGS)
 
-bench-gpu: $(READY) ## Measure the CUDA path, with no network
-	$(BIN)/python -m benchmarks.gpu
+bench-gpu: $(READY) ## Measure the CUDA path and its peers in under eight minutes, with no network
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 docs: $(READY) ## Write docs/commands.md from the command's own help
 	$(BIN)/typer sagegen_deploy.cli utils docs --name sagegen --title Commands --output docs/commands.md

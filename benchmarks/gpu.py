@@ -1,69 +1,116 @@
-"""One request's speed on a GPU, with random weights in real models' shapes. Needs no network."""
+"""sagegen and its peers on a GPU, with random weights in real models' shapes. Needs no network."""
 
 import argparse
+import importlib.util
+import multiprocessing
+import os
+import signal
+import sys
 import tempfile
+import time
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
 
-import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
+import psutil
 
-import sagegen
-from benchmarks import report
-from benchmarks.compare import step_bytes
-from benchmarks.contenders import PLAIN, Transformers, through
-from benchmarks.loads import CLIENTS, Call
+from benchmarks import gpu_jobs, gpu_report
+from benchmarks.children import Failed, Late, in_child
+from benchmarks.gpu_jobs import CONTENDERS, Setup
+from benchmarks.shapes import SHAPES, save_random, tiny
 
-SHAPES = {
-    "flan-t5-large": {
-        "model_type": "t5", "d_model": 1024, "d_ff": 2816, "num_layers": 24, "num_heads": 16,
-        "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "decoder_start_token_id": 0,
-    },
-    "Llama-2-7B": {"model_type": "llama", "max_position_embeddings": 4096},  # and the class's defaults
+__all__ = ["SHAPES", "save_random"]
+
+MODELS = {name: (name, "none") for name in SHAPES} | {
+    f"Llama-2-7B-{width}": ("Llama-2-7B", width) for width in ("int8", "nf4")
+}
+# What the targets need, then sagegen on the rest, then the strongest peers.
+FIRST = [
+    *("Llama-2-7B:sagegen", "Llama-2-7B:generate", "Llama-2-7B:torch", "Llama-2-7B-nf4:sagegen"),
+    *("*:sagegen", "flan-t5-xl:generate", "Llama-2-7B:vllm", "flan-t5-xl:ctranslate2", "Llama-2-7B:compiled"),
+    *("*:generate", "*:torch", "*"),
+]
+ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking for a GPU otherwise starts CUDA, which no fork survives
 }  # fmt: skip
+PRELOADED = ["benchmarks.gpu_jobs", "transformers.modeling_utils", "sagegen.service.generator"]
 
 
-def save_random(folder, shape, device):
-    """Returns the tokenizer, whose words are the numbers below the vocabulary's size."""
-    config = AutoConfig.for_model(**shape)
-    with torch.device(device):
-        auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-        auto_class.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    backend = Tokenizer(models.WordLevel({str(token): token for token in range(config.vocab_size)}, "2"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="0")
-    tokenizer.save_pretrained(folder)
-    return tokenizer
+def matching(patterns):
+    jobs = [f"{model}:{contender}" for model in MODELS for contender in CONTENDERS]
+    return list(dict.fromkeys(job for pattern in patterns for job in jobs if fnmatch(job, pattern)))
 
 
-def measure(shape, device):
-    one = [Call(" ".join(str(111 + 10 * n) for n in range(64)), 64)]
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer = save_random(folder, shape, device)
-        plain = Transformers(folder, tokenizer, dtype=torch.bfloat16, device_map=device)
-        with sagegen.load(folder, device=device, cache_memory="4GB", **PLAIN) as model:
-            print(model.info)
-            ours = through(model.answer)
-            contenders = {
-                "sagegen, single": (ours, one),
-                "generate(), single": (plain.one_at_a_time, one),
-                "sagegen, 16 at once": (ours, one * CLIENTS),
-                "generate(), 16 at once": (plain.batched, one * CLIENTS),
-            }
-            speeds = report.medians(contenders, 5)
-        share = speeds["sagegen, single"] * step_bytes(folder) / report.read_bandwidth(device)
-    return {
-        **{f"tokens/s, {label}": f"{speed:.0f}" for label, speed in speeds.items()},
-        "sagegen / generate(), single": f"{speeds['sagegen, single'] / speeds['generate(), single']:.1f}",
-        "sagegen / memory bandwidth, single": f"{share:.0%}",
-    }
+def find_machine(device, deadline):
+    """Forked children skip seconds of imports each. If an import has started CUDA, they must be spawned."""
+    multiprocessing.set_forkserver_preload(PRELOADED)
+    for method in ("forkserver", "spawn"):
+        try:
+            [machine] = in_child(method, deadline, gpu_jobs.inspect, device)
+            return method, *machine
+        except Failed as failure:
+            problem = failure
+    raise SystemExit(f"Cannot use {device} ({problem}). With no GPU, --cpu rehearses the run.")
+
+
+def parse():
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=f"Models: {', '.join(MODELS)}. Contenders: {', '.join(CONTENDERS)}."
+    )
+    add = parser.add_argument
+    add("--only", nargs="+", default=FIRST, metavar="MODEL:CONTENDER", help="in this order; * is a wildcard")
+    add("--seconds", type=float, default=465, help="for the whole run (default: %(default)s)")
+    add("--each", type=float, default=180, help="seconds for one contender (default: %(default)s)")
+    add("--profile", action="store_true", help="add torch.profiler's tables of prefill and decode")
+    add("--cpu", action="store_true", help="rehearse on the CPU, with tiny shapes")
+    options = parser.parse_args()
+    if unknown := [pattern for pattern in options.only if not matching([pattern])]:
+        parser.error(f"--only {unknown[0]} matches no MODEL:CONTENDER. {parser.epilog}")
+    return options
 
 
 def main():
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    if not torch.cuda.is_available():
-        raise SystemExit("torch sees no GPU here.")
-    print(torch.cuda.get_device_name())
-    report.by_model({name: measure(shape, "cuda") for name, shape in SHAPES.items()})
+    options = parse()
+    end = time.monotonic() + options.seconds - (time.time() - psutil.Process().create_time())  # imports count
+    os.environ.update(ENVIRONMENT)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a child must not be left holding the GPU
+    device = "cpu" if options.cpu else "cuda"
+    method, name, dtype, bandwidth = find_machine(device, end)
+
+    findings = {job: {} for job in matching(options.only)}
+    for job, found in findings.items():
+        if (peer := job.split(":")[1]) in ("vllm", "ctranslate2") and not importlib.util.find_spec(peer):
+            found["ended"] = "not installed"
+    unfinished = [job for job, found in findings.items() if not found]
+    with tempfile.TemporaryDirectory() as temp, suppress(KeyboardInterrupt):
+        for job in unfinished[:]:
+            if (now := time.monotonic()) >= end:
+                break
+            print(f"  {job}, with {end - now:.0f} s left", file=sys.stderr)
+            (model, contender), deadline = job.split(":"), min(end, now + options.each)
+            shape, quantize = MODELS[model]
+            setup = Setup(Path(temp, shape), quantize, device, dtype)
+            try:
+                if not setup.folder.exists():
+                    sizes = tiny(SHAPES[shape]) if options.cpu else SHAPES[shape]
+                    list(in_child(method, deadline, gpu_jobs.save, setup.folder, sizes, device))
+                work = gpu_jobs.measure, CONTENDERS[contender], setup, options.profile
+                for found in in_child(method, deadline, *work):
+                    findings[job] |= found
+            except Failed as failure:
+                findings[job]["ended"] = str(failure)
+                if isinstance(failure, Late):
+                    continue
+            unfinished.remove(job)
+
+    print(f"{name}; tiny shapes, so the figures mean nothing" if options.cpu else name)
+    gpu_report.show(findings, bandwidth)
+    if unfinished:
+        flags = f"{'--cpu ' * options.cpu}--seconds 86400 --each 3600 --only {' '.join(unfinished)}"
+        print(f'\nThese did not fit in the time:\nmake bench-gpu ARGS="{flags}"')
 
 
 if __name__ == "__main__":
