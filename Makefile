@@ -6,6 +6,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+ON_GPU := TRITON_INTERPRET=0 HF_HUB_OFFLINE=1
 
 .DEFAULT_GOAL := help
 .PHONY: help run test lint test-integration test-oldest container-test test-aws test-gpu soak
@@ -44,7 +45,8 @@ test-aws: $(READY) ## Deploy, invoke, update and delete on a real account (bille
 	$(BIN)/pytest -m aws $(ARGS)
 
 test-gpu: $(READY) ## Run the CUDA tests, with no network
-	TRITON_INTERPRET=0 HF_HUB_OFFLINE=1 $(BIN)/pytest -m gpu $(ARGS)
+	$(ON_GPU) $(BIN)/pytest -m gpu --numprocesses 4 tests/kernels/test_triton.py $(ARGS)
+	$(ON_GPU) $(BIN)/pytest -m gpu tests/kernels/test_cuda.py $(ARGS)
 
 soak: $(READY) ## Send 10,000 mixed requests, with faults, to a server on loopback
 	$(BIN)/pytest -m soak -s $(ARGS)

@@ -17,9 +17,7 @@ import psutil
 from benchmarks import gpu_jobs, gpu_report
 from benchmarks.children import Failed, Late, in_child
 from benchmarks.gpu_jobs import CONTENDERS, Setup
-from benchmarks.shapes import SHAPES, save_random, tiny
-
-__all__ = ["SHAPES", "save_random"]
+from benchmarks.shapes import SHAPES, tiny
 
 MODELS = {name: (name, "none") for name in SHAPES} | {
     f"Llama-2-7B-{width}": ("Llama-2-7B", width) for width in ("int8", "nf4")

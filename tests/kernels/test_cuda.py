@@ -1,47 +1,126 @@
-"""The CUDA path against transformers on the same GPU, with random weights and no network."""
+"""The engine on a GPU against transformers on the same one, with random weights and no network."""
 
 import pytest
 import torch
+from peft import PeftModel
 
 import sagegen
-from benchmarks.gpu import SHAPES, save_random
-from support import oracle
+from benchmarks.shapes import SHAPES, save_random, sixteen_bits
+from sagegen.kernels.interface import Attention, Heads, Span
+from sagegen.kernels.torch.graphs import CudaCapture
+from sagegen.kernels.torch.layout import lay_out
+from sagegen.kernels.triton.attention import PagedAttention
+from sagegen.kernels.triton.target import Target
+from support import adapters, oracle
 from support.oracle import Oracle
 from support.rig import Rig
 
-DEVICE = "cuda"
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("name", SHAPES)]
-PROMPTS = [" ".join(str(7 * n + length) for n in range(length)) for length in (3, 40, 150)]
+DEVICE = torch.device("cuda:0")
+ON_GPU = {"device": str(DEVICE), "cache_memory": "1GB"}
+pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture
-def folder(name, tmp_path):
+def numbers(length):
+    return " ".join(str(3 + (7 * n + length) % 200) for n in range(length))
+
+
+PROMPTS = [numbers(length) for length in (3, 40, 700)]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
     """The real widths, with two layers."""
     assert torch.cuda.is_available(), "torch sees no GPU"
-    save_random(tmp_path, SHAPES[name] | {"num_layers" if "t5" in name else "num_hidden_layers": 2}, DEVICE)
-    return tmp_path
+    folders = {name: tmp_path_factory.mktemp(name) for name in SHAPES}
+    for name, shape in SHAPES.items():
+        save_random(folders[name], shape | {"num_layers" if "t5" in name else "num_hidden_layers": 2}, DEVICE)
+    return folders
 
 
-@pytest.mark.parametrize("graphs", [True, False])
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.05)])
-def test_logits_equal_transformers_while_requests_join(folder, dtype, tolerance, graphs):
-    judge = Oracle(folder, oracle.load(folder, device_map=DEVICE))
-    with Rig(folder, device=DEVICE, dtype=dtype, cuda_graphs=graphs, cache_memory="1GB") as rig:
+def check_while_requests_join(folder, judge, tolerance, **settings):
+    with Rig(folder, **ON_GPU, **settings) as rig:
         handles = []
         for prompt in PROMPTS:
             handles.append(rig.add(prompt, max_new_tokens=20, temperature=1.0))
             rig.step(3)
         rig.finish()
-        assert rig.runner.notes == []
+        assert [note for note in rig.runner.notes if "times as long" not in note] == []
     for prompt, handle in zip(PROMPTS, handles, strict=True):
         expected = judge.logits(prompt, handle.tokens)
         assert (handle.logits - expected).norm() < tolerance * expected.norm()
 
 
-def test_rules_sampling_and_beams_run_on_the_device(folder):
-    judge = Oracle(folder, oracle.load(folder, device_map=DEVICE))
+@pytest.mark.parametrize("name", SHAPES)
+def test_logits_equal_transformers(name, folders):
+    judge = Oracle(folders[name], oracle.load(folders[name], device_map=DEVICE))
+    plain = {"kernels": "triton", "cuda_graphs": False, "overlap": False}
+    for settings in ({"kernels": "triton"}, plain, {"kernels": "torch"}, {"kernels": "auto"}):
+        check_while_requests_join(folders[name], judge, 0.05, **settings)
+    check_while_requests_join(folders[name], judge, 1e-3, kernels="triton", dtype="float32")
+
+
+@pytest.mark.parametrize("kind", ["int8", "nf4"])
+def test_quantized_weights_under_a_lora_equal_peft_on_bitsandbytes_values(kind, folders, tmp_path):
+    base = folders["Llama-2-7B"]
+    adapters.save(tmp_path, base, lora_alpha=0.4)
+    quantizing = oracle.bitsandbytes(kind) | {"device_map": DEVICE, "dtype": sixteen_bits(DEVICE)}
+    judge = Oracle(
+        base, PeftModel.from_pretrained(oracle.load_widened(base, **quantizing), tmp_path).to(DEVICE)
+    )
+    for kernels in ("triton", "torch"):
+        check_while_requests_join(tmp_path, judge, 0.05, quantize=kind, kernels=kernels, runner="tuned")
+
+
+@pytest.mark.parametrize("name", ["flan-t5-xl", "Llama-2-7B"])
+def test_penalties_sampling_and_beams_never_wait_for_the_stream(name, folders):
+    judge = Oracle(folders[name], oracle.load(folders[name], device_map=DEVICE))
     beams = {"num_beams": 3, "no_repeat_ngram_size": 2, "repetition_penalty": 1.2, "max_new_tokens": 10}
-    with sagegen.load(folder, device=DEVICE, dtype="float32", cache_memory="1GB") as model:
-        assert model.generate(PROMPTS[1], **beams).strip() == judge.text(PROMPTS[1], **beams)
-        first, again = (model.generate(PROMPTS[0], top_p=0.9, seed=1, max_new_tokens=10) for _ in range(2))
-    assert first == again
+    sampled = {"top_p": 0.9, "seed": 1, "top_n_tokens": 2, "frequency_penalty": 0.1, "max_new_tokens": 10}
+    with sagegen.load(folders[name], **ON_GPU, dtype="float32", kernels="triton") as model:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            texts = [model.generate(PROMPTS[1], **case) for case in (beams, sampled, sampled)]
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert texts[0].strip() == judge.text(PROMPTS[1], **beams)
+    assert texts[1] == texts[2]
+
+
+@pytest.mark.parametrize("kernels", ["triton", "torch"])
+@pytest.mark.parametrize("name", ["flan-t5-xl", "Llama-2-7B"])
+def test_the_longest_prompt_runs_beside_a_cache_that_takes_all_that_is_left(name, kernels, folders, caplog):
+    ballast = torch.empty(torch.cuda.mem_get_info(DEVICE)[0] - (4 << 30), dtype=torch.uint8, device=DEVICE)
+    with sagegen.load(folders[name], device=str(DEVICE), kernels=kernels, max_batch_size=128) as model:
+        prompts = [numbers(4000), *map(numbers, range(1, 32))]
+        parameters = {"max_new_tokens": 8, "typical_p": 0.9, "do_sample": True}
+        assert len(model.answer({"inputs": prompts, "parameters": parameters})) == 32
+        assert torch.cuda.mem_get_info(DEVICE)[0] < 1 << 30
+    assert "failed" not in caplog.text
+    del ballast
+
+
+def test_split_keys_merge_to_the_same_bits_every_time():
+    """The interpreter runs programs in turn, so only a GPU can show a race between them."""
+    heads, attend = Heads(32, 8, 128), PagedAttention(Target.of(DEVICE), DEVICE)
+    cache = torch.randn(2, 202, 16, 8, 128, device=DEVICE).half()
+    step = lay_out([Span(0, [0], 3000, list(range(200)))], DEVICE)
+    queries, outs = (
+        torch.randn(2, 1, 4096, device=DEVICE).half(),
+        torch.empty(2000, 1, 4096, device=DEVICE).half(),
+    )
+    for number, out in enumerate(outs):  # in turn, so that the last launch's shares would be wrong
+        attend(out, queries[number % 2], cache, step.decode, Attention(heads, 0.1))
+    assert (outs.unflatten(0, (-1, 2)) == outs[:2]).all() and not outs[0].equal(outs[1])
+
+
+def test_after_an_invalidated_capture_the_gpu_works_as_before():
+    capture, x = CudaCapture(DEVICE), torch.ones(4, device=DEVICE)
+    with pytest.raises(RuntimeError):
+        capture(lambda: x.sum().item())
+    assert torch.cuda.current_stream(DEVICE) == torch.cuda.default_stream(DEVICE)
+    torch.cuda.empty_cache()
+    assert torch.rand(4, device=DEVICE).max() < 1
+    doubled, replay = capture(lambda: 2 * x)
+    x += 1
+    replay()
+    assert doubled.tolist() == [4] * 4

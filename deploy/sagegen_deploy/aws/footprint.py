@@ -53,7 +53,7 @@ class Footprint:
         """Whether float16 would overflow, or is not what the settings ask for."""
         if self.settings.dtype != "auto":
             return self.settings.dtype == "bfloat16"
-        return self.settings.quantize == "nf4" or "BF16" in self.numbers or self._type in T5_TYPES
+        return "BF16" in self.numbers or self._type in T5_TYPES
 
     def weight_bytes(self, *, gpu: bool, own_model: bool = False) -> int:
         """`own_model` is for a script's model_fn, which is taken to load as transformers does."""
@@ -93,13 +93,12 @@ class Footprint:
         return stored if tuned else 4  # the general runner widens a 16-bit checkpoint
 
     def _tuned(self, *, gpu: bool) -> bool:
-        quantizing = ("none",) if gpu else ("none", "int8")
-        return (
-            self._type in TUNED_TYPES
-            and self.settings.runner == "auto"
-            and self.settings.quantize in quantizing
-            and not self.config.get("quantization_config")
-        )
+        saved = self.config.get("quantization_config")
+        if gpu or self.settings.demands_tuned_runner():
+            readable = not saved or saved.get("load_in_4bit") or saved.get("load_in_8bit")
+        else:
+            readable = not saved and self.settings.quantize != "nf4"
+        return self._type in TUNED_TYPES and self.settings.runner != "general" and bool(readable)
 
 
 def _stored_width(kind: str) -> float:

@@ -1,0 +1,107 @@
+"""Compiles the Triton kernels for a GPU that need not be here, and reads what each takes of it.
+
+The kernels are those that real models launch at start, with the arguments of those launches. One process
+compiles for one card, without TRITON_INTERPRET.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+from benchmarks import report, weightless
+from benchmarks.shapes import SHAPES
+from sagegen.kernels.interface import Span
+from sagegen.kernels.triton.kernels import trial_steps
+from sagegen.kernels.triton.target import Target
+
+# The most shared memory of a block in KiB, and the processors of the smallest such card on AWS.
+CARDS = {75: (64, 40), 80: (163, 108), 86: (99, 80), 89: (99, 58), 90: (227, 132), 120: (99, 188)}
+_LLAMA = SHAPES["Llama-2-7B"]
+MODELS = {
+    **{name: (shape, {}) for name, shape in SHAPES.items()},
+    "Llama-2-7B int8": (_LLAMA, {"quantize": "int8", "rank": 16}),
+    "Llama-2-7B nf4": (_LLAMA, {"quantize": "nf4"}),
+}
+OTHER_MODELS = {
+    **{
+        f"heads of {size}": (_LLAMA | {"head_dim": size, "num_key_value_heads": 8}, {})
+        for size in (80, 96, 256)
+    },
+    "Qwen 3": ({"model_type": "qwen3", "num_key_value_heads": 8, "vocab_size": 1024}, {}),
+    "float32": (_LLAMA, {"dtype": torch.float32}),
+}
+
+
+def compile_models(capability, models):
+    """A record for each kernel. `late` marks one that no start-up trial launches, but later steps do."""
+    target = GPUTarget("cuda", capability, 32)
+    driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        )
+    )
+    found = {}
+
+    def compile_only(kernel, grid, arguments, keywords):
+        compiled = kernel.run(*arguments, grid=grid, warmup=True, **keywords)
+        if compiled.hash not in found:
+            found[compiled.hash] = {"model": name, "late": late, **_resources(compiled)}
+
+    for name, (shape, options) in models.items():  # noqa: B007
+        layers = {key: 2 for key in ("num_layers", "num_decoder_layers", "n_layers") if key in shape}
+        options = {"dtype": torch.bfloat16 if capability >= 80 else torch.float16, **options}
+        card = Target(capability, CARDS[capability][1])
+        passes = weightless.passes(shape | (layers or {"num_hidden_layers": 2}), target=card, **options)
+        with weightless.launching(compile_only):
+            for decodes, run in passes.items():
+                for late, steps in enumerate([trial_steps(4096, decodes, 2), _traffic()]):  # noqa: B007
+                    for spans in steps:
+                        run(spans)
+    return list(found.values())
+
+
+def _traffic():
+    for lengths in ([1], [8], [1, 1, 1], [9], [1] * 16, [17], [1] * 32, [3, 2, 40], [64, 1], [500, 33, 1]):
+        for outputs in (0, 1):
+            yield [Span(0, [0] * size, 7, list(range(40)), outputs, 0, [1, 2], 17) for size in lengths]
+
+
+def _resources(compiled):
+    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
+    registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {
+        "kernel": compiled.name.lstrip("_"),
+        "registers": registers,
+        "spilled bytes": spilled,
+        "shared bytes": compiled.metadata.shared,
+        "tensor cores": "mma." in compiled.asm["ptx"],
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("capability", type=int, choices=CARDS, help="as in sm_86")
+    parser.add_argument("--others", action="store_true", help="other head sizes and float32, instead")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    kernels = compile_models(options.capability, OTHER_MODELS if options.others else MODELS)
+    if options.json:
+        print(json.dumps(kernels))
+    else:
+        report.table(list(kernels[0]), [kernel.values() for kernel in kernels])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""Counts the launches of one decode step and the bytes that they move, with no GPU.
+
+The model runs on the meta device. A torch operation counts its arguments and results once each. A Triton
+launch runs in the interpreter, and counts every address that each of its loads and stores touches, as if the
+GPU had no cache. Run it with TRITON_INTERPRET=1.
+"""
+
+import math
+import weakref
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+from transformers import AutoConfig
+from triton.runtime.interpreter import InterpreterBuilder
+
+from benchmarks import report, weightless
+from benchmarks.compare import step_shapes
+from benchmarks.shapes import SHAPES
+from sagegen.kernels.interface import Span
+from sagegen.kernels.torch.layout import BLOCK_SIZE
+from sagegen.kernels.triton.target import Target
+from sagegen.models.sizes import cache_numbers
+
+CONTEXT = 1030
+A10G = Target(86, 80)
+_ATEN = torch.ops.aten
+_GATHERS = (_ATEN.embedding, _ATEN.index, _ATEN.index_select)
+_SCATTERS = (_ATEN.index_copy_, _ATEN.index_fill_, _ATEN.index_put_)
+
+
+class Trace(TorchDispatchMode):
+    """Also follows how many bytes are held on the meta device."""
+
+    def __init__(self):
+        super().__init__()
+        self.launches = self.moved = self.held = self.peak = 0
+        self._uploads, self._counted = {}, {}
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        result = operation(*arguments, **keywords or {})
+        given, made = (
+            [one for one in tree_leaves(tree) if isinstance(one, torch.Tensor) and one.is_meta]
+            for tree in (arguments, result)
+        )
+        for storage in {one.untyped_storage() for one in made} - {one.untyped_storage() for one in given}:
+            self._hold(storage)
+        kind = operation.overloadpacket
+        if kind is _ATEN._to_copy and made and not given:  # Triton's kernels need the step's real layout
+            self._uploads[result.untyped_storage()._cdata] = arguments[0]
+        if made and not operation.is_view and kind is not _ATEN._unsafe_view and "empty" not in kind.__name__:
+            self.launches += 1
+            if kind in _GATHERS:
+                self.moved += 2 * result.nbytes
+            else:
+                self.moved += sum(
+                    one.nbytes for one in (2 * given[1:] if kind in _SCATTERS else given + made)
+                )
+        return result
+
+    def launch(self, kernel, grid, arguments, keywords):
+        self.launches += 1
+        described = [(one.shape, one.dtype) if torch.is_tensor(one) else one for one in arguments]
+        key = repr((kernel.fn, grid, described, keywords))
+        if key not in self._counted:  # the next layer's is the same
+            with _disable_current_modes():
+                self._counted[key] = _interpret(kernel, grid, list(map(self._real, arguments)), keywords)
+        self.moved += self._counted[key]
+
+    def _real(self, value):
+        if not torch.is_tensor(value):
+            return value
+        if (upload := self._uploads.get(value.untyped_storage()._cdata)) is not None:
+            return upload.as_strided(value.shape, value.stride(), value.storage_offset())
+        return torch.from_numpy(np.zeros(value.nbytes, np.uint8)).view(value.dtype).view(value.shape)
+
+    def _hold(self, storage):
+        self._change(storage.nbytes())
+        weakref.finalize(storage, self._change, -storage.nbytes())
+
+    def _change(self, size):
+        self.held += size
+        self.peak = max(self.peak, self.held)
+
+
+def _interpret(kernel, grid, arguments, keywords):
+    """Attention's programs do the same for every head of keys, so one head stands for all."""
+    heads, moved = grid[1] if "KEY_HEADS" in keywords else 1, 0
+
+    def counting(access, mask_at):
+        def counted(builder, pointers, *rest):
+            nonlocal moved
+            touched = np.unique(pointers.data[np.broadcast_to(rest[mask_at].data, pointers.data.shape)])
+            moved += len(touched) * math.ceil(pointers.get_element_ty().primitive_bitwidth / 8)
+            return access(builder, pointers, *rest)
+
+        return counted
+
+    with (
+        patch.object(
+            InterpreterBuilder, "create_masked_load", counting(InterpreterBuilder.create_masked_load, 0)
+        ),
+        patch.object(
+            InterpreterBuilder, "create_masked_store", counting(InterpreterBuilder.create_masked_store, 1)
+        ),
+    ):
+        kernel.run(*arguments, grid=(grid[0], 1, grid[2]) if heads > 1 else grid, warmup=False, **keywords)
+    return moved * heads
+
+
+def decode_step(shape, rows, target=A10G):
+    """Launches, bytes moved and bytes needed, with CONTEXT tokens in each cache. `None` is torch's."""
+    config, width = AutoConfig.for_model(**shape), -(-CONTEXT // BLOCK_SIZE)
+    tables = [list(range(first, first + width)) for first in range(0, 2 * rows * width, width)]
+    spans = [
+        Span(
+            row,
+            [5],
+            CONTEXT - 1,
+            tables[row],
+            1,
+            0,
+            *((tables[rows + row], CONTEXT) * config.is_encoder_decoder),
+        )
+        for row in range(rows)
+    ]
+    run = weightless.passes(shape, torch.bfloat16, target)[True]
+    with Trace() as trace, weightless.launching(trace.launch), weightless.fused_attention():
+        run(spans)
+
+    weights = sum(map(math.prod, step_shapes(weightless.NoCheckpoint(config)).values()))
+    return trace.launches, trace.moved, 2 * (weights + rows * cache_numbers(config.to_dict(), CONTEXT))
+
+
+def main():
+    lines = []
+    for name in ("Llama-2-7B", "flan-t5-xl"):
+        for rows in (1, 17, 32):
+            launches, moved, needed = decode_step(SHAPES[name], rows)
+            torch_launches, torch_moved, _ = decode_step(SHAPES[name], rows, None)
+            figures = f"{moved / 1e9:.1f}", f"{moved / needed:.3f}", launches, f"{torch_moved / 1e9:.1f}"
+            lines.append([name, rows, f"{needed / 1e9:.1f}", *figures, torch_launches])
+    header = ["model", "rows", "GB needed", "GB moved", "ratio", "launches", "torch's GB", "torch's launches"]
+    report.table(header, lines)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""Models of any size on torch's meta device, where a tensor has a shape and no memory."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from triton.runtime.jit import KernelInterface
+
+from sagegen.kernels.torch.kernels import TorchKernels
+from sagegen.kernels.triton.kernels import triton_forms
+from sagegen.models.adapters import Adapters
+from sagegen.models.checkpoint import Checkpoint
+from sagegen.models.placement import Placement
+from sagegen.models.tuned import FAMILIES
+from sagegen.models.weights import Weights
+
+META = torch.device("meta")
+
+
+class NoCheckpoint(Checkpoint):
+    """The tensors that transformers would save for a config."""
+
+    def __init__(self, config):
+        auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        with META:
+            self.shapes = {
+                name: tuple(one.shape) for name, one in auto_class.from_config(config).state_dict().items()
+            }
+        if config.model_type != "t5" and config.tie_word_embeddings:
+            del self.shapes["lm_head.weight"]
+
+    def read(self, name):
+        return torch.empty(self.shapes[name], device=META, dtype=torch.bfloat16)
+
+
+class NoAdapter:
+    """A LoRA on every linear layer."""
+
+    def __init__(self, rank):
+        self._rank = rank
+
+    def beyond_plain_lora(self):
+        return None
+
+    def update(self, module, shape):
+        return torch.zeros(self._rank, shape[1]), torch.zeros(self._rank, shape[0])
+
+
+def weights_of(shape, dtype, target=None, quantize="none", rank=0, **options):
+    """A config and its Weights, on the torch kernels or on Triton's for `target`."""
+    config, kernels = AutoConfig.for_model(**shape), TorchKernels(META, dtype, **options)
+    if target:
+        kernels.forms = triton_forms(target, META)
+    adapters = Adapters(None, [NoAdapter(rank)] if rank else [], {}, 0)
+    return config, Weights(NoCheckpoint(config), adapters, kernels, Placement(META, dtype), quantize)
+
+
+def passes(shape, dtype, target=None, **options):
+    """The model's passes, by whether they decode."""
+    config, weights = weights_of(shape, dtype, target, **options)
+    model, kernels = FAMILIES[config.model_type](config, weights), weights.kernels
+    kernels.allocate(model.cache_layers, model.heads, 8192)
+    forwards = {False: model.encode} if config.is_encoder_decoder else {}
+    forwards[True] = model.decode
+    return {decodes: kernels.compile(forward, 4096, 4096, decodes) for decodes, forward in forwards.items()}
+
+
+def fused_attention():
+    """On the meta device torch would spell its attention out, where CUDA has one kernel."""
+
+    def attention(queries, keys, values, mask, scale):
+        return torch.ops.aten._scaled_dot_product_efficient_attention(queries, keys, values, mask, False)[0]
+
+    return patch("sagegen.kernels.torch.attention.scaled_dot_product_attention", attention)
+
+
+@contextmanager
+def launching(launch):
+    """Every Triton launch calls `launch(kernel, grid, arguments, keywords)` instead."""
+
+    def with_grid(kernel, grid):
+        return lambda *arguments, **keywords: launch(kernel, grid, arguments, keywords)
+
+    with patch.object(KernelInterface, "__getitem__", with_grid):
+        yield

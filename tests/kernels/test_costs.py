@@ -1,0 +1,148 @@
+"""What the benchmark's models would take of a GPU: registers, shared memory, launches, traffic and memory."""
+
+import gc
+import json
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from benchmarks import trace, weightless
+from benchmarks.resources import CARDS
+from benchmarks.shapes import SHAPES
+from sagegen.errors import LoadError
+from sagegen.kernels.interface import Span
+from sagegen.kernels.triton.target import Target
+from sagegen.models import tuned
+from sagegen.models.config import window_of
+from sagegen.models.sizes import sampler_bytes
+from sagegen.settings import Settings
+from support import ROOT
+from support.environments import environment
+
+T4_BYTES = int(14.3 * 2**30)  # what a T4 has free beside CUDA's context
+
+
+def compiled(python, capability, *options):
+    command = [python, "-m", "benchmarks.resources", str(capability), "--json", *options]
+    kernels = json.loads(
+        subprocess.check_output(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"})
+    )
+    assert [one for one in kernels if one["shared bytes"] > CARDS[capability][0] * 1024] == []
+    assert [one for one in kernels if one["late"]] == []
+    return kernels
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("version", "capability"),
+    [(version, card) for version in ("3.2", "newest") for card in CARDS if card < 100 or version != "3.2"],
+)
+def test_every_kernel_compiles_at_start_within_the_card_s_shared_memory_with_no_spills(version, capability):
+    python = environment("oldest-libraries") if version == "3.2" else sys.executable
+    kernels = compiled(python, capability)
+    names = {"add_norm", "store", "paged_attention", "activate", "product", "dequantize", "shrink", "expand"}
+    assert {one["kernel"] for one in kernels} == names
+    assert [one for one in kernels if one["spilled bytes"]] == []
+    uses = {one["tensor cores"] for one in kernels if one["kernel"] == "paged_attention"}
+    assert uses == {capability >= 80 or version == "3.2"}
+    if capability == 75:  # the least shared memory
+        compiled(python, capability, "--others")
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("rows", [1, 17, 32])
+@pytest.mark.parametrize(("name", "layers", "most"), [("Llama-2-7B", 32, 10), ("flan-t5-xl", 24, 16)])
+def test_a_decode_step_moves_little_more_than_it_needs_in_few_launches(name, layers, most, rows):
+    launches, moved, needed = trace.decode_step(SHAPES[name], rows)
+    assert needed <= moved <= 1.15 * needed
+    assert launches <= most * layers
+
+
+def test_the_trace_sees_the_copies_that_torch_s_attention_makes():
+    _, moved, needed = trace.decode_step(SHAPES["Llama-2-7B"] | {"num_hidden_layers": 2}, 17, None)
+    assert moved > 1.5 * needed
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A card of `gpu.size` bytes, made of the meta device."""
+
+    def free_at_peak(device, work):
+        card.peak = card.held
+        work()
+        return fail_if_full()
+
+    def fail_if_full():
+        if card.peak > card.size:
+            raise torch.OutOfMemoryError
+        return card.size - card.peak
+
+    monkeypatch.setattr(tuned, "free_memory", lambda _: card.size - card.held)
+    monkeypatch.setattr(tuned, "free_at_peak", free_at_peak)
+    with trace.Trace() as card, weightless.launching(lambda *_: None), weightless.fused_attention():
+        card.size = T4_BYTES
+        yield card
+
+
+def runner_on(shape, target, **settings):
+    config, weights = weightless.weights_of(shape, torch.float16, target)
+    settings = Settings(**settings)
+    return tuned.TunedRunner(config, weights, settings, window_of(config, settings), weightless.META, 1)
+
+
+def span(before, length, encoded=0):
+    own, encoder = (list(range(-(-tokens // 16))) for tokens in (before + length, encoded))
+    return Span(0, [0] * length, before, own, 1, 0, encoder, encoded)
+
+
+def shallow(gpu, name, *keys):
+    """Two layers, on a card that lacks what the others would take."""
+    shape = SHAPES[name] | dict.fromkeys(keys, 2)
+    sizes = []
+    for one in (SHAPES[name], shape):
+        tensors = weightless.NoCheckpoint(AutoConfig.for_model(**one)).shapes.items()
+        sizes.append(sum((4 if ".wo." in key else 2) * math.prod(size) for key, size in tensors))
+    gpu.size -= sizes[0] - sizes[1]
+    return shape
+
+
+@pytest.mark.parametrize("target", [Target(75, 40), None], ids=["triton", "torch"])
+@pytest.mark.parametrize("name", ["Llama-2-7B", "flan-t5-xl"])
+def test_on_a_t4_the_cache_takes_what_the_largest_steps_leave(gpu, name, target):
+    seq2seq = "t5" in name
+    keys = ("num_layers", "num_decoder_layers") if seq2seq else ("num_hidden_layers",)
+    runner = runner_on(shallow(gpu, name, *keys), target, max_batch_size=128)
+    gpu.peak = gpu.held
+    if seq2seq:
+        runner.encode([span(0, 4096)])
+        runner.forward([span(4000, 1, 4096)] * 32)
+    else:
+        runner.forward([span(1000, 1)] * 31 + [span(0, 512)])
+        runner.forward([span(4000, 1)] * 31 + [span(3500, 512)])
+    spare = gpu.size - gpu.peak - sampler_bytes(128, runner.vocabulary)
+    assert 0 < spare < 0.4e9 and runner.notes == []
+
+
+def test_mpt_s_largest_step_grows_by_no_more_than_its_block_tables_with_the_window(gpu):
+    gpu.size, peaks = 80 * 2**30, []
+    for window in (2000, 32000):
+        runner = runner_on(SHAPES["MPT-7B"] | {"n_layers": 1, "max_seq_len": window}, Target(86, 80))
+        gpu.peak = gpu.held
+        runner.forward([span(window - 512, 512)])
+        peaks.append(gpu.peak - gpu.held)
+    assert 0 < peaks[1] - peaks[0] <= 8 * 32000 // 16
+
+
+def test_a_card_with_no_room_for_the_largest_step_is_refused_and_a_set_cache_that_leaves_none_is_named(gpu):
+    shape = shallow(gpu, "Llama-2-7B", "num_hidden_layers")
+    with pytest.raises(
+        LoadError, match=r"too little GPU memory for the largest step\. Lower max_step_tokens"
+    ):
+        runner_on(shape, Target(75, 40), max_step_tokens=40_000)
+    gc.collect()
+    assert "cache_memory leaves too little" in runner_on(shape, Target(75, 40), cache_memory="1.7GB").notes[0]

@@ -1,0 +1,307 @@
+"""Each Triton kernel against plain float64 arithmetic, over a grid of shapes.
+
+Every tensor lies between margins of NaN, and so does every slot of the KV cache that holds no token. A stray
+read spoils a result, and a stray write spoils a margin.
+"""
+
+import itertools
+
+import pytest
+import torch
+from torch.nn import functional
+
+from sagegen.kernels.interface import Attention, Heads, LowRank, Norm, Rotary, Span
+from sagegen.kernels.torch import forms, layout
+from sagegen.kernels.torch.layout import BLOCK_SIZE, RESERVED_BLOCKS, lay_out
+from sagegen.kernels.triton.kernels import triton_forms
+from sagegen.kernels.triton.target import Target
+from sagegen.models.quantization import import_bitsandbytes, quantize
+
+F32, F16, BF16 = DTYPES = torch.float32, torch.float16, torch.bfloat16
+TOLERANCES = {F32: 2e-5, F16: 3e-3, BF16: 2e-2}
+MARGIN = 4096
+
+
+class Bench:
+    def __init__(self, device):
+        self.device, self._frames = torch.device(device), []
+        self.kernels = triton_forms(Target.of(self.device), self.device)
+        torch.manual_seed(0)
+
+    def place(self, tensor):
+        frame = torch.full(
+            [tensor.numel() + 2 * MARGIN], _poison(tensor), dtype=tensor.dtype, device=self.device
+        )
+        self._frames.append(frame)
+        return frame[MARGIN:-MARGIN].view(tensor.shape).copy_(tensor)
+
+    def random(self, *shape, dtype=F32):
+        return self.place(torch.randn(shape).to(dtype))
+
+    def blank(self, shape, dtype):
+        return self.place(torch.full(shape, torch.nan, dtype=dtype))
+
+    def check_margins(self):
+        for frame in self._frames:
+            margins = torch.cat([frame[:MARGIN], frame[-MARGIN:]])
+            torch.testing.assert_close(margins, torch.full_like(margins, _poison(frame)), equal_nan=True)
+
+
+def _poison(tensor):
+    return torch.nan if tensor.is_floating_point() else 101
+
+
+@pytest.fixture
+def bench(device, monkeypatch):
+    def new_empty(self, *shape, dtype=None, **options):
+        if options:  # the interpreter's own
+            return plain(self, *shape, **options)
+        return bench.blank(shape[0] if isinstance(shape[0], tuple) else shape, dtype or self.dtype)
+
+    bench, plain = Bench(device), torch.Tensor.new_empty
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+    yield bench
+    bench.check_margins()
+
+
+@pytest.fixture(params=DTYPES, ids=str)
+def dtype(request, device):
+    return runnable(request.param, device)
+
+
+def runnable(dtype, device):
+    return F16 if dtype == BF16 and device == "cuda" and torch.cuda.get_device_capability()[0] < 8 else dtype
+
+
+def exact(tensor):
+    return tensor.to("cpu", torch.float64, copy=True)
+
+
+def check(found, expected, dtype=None):
+    tolerance = TOLERANCES[dtype or found.dtype] * float(expected.nan_to_num().abs().max())
+    torch.testing.assert_close(exact(found), expected, atol=tolerance, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("width", [48, 1000, 4096])
+@pytest.mark.parametrize(("centered", "adds"), [(False, False), (False, True), (True, True)])
+def test_add_and_norm(bench, dtype, width, centered, adds):
+    residual, addend, weight = (
+        bench.random(3, width).add_(2),
+        bench.random(3, width, dtype=dtype),
+        bench.random(width),
+    )
+    total = exact(residual) + exact(addend) * adds
+    out = bench.kernels.add_norm(residual, addend if adds else None, Norm(weight, 0.1, centered), dtype)
+    x = total - total.mean(1, keepdim=True) * centered
+    check(residual, total)
+    check(out, x / (x.square().mean(1, keepdim=True) + 0.1).sqrt() * exact(weight))
+
+
+ACTIVATIONS = {
+    "relu": functional.relu,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+}
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize(("gated", "width"), [(False, 88), (True, 1100)])
+def test_activations(bench, dtype, activation, gated, width):
+    x = bench.random(2, width * (1 + gated), dtype=dtype).mul_(2)
+    x[0, 0] = torch.nan
+    expected = ACTIVATIONS[activation](exact(x)[:, :width]) * (exact(x)[:, width:] if gated else 1)
+    check(bench.kernels.activate(x, activation, gated), expected)
+
+
+def step_of(extents, encoder_lengths=None):
+    """Spans of (tokens before, new tokens) on shuffled blocks, and how many blocks there are."""
+    encoder_lengths = encoder_lengths or [0] * len(extents)
+    count = sum(-(-length // BLOCK_SIZE) for length in [*map(sum, extents), *encoder_lengths]) + 3
+    unused = iter(torch.randperm(count).tolist())
+
+    def table(length):
+        return list(itertools.islice(unused, -(-length // BLOCK_SIZE)))
+
+    spans = [
+        Span(0, [0] * new, before, table(before + new), 1, 0, table(encoded), encoded)
+        for (before, new), encoded in zip(extents, encoder_lengths, strict=True)
+    ]
+    return sorted(spans, key=lambda span: not layout.is_short(span)), RESERVED_BLOCKS + count
+
+
+def slots(blocks, positions):
+    return [RESERVED_BLOCKS + blocks[at // BLOCK_SIZE] for at in positions], [
+        at % BLOCK_SIZE for at in positions
+    ]
+
+
+@pytest.mark.parametrize(
+    ("heads", "options"),
+    [
+        (Heads(4, 2, 64), "rotary"), (Heads(7, 1, 80), "rotary norm"), (Heads(20, 20, 96), "clip"),
+        (Heads(8, 2, 128), "rotary norm clip"), (Heads(3, 3, 256), ""), (Heads(0, 5, 20), ""),
+    ],
+    ids=str,
+)  # fmt: skip
+def test_rotary_and_cache_write(bench, dtype, heads, options):
+    spans, blocks = step_of([(0, 1), (14, 3), (33, 1)])
+    turning, half = heads.queries + heads.keys, heads.size // 2
+    x = bench.random(5, (turning + heads.keys) * heads.size, dtype=dtype)
+    cache = bench.blank((2, blocks, BLOCK_SIZE, heads.keys, heads.size), dtype)
+    norm = Norm(bench.random(turning, heads.size), 0.1) if "norm" in options else None
+    rotary = Rotary(bench.random(34, heads.size), norm) if "rotary" in options else None
+    clip = 0.9 if "clip" in options else 0
+
+    expected, expected_cache = exact(x).view(5, -1, heads.size).clamp(-(clip or 99), clip or 99), exact(cache)
+    places = [(span, span.start + at) for span in spans for at in range(len(span.tokens))]
+    for row, (span, position) in zip(expected, places, strict=True):
+        own = row[:turning]
+        if norm:
+            own *= exact(norm.weight) / (own.square().mean(1, keepdim=True) + 0.1).sqrt()
+        if rotary:
+            turned = torch.complex(*own.split(half, 1)) * torch.complex(
+                *exact(rotary.angles)[position].split(half)
+            )
+            own[:] = torch.cat([turned.real, turned.imag], 1)
+        (block,), (slot,) = slots(span.blocks, [position])
+        expected_cache[:, block, slot] = row[heads.queries :].view(2, heads.keys, heads.size)
+
+    bench.kernels.store(x, cache, lay_out(spans, bench.device).rows, heads, rotary, clip)
+    check(x, expected.flatten(1))
+    check(cache, expected_cache)
+
+
+# A new token, drafted tokens, a first token, a whole prompt and a later chunk.
+MIXED = [(37, 1), (62, 5), (0, 1), (0, 21), (50, 19)]
+FEW_AND_LONG = [(300, 2)]  # its keys are split
+ATTENTION = {
+    **{f"size-{size}": (Heads(2, 1, size), {}, MIXED) for size in (20, 64, 80, 96, 128, 256)},
+    "own-keys": (Heads(3, 3, 64), {}, MIXED),
+    "seven-share": (Heads(14, 2, 64), {}, MIXED),
+    "many-share": (Heads(24, 1, 64), {}, [(17, 2), (3, 9)]),
+    "window-9": (Heads(4, 2, 64), {"window": 9}, MIXED),
+    "window-70": (Heads(2, 1, 64), {"window": 70}, [(200, 1), (100, 80)]),
+    "alibi": (Heads(4, 2, 64), {"slopes": True}, MIXED),
+    "t5-decoder": (Heads(2, 2, 64), {"bias": 12}, MIXED),
+    "t5-encoder": (Heads(2, 2, 64), {"bias": 12, "sees": "all"}, [(0, 1), (0, 6), (0, 75)]),
+    "cross": (Heads(2, 2, 64), {"sees": "encoder"}, MIXED),
+    "split": (Heads(4, 2, 80), {}, FEW_AND_LONG),
+    "split-alibi": (Heads(2, 2, 128), {"slopes": True}, FEW_AND_LONG),
+    "split-window": (Heads(2, 1, 64), {"window": 129}, [(383, 8)]),
+    "split-unevenly": (Heads(1, 1, 64), {"bias": 128}, [(2200, 1), (255, 3), (5, 1)]),
+    "split-chunk": (Heads(2, 1, 64), {}, [(505, 12)]),
+    "split-cross": (Heads(1, 1, 64), {"sees": "encoder"}, [(0, 1)]),
+}
+
+
+def check_attention(bench, dtype, heads, options, extents):
+    options = dict(options)
+    if "slopes" in options:
+        options["slopes"] = bench.random(heads.queries).abs_().mul_(0.1)
+    if "bias" in options:
+        options["bias"] = bench.random(heads.queries, 2 * options["bias"] + 1)
+    attention, crosses = Attention(heads, heads.size**-0.5, **options), options.get("sees") == "encoder"
+    spans, blocks = step_of(extents, [270, 1, 16, 33, 5][: len(extents)] if crosses else None)
+    rows, width = sum(len(span.tokens) for span in spans), heads.queries * heads.size
+    x = bench.random(rows, width + (0 if crosses else 2 * heads.keys * heads.size), dtype=dtype)
+    x[:, width:] = torch.nan
+    cache = torch.full((2, blocks, BLOCK_SIZE, heads.keys, heads.size), torch.nan, dtype=dtype)
+
+    queries, expected = iter(exact(x)[:, :width].view(rows, heads.queries, heads.size)), []
+    for span in spans:
+        length = span.encoder_length if crosses else span.start + len(span.tokens)
+        pairs = torch.randn(2, length, heads.keys, heads.size).to(dtype)
+        cache[:, *slots(span.encoder_blocks if crosses else span.blocks, range(length))] = pairs
+        keys, values = exact(pairs).repeat_interleave(heads.queries // heads.keys, 2)
+        for position in range(span.start, span.start + len(span.tokens)):
+            scores = torch.einsum("hd,nhd->hn", next(queries), keys) * attention.scale
+            distances = torch.arange(length) - position
+            if attention.slopes is not None:
+                scores += exact(attention.slopes)[:, None] * distances
+            if attention.bias is not None:
+                reach = attention.bias.shape[1] // 2
+                scores += exact(attention.bias)[:, distances.clamp(-reach, reach) + reach]
+            if attention.sees == "past":
+                scores[:, (distances > 0) | (distances <= -(attention.window or length))] = -torch.inf
+            expected.append(torch.einsum("hn,nhd->hd", scores.softmax(1), values).flatten())
+
+    step, cache = lay_out(spans, bench.device), bench.place(cache)
+    for _ in range(
+        2 if len(extents) == 1 else 1
+    ):  # a split launch must leave its counters ready for the next
+        out = bench.blank((rows, width), dtype)
+        for group in filter(None, [step.decode, step.prefill]):
+            bench.kernels.decode_attention(out, x, cache, group, attention)
+        check(out, torch.stack(expected))
+
+
+@pytest.mark.parametrize("case", ATTENTION)
+def test_attention(bench, device, case):
+    check_attention(bench, runnable(DTYPES[1 + len(case) % 2], device), *ATTENTION[case])
+
+
+@pytest.mark.parametrize("case", ["size-80", "window-9", "t5-encoder", "split"])
+def test_attention_without_tensor_cores(bench, case):
+    check_attention(bench, F32, *ATTENTION[case])
+
+
+def test_attention_over_a_block_table_that_is_off_by_one_fails(bench, off_by_one):
+    with pytest.raises(AssertionError, match="Tensor-likes are not close"):
+        check_attention(bench, F16, *ATTENTION["size-64"])
+
+
+def quantized(bench, kind, shape, dtype):
+    """A weight, and its values by bitsandbytes' own reading."""
+    weight, bitsandbytes = torch.randn(shape).to(bench.device, dtype), import_bitsandbytes().functional
+    ours = quantize(weight, kind)
+    if kind == "int8":
+        values = bitsandbytes.int8_vectorwise_dequant(ours.levels, ours.scales[:, 0] * 127)
+        assert (values - weight).abs().max() <= ours.scales.max() * 0.501
+    else:
+        theirs = bitsandbytes.quantize_4bit(weight, blocksize=64, compress_statistics=True, quant_type=kind)
+        theirs[1].dtype = F32
+        values = bitsandbytes.dequantize_4bit(*theirs)
+    parts = (ours.levels, ours.scales, ours.codes)
+    return type(ours)(kind, *(None if part is None else bench.place(part) for part in parts)), exact(values)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"), [("int8", (37, 88)), ("int8", (6, 1100)), ("nf4", (37, 192)), ("nf4", (6, 1088))]
+)
+def test_quantized_products(bench, dtype, kind, shape):
+    weight, values = quantized(bench, kind, shape, dtype)
+    for rows in (1, 3, 17, 40, 70):
+        x = bench.random(rows, shape[1], dtype=dtype)
+        check(bench.kernels.quantized_linear(x, weight, bench.kernels.dequantize), exact(x) @ values.T)
+
+
+def test_nf4_widens_to_the_very_values_that_bitsandbytes_gives(bench):
+    weight, values = quantized(bench, "nf4", (37, 1088), F16)
+    assert torch.equal(exact(bench.kernels.dequantize(weight, F32)), values)
+    assert torch.equal(exact(forms.dequantize(weight, F32)), values)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "parts", "adapters"),
+    [
+        (88, 40, [(0, 40, 4)], [1]),
+        (1100, 300, [(0, 100, 8), (200, 100, 20)], [2, 0, 1, 1, 2]),
+        (64, 176, [(16, 88, 16), (104, 40, 16), (144, 32, 3)], [3] * 18 + [0, 1, 2, 3, 4] + [0] * 10),
+    ],
+)
+def test_lora_reads_only_each_row_s_own_adapter(bench, dtype, inputs, outputs, parts, adapters):
+    count = max(adapters) + 2  # the last is nobody's, and like the base's it is poison
+    updates = [
+        LowRank(column, *(torch.randn(count, rank, size).to(dtype).float() / 4 for size in (inputs, width)))
+        for column, width, rank in parts
+    ]
+    lora = forms.Lora.fuse(updates, outputs, lambda tensor: bench.place(tensor.to(dtype)))
+    lora.down[[0, -1]], lora.up[[0, -1]] = torch.nan, torch.nan
+    x, out = (bench.random(len(adapters), width, dtype=dtype) for width in (inputs, outputs))
+    expected = exact(out)
+    for (row, adapter), update in itertools.product(enumerate(adapters), updates):
+        change = exact(update.down[adapter]) @ exact(x[row]) @ exact(update.up[adapter])
+        expected[row, update.column :][: len(change)] += change * bool(adapter)
+    bench.kernels.add_lora(out, x, lora, bench.place(torch.tensor(adapters)))
+    check(out, expected)
