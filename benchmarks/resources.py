@@ -63,16 +63,21 @@ def compile_models(capability, models):
         passes = weightless.passes(shape | (layers or {"num_hidden_layers": 2}), target=card, **options)
         with weightless.launching(compile_only):
             for decodes, run in passes.items():
-                for late, steps in enumerate([trial_steps(4096, decodes, 2), _traffic()]):  # noqa: B007
+                seq2seq = len(passes) > 1
+                trials = trial_steps(4096, decodes, seq2seq, 2)
+                for late, steps in enumerate([trials, _traffic(8 if seq2seq and decodes else 512)]):  # noqa: B007
                     for spans in steps:
                         run(spans)
     return list(found.values())
 
 
-def _traffic():
+def _traffic(longest):
     for lengths in ([1], [8], [1, 1, 1], [9], [1] * 16, [17], [1] * 32, [3, 2, 40], [64, 1], [500, 33, 1]):
         for outputs in (0, 1):
-            yield [Span(0, [0] * size, 7, list(range(40)), outputs, 0, [1, 2], 17) for size in lengths]
+            yield [
+                Span(0, [0] * min(size, longest), 7, list(range(40)), outputs, 0, [1, 2], 17)
+                for size in lengths
+            ]
 
 
 def _resources(compiled):

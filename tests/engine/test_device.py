@@ -9,8 +9,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.trace import Trace
+from sagegen.engine.beams import BeamStep
 from sagegen.engine.choices import Choices, Turn
 from sagegen.engine.request import Options, Request, Sampling, Sequence
+from sagegen.kernels.transfer import Download
 from sagegen.models.runner import Capacity
 from sagegen.models.sizes import sampler_bytes
 from sagegen.types import Token
@@ -63,7 +65,9 @@ def test_a_mixed_step_s_tokens_come_to_the_host_in_one_copy_that_nothing_waits_f
     searches = [(request_of(2, beams=2, **kind), logits[16:18]) for kind in KINDS[1:4]]
     searches[-1][0].sequences[0].random = random.Random(0)
     with Transfers() as seen:
-        results = Choices(logits, turns, searches).results()
+        download = Download()
+        steps = [BeamStep(*search, download) for search in searches]
+        results = Choices(logits, turns, steps, download).results()
     assert seen.downloads == 1
     assert [len(choices) for choices in results] == [1, 3, 1, 3, 1]
     assert [len(choice.ranked[1]) for choice in results[1]] == [3] * 3 and results[0][0].ranked is None
@@ -75,7 +79,7 @@ def test_the_sampler_stays_within_the_memory_that_is_kept_for_it(rows):
     turns = [Turn(request, sequence, 0, []) for sequence in request.sequences]
     logits = torch.empty(1, VOCABULARY, device="meta")
     with Transfers() as seen:
-        Choices(logits, turns, [])
+        Choices(logits, turns, [], Download())
     assert 0.7 < seen.peak / sampler_bytes(rows, VOCABULARY) <= 1
 
 

@@ -81,17 +81,17 @@ def test_a_time_out_in_the_queue_is_an_overload(generator):
 
 
 def test_a_fault_outside_a_step_fails_every_request_and_shows_as_a_problem(generator, monkeypatch):
-    monkeypatch.setattr("sagegen.engine.batch.choose", lambda *_: 1 / 0)
+    monkeypatch.setattr("sagegen.engine.choices.choose", lambda *_: 1 / 0)
     events = list(generator.submit([task()] * 1500))
     assert [type(event.error) for event in events] == [GenerationError] * 1500
     assert "ZeroDivisionError" in generator.problem()
 
 
-@pytest.mark.parametrize("stage", ["choose", "advance_beams"])
+@pytest.mark.parametrize("stage", ["choices.choose", "beams.apply_rules", "beams.BeamStep.advance"])
 def test_running_out_of_memory_while_choosing_tokens_leaves_the_engine_running(generator, monkeypatch, stage):
-    asked = task(num_beams=2 if stage == "advance_beams" else 1)
+    asked = task(num_beams=2 if "beams" in stage else 1)
     with monkeypatch.context() as patch:
-        patch.setattr(f"sagegen.engine.batch.{stage}", Mock(side_effect=torch.OutOfMemoryError("no room")))
+        patch.setattr(f"sagegen.engine.{stage}", Mock(side_effect=torch.OutOfMemoryError("no room")))
         (failure,) = generator.submit([asked])
     assert "no room" in str(failure.error)
     assert [type(event) for event in generator.submit([asked])] == [Completion]

@@ -94,7 +94,7 @@ def test_a_request_that_the_cache_can_never_hold_is_refused(tiny_llama):
     with Rig(tiny_llama, cache_memory="128KiB") as rig:
         tokens = rig.runner.capacity.blocks * rig.runner.capacity.block_size
         assert len(rig.run(FORTY_TOKENS, min_new_tokens=tokens - 39).tokens) == tokens - 39
-        with pytest.raises(RequestError, match="does not fit the attention cache"):
+        with pytest.raises(RequestError, match="does not fit the KV cache"):
             rig.add(FORTY_TOKENS, max_new_tokens=tokens)
 
 

@@ -189,6 +189,18 @@ def test_the_next_step_is_queued_before_the_host_waits_for_this_one_s_tokens(ove
     )
 
 
+def test_a_beam_search_that_runs_out_of_memory_fails_alone(monkeypatch):
+    def no_memory(*_):
+        raise torch.OutOfMemoryError
+
+    batch = Batch(FakeRunner(99), VOCABULARY, Settings())
+    (search, failed), (plain, events) = make_request(False, [1], 6, "beams"), make_request(False, [2], 6)
+    monkeypatch.setattr("sagegen.engine.beams._candidates", no_memory)
+    batch.scheduler.waiting.extend([search, plain])
+    drain(batch)
+    assert "OutOfMemoryError" in str(failed[0].error) and answers(events) == answers_alone(False, [2], 6)
+
+
 def test_a_request_waits_until_its_tokens_fit_and_is_not_passed():
     batch = Batch(FakeRunner(6), VOCABULARY, Settings())
     first, large, small = (make_request(False, [1], count)[0] for count in (12, 16, 2))

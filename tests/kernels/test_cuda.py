@@ -114,13 +114,13 @@ def test_split_keys_merge_to_the_same_bits_every_time():
 
 
 def test_after_an_invalidated_capture_the_gpu_works_as_before():
-    capture, x = CudaCapture(DEVICE), torch.ones(4, device=DEVICE)
+    x = torch.ones(4, device=DEVICE)
     with pytest.raises(RuntimeError):
-        capture(lambda: x.sum().item())
+        CudaCapture(DEVICE)(lambda: x.sum().item())
     assert torch.cuda.current_stream(DEVICE) == torch.cuda.default_stream(DEVICE)
     torch.cuda.empty_cache()
     assert torch.rand(4, device=DEVICE).max() < 1
-    doubled, replay = capture(lambda: 2 * x)
+    doubled, replay = CudaCapture(DEVICE)(lambda: 2 * x)
     x += 1
     replay()
     assert doubled.tolist() == [4] * 4

@@ -143,7 +143,7 @@ def test_kernels_that_were_asked_for_fail_with_the_reason(fault, tiny_llama, req
 
 def test_auto_replaces_a_kernel_that_is_slower(auto, tiny_llama):
     times = {rowwise.add_norm: 3.0, rowwise.store: 1.05, rowwise.activate: 0.2}
-    auto.stopwatch = lambda work: times.get(work.func, 1.0)
+    auto.stopwatch = lambda works: [times.get(work.func, 1.0) for work in works]
     with Rig(tiny_llama) as rig:
         assert rig.runner.notes == ["torch stands in for Triton's add_norm: it takes 3.0 times as long"]
         assert (auto.forms.add_norm, auto.forms.store) == (forms.add_norm, rowwise.store)

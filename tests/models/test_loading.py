@@ -137,13 +137,15 @@ def test_a_model_that_cannot_generate_does_not_start(folder):
         sagegen.load(folder)
 
 
-def test_t5_in_float16_survives_a_feed_forward_layer_that_overflows_it(tiny_t5, tmp_path):
-    folder = shutil.copytree(tiny_t5, tmp_path / "t5")
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
+@pytest.mark.parametrize("factors", [{"wo": 1e5}, {"wi_0": 400, "wi_1": 400}], ids=["result", "gate"])
+def test_t5_in_float16_survives_a_feed_forward_layer_that_overflows_it(factors, kernels, tiny_t5, tmp_path):
+    folder, layer = shutil.copytree(tiny_t5, tmp_path / "t5"), "encoder.block.0.layer.1.DenseReluDense"
     edit_weights(
-        folder, lambda tensors: tensors["encoder.block.0.layer.1.DenseReluDense.wo.weight"].mul_(1e5)
+        folder, lambda tensors: [tensors[f"{layer}.{name}.weight"].mul_(by) for name, by in factors.items()]
     )
-    with Rig(folder, dtype="float16", kernels="torch") as rig:
-        handle = rig.run("Hello there", max_new_tokens=4)
+    with Rig(folder, dtype="float16", kernels=kernels) as rig:
+        handle = rig.run("Hello there", max_new_tokens=2)
     torch.testing.assert_close(
         handle.logits, Oracle(folder).logits("Hello there", handle.tokens), atol=0.3, rtol=0
     )

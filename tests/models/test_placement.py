@@ -28,6 +28,8 @@ def test_a_gpu_without_bfloat16_gets_float16_unless_all_of_the_model_overflows_i
     ]
     with pytest.raises(LoadError, match=r"need 16\.0 GB"):
         placed(old, 7, wide=GB)
+    with pytest.raises(LoadError, match=r"need 17\.7 GB"):
+        placed(old, 13, wide=3 * GB, quantize="nf4")
 
 
 def test_a_model_too_large_for_one_gpu_is_spread_unless_one_was_named():

@@ -95,4 +95,4 @@ def test_a_single_worker_holds_the_engine_itself(tiny_t5, tmp_path, alone):
 def test_a_load_failure_is_in_the_toolkits_log_for_every_worker(tiny_t5, tmp_path):
     model_dir = unpacked_bundle(tiny_t5, tmp_path, overrides=SETTINGS | {"cache_memory": "1KB"})
     with running_toolkit("generic", model_dir, workers=2, wait=False) as toolkit:
-        toolkit.wait_for_log(r"LoadError: The attention cache has .* Raise cache_memory", count=2)
+        toolkit.wait_for_log(r"LoadError: The KV cache has .* Raise cache_memory", count=2)

@@ -22,6 +22,7 @@ from sagegen.engine.request import Request, Sequence
 from sagegen.engine.scheduler import Scheduler, Work
 from sagegen.engine.tokens import Recorder, completion
 from sagegen.errors import GenerationError, OverloadedError, SagegenError
+from sagegen.kernels.transfer import Download
 from sagegen.models.runner import Runner
 from sagegen.settings import Settings
 from sagegen.text.vocabulary import Vocabulary
@@ -117,9 +118,9 @@ class Batch:
         return self._runner.forward([span for work in works for span in work.spans.values()])
 
     def _choose(self, works: list[Work], logits: Tensor) -> None:
-        now, row = time.monotonic(), 0
+        now, row, download = time.monotonic(), 0, Download()
         turns: list[Turn] = []
-        searches: list[tuple[Request, Tensor]] = []
+        searches: list[BeamStep] = []
         for work in works:
             request, first = work.request, row
             own = []
@@ -134,12 +135,13 @@ class Batch:
             if request.first_token is None:
                 own = [Turn(request, sequence, first, []) for sequence in self._start(request, now)]
             if request.options.beams > 1:
-                searches.append((request, logits[first:row]))
+                with self._blaming([request]):
+                    searches.append(BeamStep(request, logits[first:row], download))
             else:
                 turns += own
 
-        with self._blaming([turn.request for turn in turns] + [request for request, _ in searches]):
-            self._choices = Choices(logits, turns, searches)
+        with self._blaming(_requests(turns, searches)):
+            self._choices = Choices(logits, turns, searches, download)
             # What a beam search or a draft computes next depends on what this step finds.
             if self._overlaps and turns and not searches and not any(turn.draft for turn in turns):
                 self._choices.leave_pending()
@@ -151,7 +153,7 @@ class Batch:
         choices, self._choices = self._choices, None
         if choices is None:
             return
-        with self._blaming(choices.requests):
+        with self._blaming(_requests(choices.turns, choices.searches)):
             results, now = choices.results(), time.monotonic()
             for turn, chosen in zip(choices.turns, results, strict=True):
                 turn.sequence.pending = None
@@ -225,3 +227,7 @@ class Batch:
             beam.index = index
             self.totals["generated_tokens"] += len(beam.generated)
             request.emit(completion(request, beam))
+
+
+def _requests(turns: list[Turn], searches: list[BeamStep]) -> list[Request]:
+    return [turn.request for turn in turns] + [search.request for search in searches]

@@ -34,10 +34,11 @@ class Choice:
 class Choices:
     """Making this only queues work on a GPU. `results` waits for it."""
 
-    def __init__(self, logits: Tensor, turns: list[Turn], searches: list[tuple[Request, Tensor]]) -> None:
-        download = Download()
-        self.turns, self.requests = turns, [turn.request for turn in turns] + [one for one, _ in searches]
-        self.searches = [BeamStep(request, own, download) for request, own in searches]
+    def __init__(
+        self, logits: Tensor, turns: list[Turn], searches: list[BeamStep], download: Download
+    ) -> None:
+        """`download` already holds what the `searches` found."""
+        self.turns, self.searches = turns, searches
         if turns:
             self._choose(logits, download)
         download.start()

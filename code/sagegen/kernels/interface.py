@@ -94,8 +94,8 @@ class Ops(Protocol[Rows]):
     def linear(self, x: Rows, matrix: Matrix, add_to: Rows | None = None) -> Rows:
         """With `add_to`, adds the product to it in place and returns it."""
 
-    def activate(self, x: Rows, activation: Activation, gated: bool) -> Rows:
-        """When gated, activation(first half) * second half."""
+    def activate(self, x: Rows, activation: Activation, gated: bool, wide: bool = False) -> Rows:
+        """When gated, activation(first half) * second half. It is `wide` when it feeds such a matrix."""
 
     def store(self, x: Rows, layer: int, rotary: Rotary | None = None, clip: float = 0.0) -> None:
         """Writes the keys and values that end each row to the KV cache. Queries may come before them.

@@ -53,8 +53,8 @@ def place(
 ) -> Placement:  # fmt: skip
     """Raises LoadError, with the sizes and the remedies, for weights that cannot fit.
 
-    `wide` of the parameters would overflow float16, and stay float32 beside it. `cache_numbers` is a KV cache
-    that is worth spreading the model for.
+    `wide` of the parameters would overflow float16: they stay float32 beside it, and are not quantized.
+    `cache_numbers` is a KV cache that is worth spreading the model for.
     """
     gpus = machine.free_gpu_memory
     on_gpu = settings.device.startswith("cuda") or (settings.device == "auto" and bool(gpus))
@@ -64,8 +64,9 @@ def place(
         dtype = torch.bfloat16
     else:
         dtype = torch.float16 if on_gpu and wide < parameters else torch.float32
-    needed = int(parameters * QUANTIZED_BYTES.get(settings.quantize, dtype.itemsize))
-    needed += 2 * wide if dtype == torch.float16 else 0
+    kept = wide if on_gpu and wide < parameters else 0
+    needed = int((parameters - kept) * QUANTIZED_BYTES.get(settings.quantize, dtype.itemsize))
+    needed += kept * (4 if dtype == torch.float16 else dtype.itemsize)
 
     if not on_gpu:
         # A 16-bit checkpoint stays 16-bit on the CPU kernels; the general runner checks again.

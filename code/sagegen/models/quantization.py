@@ -35,8 +35,9 @@ def quantize(weight: Tensor, kind: str) -> Quantized:
             weight, blocksize=64, compress_statistics=True, quant_type=kind
         )
         return _four_bits(packed, state)
-    scales = weight.abs().amax(1, keepdim=True).float().clamp_min(1e-30) / _INT8_PEAK
-    return Quantized("int8", (weight / scales).round_().to(torch.int8), scales)
+    weight = weight.half()  # as bitsandbytes does, so that a checkpoint that it saved has the same levels
+    peaks = weight.abs().amax(1, keepdim=True).float().clamp_min(1e-30)
+    return Quantized("int8", (weight * (_INT8_PEAK / peaks)).round_().to(torch.int8), peaks / _INT8_PEAK)
 
 
 def read_saved(

@@ -107,7 +107,7 @@ class T5:
 
     def _feed_forward(self, ops: Ops[Rows], x: Rows, part: _Sublayer) -> Rows:
         hidden = ops.linear(ops.norm(x, part.norm), part.into)
-        return ops.linear(ops.activate(hidden, self._activation, self._gated), part.out, add_to=x)
+        return ops.linear(ops.activate(hidden, self._activation, self._gated, wide=True), part.out, add_to=x)
 
 
 def _position_bias(config: Config, weights: Weights, stack: str) -> Tensor:

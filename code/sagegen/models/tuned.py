@@ -46,13 +46,13 @@ class TunedRunner:
         self._sequences = max(settings.max_batch_size, MAX_SEQUENCES)
         self._longest = window.decoder + (window.prompt if config.is_encoder_decoder else 0)
         block_bytes, free = kernels.block_bytes(model.cache_layers, model.heads), free_memory(device)
-        left = (
-            None if device.type == "cpu" else self._left_for_cache(free // block_bytes * kernels.block_size)
-        )
+        most_tokens = free // block_bytes * kernels.block_size
+        left = None if device.type == "cpu" else self._left_for_cache(most_tokens)
         blocks = cache_blocks(settings, free, block_bytes, kernels.block_size, self._longest, left)
         if left is not None and blocks * block_bytes > left:
             self.notes.append("cache_memory leaves too little memory for the largest step")
         self._compile(blocks)
+        free_memory(device)  # cuBLAS and CUDA itself cannot take what torch keeps
         self.capacity = Capacity(kernels.block_size, blocks, asynchronous=kernels.asynchronous)
         self.name = f"{type(model).__name__.lower()} on {kernels.name} kernels"
 

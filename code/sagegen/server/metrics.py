@@ -16,8 +16,8 @@ _RATES = (1, 2.5, 5, 10, 20, 35, 50, 75, 100, 150, 250, 500, 1000, 2500)
 _GAUGES = {
     "waiting": ("queue_size", "Requests waiting for a place in the batch."),
     "running": ("batch_size", "Sequences in the running batch."),
-    "cache_blocks_used": ("cache_blocks_used", "Blocks of the attention cache in use."),
-    "cache_blocks": ("cache_blocks", "Blocks in the attention cache."),
+    "cache_blocks_used": ("cache_blocks_used", "Blocks of the KV cache in use."),
+    "cache_blocks": ("cache_blocks", "Blocks in the KV cache."),
 }
 _COUNTERS = {
     "steps": "Steps of the engine.",

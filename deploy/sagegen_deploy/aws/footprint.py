@@ -53,7 +53,7 @@ class Footprint:
         """Whether float16 would overflow, or is not what the settings ask for."""
         if self.settings.dtype != "auto":
             return self.settings.dtype == "bfloat16"
-        return "BF16" in self.numbers or self._type in T5_TYPES
+        return self.settings.quantize == "nf4" or "BF16" in self.numbers or self._type in T5_TYPES
 
     def weight_bytes(self, *, gpu: bool, own_model: bool = False) -> int:
         """`own_model` is for a script's model_fn, which is taken to load as transformers does."""

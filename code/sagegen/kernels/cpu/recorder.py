@@ -73,7 +73,7 @@ class Recorder:
             self._record(records.LOW_RANK, x, part, weight=update.down, extra=update.up, size=rank)
         return out
 
-    def activate(self, x: Buffer, activation: Activation, gated: bool) -> Buffer:
+    def activate(self, x: Buffer, activation: Activation, gated: bool, wide: bool = False) -> Buffer:
         out = self._buffer(x.width // 2 if gated else x.width, x.selected)
         return self._record(records.ACTIVATE, x, out, variant=_ACTIVATIONS[activation], flag=gated)
 

@@ -51,7 +51,8 @@ def add_norm(residual: Tensor, addend: Tensor | None, norm: Norm, dtype: torch.d
     return normalize(residual, norm.weight.shape, norm.weight, eps=norm.eps).to(dtype)
 
 
-def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+def activate(x: Tensor, activation: Activation, gated: bool, dtype: torch.dtype) -> Tensor:
+    x = x.to(dtype)
     if not gated:
         return _ACTIVATIONS[activation](x)
     gate, value = x.chunk(2, dim=1)

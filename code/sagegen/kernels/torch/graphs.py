@@ -17,10 +17,14 @@ _TOLERANCE = 0.02  # of the largest logit: the same kernels ran, but 16-bit sums
 
 
 class CudaCapture:
-    """A Capture. Its graphs never run together, so they share their memory."""
+    """A Capture. Its graphs never run together, so they share their memory.
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
+    They also share their stream's cuBLAS workspace, which torch may free with any one of them. So they must
+    be dropped together, and after a failure a new CudaCapture takes over.
+    """
+
+    def __init__(self, device: torch.device, stream: "torch.cuda.Stream | None" = None) -> None:
+        self._device, self._stream = device, stream or torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, work: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
@@ -29,6 +33,7 @@ class CudaCapture:
         with torch.cuda.stream(self._stream):
             work()  # kernels compile and cuBLAS takes this stream's workspace, which a capture forbids
             torch.cuda.synchronize(self._device)
+            torch.cuda.empty_cache()  # a capture cannot reclaim what torch keeps
             try:
                 return self._capture(work)
             except RuntimeError:
@@ -55,7 +60,6 @@ class CudaCapture:
         self._pool = torch.cuda.graph_pool_handle()
         with suppress(RuntimeError):  # a capture that ends well resets the generator
             self._capture(lambda: torch.zeros(1, device=self._device))
-        self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
 
 
 @dataclass(frozen=True)
@@ -82,15 +86,18 @@ class Graphs:
         self.problem: str | None = None
         self._forward, self._device = forward, device
         self._graphs: list[_Graph] = []
-        capture = new_capture()
-        for rows, blocks in sorted(shapes, reverse=True):  # the smaller ones fit in the largest's memory
+        left = sorted(shapes, reverse=True)  # the smaller ones fit in the largest's memory
+        while left and not self._graphs:
             try:
-                self._graphs.insert(0, self._capture(capture, Padding.on(device, rows, blocks)))
+                capture = new_capture()
+                self._graphs = [self._capture(capture, Padding.on(device, *shape)) for shape in left][::-1]
             except torch.OutOfMemoryError:
-                self.problem = self.problem or f"some CUDA graphs, of up to {rows} rows, found no memory"
+                self.problem = (
+                    self.problem or f"some CUDA graphs, of up to {left[0][0]} rows, found no memory"
+                )
+                left = left[1:]
             except RuntimeError as error:
                 self.problem = f"CUDA graphs are off: {str(error).strip().splitlines()[0]}"
-                self._graphs.clear()
                 break
 
     def __len__(self) -> int:

@@ -12,7 +12,7 @@ from sagegen.kernels.torch.attention import attend
 from sagegen.kernels.torch.forms import Forms, Lora
 from sagegen.kernels.torch.graphs import Capture, Graphs
 from sagegen.kernels.torch.layout import BLOCK_SIZE, RESERVED_BLOCKS, SHORT_SPAN, Layout, lay_out
-from sagegen.kernels.torch.ops import TorchMatrix, TorchOps
+from sagegen.kernels.torch.ops import TorchMatrix, TorchOps, widened
 from sagegen.kernels.transfer import upload
 
 logger = logging.getLogger(__name__)
@@ -48,10 +48,9 @@ class TorchKernels:
         wide: bool = False,
     ) -> TorchMatrix:  # fmt: skip
         self._adapters = len(updates[0].up) if updates else self._adapters
-        widens = wide and self._dtype == torch.float16 and isinstance(weight, Tensor)
 
         def place(tensor: Tensor) -> Tensor:
-            return tensor.to(self._device, torch.float32 if widens else self._dtype)
+            return tensor.to(self._device, widened(self._dtype, wide))
 
         return TorchMatrix(
             place(weight) if isinstance(weight, Tensor) else weight,

@@ -2,12 +2,17 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from sagegen.kernels.interface import Activation, Attention, Heads, Norm, Quantized, Rotary
 from sagegen.kernels.torch.forms import Forms, Lora
 from sagegen.kernels.torch.layout import ADAPTER, TOKEN, Layout
+
+
+def widened(dtype: torch.dtype, wide: bool) -> torch.dtype:
+    return torch.float32 if wide and dtype == torch.float16 else dtype
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,6 @@ class TorchOps:
             if matrix.bias is not None:
                 out += matrix.bias
         else:
-            x = x.to(matrix.weight.dtype)
             out = functional.linear(x, matrix.weight, matrix.bias)
         if matrix.lora and len(x):
             self._forms.add_lora(out, x, matrix.lora, self._rows[:, ADAPTER])
@@ -60,8 +64,8 @@ class TorchOps:
         add_to.sums, add_to.addend = add_to.settled(), out
         return add_to
 
-    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        return self._forms.activate(x, activation, gated)
+    def activate(self, x: Tensor, activation: Activation, gated: bool, wide: bool = False) -> Tensor:
+        return self._forms.activate(x, activation, gated, widened(x.dtype, wide))
 
     def store(self, x: Tensor, layer: int, rotary: Rotary | None = None, clip: float = 0.0) -> None:
         self._forms.store(x, self._cache[layer], self._rows, self._heads, rotary, clip)

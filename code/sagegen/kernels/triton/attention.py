@@ -45,7 +45,8 @@ class PagedAttention:
             TABLE=layout.ENCODER_TABLE if attention.sees == "encoder" else layout.TABLE,
             CAUSAL=attention.sees == "past", WINDOW=attention.window,
             REACH=0 if attention.bias is None else attention.bias.shape[1] // 2,
-            M=queries, N=keys, D=width, num_warps=warps, num_stages=stages, maxnreg=255,
+            M=queries, N=keys, D=width, TENSOR_CORES=self._target.has_tensor_cores(x.dtype),
+            num_warps=warps, num_stages=stages, maxnreg=255,  # or ptxas may spill to fit more programs
         )  # fmt: skip
 
     def _tile(self, decodes: bool, width: int, dtype: torch.dtype) -> tuple[int, int, int, int]:
@@ -65,6 +66,7 @@ def _paged_attention(
     scale: tl.tensor, tiles: tl.tensor, X_STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr,
     SHARING: tl.constexpr, SIZE: tl.constexpr, TABLE: tl.constexpr, CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr, REACH: tl.constexpr, M: tl.constexpr, N: tl.constexpr, D: tl.constexpr,
+    TENSOR_CORES: tl.constexpr,
 ) -> None:  # fmt: skip
     span, key_head, split = tl.program_id(0) // tiles, tl.program_id(1), tl.program_id(2)
     row, count = tl.load(Spans + 2 * span), tl.load(Spans + 2 * span + 1).to(tl.int32)
@@ -100,7 +102,7 @@ def _paged_attention(
         slot = tl.load(table + n // _BLOCK_SIZE, n < stop, 0) * _BLOCK_SIZE + n % _BLOCK_SIZE
         cells = ((slot * KEY_HEADS + key_head) * SIZE)[:, None] + d[None, :]
         filled = (n < stop)[:, None] & (d < SIZE)[None, :]
-        scores = dot(q, tl.trans(tl.load(Keys + cells, filled, 0.0))) * scale  # [M, N]
+        scores = dot(q, tl.trans(tl.load(Keys + cells, filled, 0.0)), TENSOR_CORES) * scale  # [M, N]
 
         distance, seen = n[None, :] - position[:, None], (n < stop)[None, :] & real[:, None]
         if CAUSAL:
@@ -117,12 +119,10 @@ def _paged_attention(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         values = tl.load(Values + cells, filled, 0.0)
-        sums = sums * fade[:, None] + dot(weights.to(values.dtype), values)
+        sums = sums * fade[:, None] + dot(weights.to(values.dtype), values, TENSOR_CORES)
         peak, total = new_peak, total * fade + tl.sum(weights, 1)
 
-    out = (
-        Out + (row * KEY_HEADS + key_head) * SHARING * SIZE
-    )  # the span's first token, the group's first head
+    out = Out + (row * KEY_HEADS + key_head) * SHARING * SIZE  # of the span's first query
     if splits == 1:
         places = (token * KEY_HEADS * SHARING + (first + m) % SHARING) * SIZE
         tl.store(out + places[:, None] + d[None, :], sums / tl.where(real, total, 1.0)[:, None], own)

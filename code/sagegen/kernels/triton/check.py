@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import partial
 from itertools import pairwise
@@ -11,25 +12,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sagegen.kernels.interface import Quantized
 from sagegen.kernels.torch.forms import Forms, dequantize
 from sagegen.kernels.torch.graphs import Capture
 
-Stopwatch = Callable[[Callable[[], Any]], float]
+Work = Callable[[], Any]
+Stopwatch = Callable[[Sequence[Work]], list[float]]
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.04}  # of a row's length
 _SLOWER = 1.1  # below this, two starts on one card could disagree
 _REPEATS = 8
+_ROWS_AT_ONCE = 1024  # bounds the float32 copies of a widened weight
 
 
 class Check:
-    """Run a model on `forms`, then ask for the `problems`. The model itself gets the torch forms' results."""
+    """Run a model on `forms`, then ask for the `problems`.
+
+    A call's weights and shapes are the model's, but its activations are replaced by noise. Real ones can be
+    so large that the order of a sum decides the result.
+    """
 
     def __init__(self, candidates: Forms, dtype: torch.dtype, stopwatch: Stopwatch | None) -> None:
-        self._candidates, self._dtype, self._stopwatch = candidates, dtype, stopwatch
+        self.forms = Forms(**{field.name: partial(self._call, field.name) for field in fields(Forms)})
         self.called: set[str] = set()
+        self._candidates, self._tolerance, self._stopwatch = candidates, _TOLERANCES[dtype], stopwatch
         self._seen: set[Hashable] = set()
         self._failures: dict[str, str] = {}
         self._ratios: dict[str, list[float]] = defaultdict(list)
-        self.forms = Forms(**{field.name: partial(self._call, field.name) for field in fields(Forms)})
 
     def problems(self) -> dict[str, str]:
         """Why each kernel that should not be used should not."""
@@ -46,63 +54,77 @@ class Check:
             if failure := self._compare(ours, theirs, arguments):
                 self._failures[name] = failure
             elif self._stopwatch:
-                times = [self._stopwatch(partial(form, *_copies(arguments))) for form in (ours, theirs)]
+                times = self._stopwatch([partial(form, *_noise(arguments)) for form in (ours, theirs)])
                 self._ratios[name].append(times[0] / times[1])
         return theirs(*arguments)
 
     def _compare(self, ours: Callable[..., Any], theirs: Callable[..., Any], arguments: Any) -> str | None:
-        """Kernels also write to their arguments, so those are compared too. The reference is float32."""
-        given, wide = _copies(arguments), _copies(arguments, widen=True)
-        expected = theirs(*wide)
+        """Kernels also write to their arguments, so those are compared too."""
+        # The reference works in float32, unless that would widen a whole weight.
+        widens = not any(isinstance(one, Quantized) for one in arguments)
+        given = _noise(arguments)
+        copies = [one.float() if widens and _is_real(one) else one for one in _noise(arguments)]
+        expected = theirs(*copies)
         try:
             found = ours(*given)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # Triton, its compilers and the driver raise many kinds
-            while error.__cause__:
-                error = error.__cause__  # type: ignore[assignment]
-            last_line = str(error).strip().rpartition("\n")[2]
-            return f"it cannot be compiled or launched ({type(error).__name__}: {last_line[:200]})"
-        for got, wanted in zip((found, *given), (expected, *wide), strict=True):
-            if isinstance(got, Tensor) and not _agree(got, wanted, _TOLERANCES[self._dtype]):
-                return "its results differ"
-        return None
+            cause: BaseException = error
+            while cause.__cause__:
+                cause = cause.__cause__
+            last_line = str(cause).strip().rpartition("\n")[2]
+            return f"it cannot be compiled or launched ({type(cause).__name__}: {last_line[:200]})"
+        pairs = zip((found, *given), (expected, *copies), strict=True)
+        return (
+            None if all(self._agree(*pair) for pair in pairs if _is_real(pair[0])) else "its results differ"
+        )
+
+    def _agree(self, found: Tensor, expected: Tensor) -> bool:
+        for ours, theirs in zip(found.split(_ROWS_AT_ONCE), expected.split(_ROWS_AT_ONCE), strict=True):
+            error, length = (ours.float() - theirs).norm(dim=-1), theirs.float().norm(dim=-1)
+            if not (error <= self._tolerance * length).all():
+                return False
+        return True
 
 
-def cuda_stopwatch(new_capture: Callable[[], Capture], work: Callable[[], Any]) -> float:
-    """Milliseconds on the GPU. The work is replayed from a graph, or Python's launches would be timed."""
+def cuda_stopwatch(new_capture: Callable[[], Capture] | None, works: Sequence[Work]) -> list[float]:
+    """Milliseconds for each. Where steps are replayed from graphs, so are these, or Python would be timed."""
+    runs: list[Work] = [partial(_repeat, work) for work in works]
+    if new_capture:
+        with suppress(RuntimeError):  # then all are timed without
+            capture = new_capture()
+            runs = [capture(run)[1] for run in runs]
+    return [_fastest(run) for run in runs]
 
-    def repeat() -> None:
-        for _ in range(_REPEATS):
-            work()
 
-    try:
-        _, replay = new_capture()(repeat)
-    except RuntimeError:  # then steps will not be graphs either
-        replay = repeat
+def _repeat(work: Work) -> None:
+    for _ in range(_REPEATS):
+        work()
+
+
+def _fastest(run: Work) -> float:
     events = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
     for event in events:
-        replay()
+        run()
         event.record()
     events[-1].synchronize()
     return min(float(start.elapsed_time(end)) for start, end in pairwise(events))
 
 
-def _copies(arguments: Any, widen: bool = False) -> list[Any]:
-    """Weights come inside records, and are not copied."""
-    copies = [dequantize if callable(one) else one for one in arguments]  # it has a check of its own
+def _is_real(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _noise(arguments: Any) -> list[Any]:
+    """The same noise every time. Weights come inside records, and stay."""
+    made = [dequantize if callable(one) else one for one in arguments]  # Triton's has a check of its own
     for number, one in enumerate(arguments):
-        if isinstance(one, Tensor) and one.is_floating_point():
-            copies[number] = one.to(torch.float32 if widen else one.dtype, copy=True)
-    return copies
-
-
-def _agree(got: Tensor, wanted: Tensor, tolerance: float) -> bool:
-    """A row that the torch form cannot hold in this type either says nothing about the kernel."""
-    if not got.is_floating_point():
-        return True
-    error, length = (torch.linalg.vector_norm(x, dim=-1) for x in (got.float() - wanted, wanted.float()))
-    return bool(((error <= tolerance * length + 1e-5) | ~wanted.to(got.dtype).isfinite().all(-1)).all())
+        if _is_real(one):
+            made[number] = torch.empty_like(one).normal_(
+                generator=torch.Generator(one.device).manual_seed(number)
+            )
+    return made
 
 
 def _signature(value: Any) -> Hashable:

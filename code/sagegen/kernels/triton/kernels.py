@@ -11,7 +11,7 @@ from sagegen.kernels.interface import Forward, Pass, Span
 from sagegen.kernels.torch.forms import Forms
 from sagegen.kernels.torch.graphs import Capture, CudaCapture
 from sagegen.kernels.torch.kernels import TorchKernels
-from sagegen.kernels.torch.layout import BLOCK_SIZE, RESERVED_BLOCKS, lay_out
+from sagegen.kernels.torch.layout import BLOCK_SIZE, RESERVED_BLOCKS, SHORT_SPAN, lay_out
 from sagegen.kernels.triton import lora, quantized, rowwise
 from sagegen.kernels.triton.attention import PagedAttention
 from sagegen.kernels.triton.check import Check, Stopwatch, cuda_stopwatch
@@ -55,7 +55,9 @@ class TritonKernels(TorchKernels):
         self._checked: set[bool] = set()
         self.stopwatch: Stopwatch | None = None
         if device.type == "cuda" and not required:
-            self.stopwatch = partial(cuda_stopwatch, partial(CudaCapture, device))
+            # One stream for all timings, since cuBLAS keeps a workspace for each.
+            timing = new_capture and partial(CudaCapture, device, torch.cuda.Stream(device))
+            self.stopwatch = partial(cuda_stopwatch, timing)
 
     def compile(self, forward: Forward, max_rows: int, max_keys: int, decodes: bool) -> Pass:
         if decodes not in self._checked:
@@ -65,13 +67,10 @@ class TritonKernels(TorchKernels):
 
     def _check(self, forward: Forward, max_keys: int, decodes: bool) -> None:
         check = Check(self.forms, self._dtype, self.stopwatch)
-        # Random keys and values stand for earlier tokens. One layer's memory serves them all.
         layers, _, _, *block = self._cache.shape
-        noise = torch.randn(
-            2, RESERVED_BLOCKS + _TRIAL_BLOCKS, *block, generator=torch.Generator().manual_seed(0)
-        )
-        cache = noise.to(self._device, self._dtype).expand(layers, *noise.shape)
-        for spans in trial_steps(max_keys, decodes, self._adapters):
+        one = self._cache.new_zeros(2, RESERVED_BLOCKS + _TRIAL_BLOCKS, *block)  # serves every layer
+        cache, seq2seq = one.expand(layers, *one.shape), False in self._checked
+        for spans in trial_steps(max_keys, decodes, seq2seq, self._adapters):
             self._compute(forward, cache, check.forms, lay_out(spans, self._device))
 
         problems, torch_forms = check.problems(), Forms()
@@ -85,11 +84,12 @@ class TritonKernels(TorchKernels):
             self.name = "torch"
 
 
-def trial_steps(max_keys: int, decodes: bool, adapters: int) -> Iterator[list[Span]]:
+def trial_steps(max_keys: int, decodes: bool, seq2seq: bool, adapters: int) -> Iterator[list[Span]]:
     """A step's spans read the same blocks, and write to blocks of their own."""
     for lengths, before in _INTERPRETED_TRIALS if INTERPRETED else _TRIALS:
         spans, unused = [], iter(reversed(range(_TRIAL_BLOCKS)))
-        for number, length in enumerate(min(length, max_keys) for length in lengths):
+        longest = SHORT_SPAN if seq2seq and decodes else max_keys  # such a decoder never prefills
+        for number, length in enumerate(min(length, longest, max_keys) for length in lengths):
             start = min(before if decodes else 0, max_keys - length)
             shared = list(range(start // BLOCK_SIZE))
             own = [next(unused) for _ in range(len(shared), -(-(start + length) // BLOCK_SIZE))]

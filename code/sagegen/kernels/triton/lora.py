@@ -19,10 +19,11 @@ _NONE = tl.constexpr(1 << 30)
 
 def add_lora(target: Target, out: Tensor, x: Tensor, lora: Lora, adapters: Tensor) -> None:
     count, ranks, inputs = lora.down.shape
+    tensor_cores = target.has_tensor_cores(x.dtype)
     turns = min(count - 1, len(x), _TILE.value)  # the most adapters that a tile can have
-    tiles, width = triton.cdiv(len(x), _TILE.value) * turns, 128 if target.has_tensor_cores(x.dtype) else 32
+    tiles, width = triton.cdiv(len(x), _TILE.value) * turns, 128 if tensor_cores else 32
     amounts = x.new_empty(len(x), _SPLITS.value, ranks, dtype=torch.float32)
-    step = adapters, len(x), turns, adapters.stride(0), ranks
+    step = adapters, len(x), turns, adapters.stride(0), ranks, tensor_cores
     _shrink[tiles, triton.cdiv(ranks, _TILE.value), _SPLITS.value](
         amounts, x, lora.down, *step, inputs, width
     )
@@ -47,7 +48,7 @@ def _claim(
 @triton.jit(do_not_specialize=["rows", "turns"], do_not_specialize_on_alignment=["Adapters"])
 def _shrink(
     Amounts: tl.tensor, X: tl.tensor, Down: tl.tensor, Adapters: tl.tensor, rows: tl.tensor, turns: tl.tensor,
-    STRIDE: tl.constexpr, RANKS: tl.constexpr, inputs: tl.tensor, K: tl.constexpr,
+    STRIDE: tl.constexpr, RANKS: tl.constexpr, TENSOR_CORES: tl.constexpr, inputs: tl.tensor, K: tl.constexpr,
 ) -> None:  # fmt: skip
     adapter, m, own = _claim(Adapters, rows, turns, STRIDE)
     if adapter == _NONE:
@@ -60,15 +61,15 @@ def _shrink(
         down = tl.load(
             Down + (adapter * RANKS + r[:, None]) * inputs + k, (r < RANKS)[:, None] & (k < inputs), 0.0
         )
-        sums += dot(x, tl.trans(down))
+        sums += dot(x, tl.trans(down), TENSOR_CORES)
     tl.store(Amounts + (m * _SPLITS + split) * RANKS + r[None, :], sums, own & (r < RANKS)[None, :])
 
 
 @triton.jit(do_not_specialize=["rows", "turns"], do_not_specialize_on_alignment=["Adapters"])
 def _expand(
     Out: tl.tensor, Amounts: tl.tensor, Up: tl.tensor, Projections: tl.tensor, Adapters: tl.tensor,
-    rows: tl.tensor, turns: tl.tensor, STRIDE: tl.constexpr, RANKS: tl.constexpr, RANK: tl.constexpr,
-    outputs: tl.tensor, N: tl.constexpr,
+    rows: tl.tensor, turns: tl.tensor, STRIDE: tl.constexpr, RANKS: tl.constexpr, TENSOR_CORES: tl.constexpr,
+    RANK: tl.constexpr, outputs: tl.tensor, N: tl.constexpr,
 ) -> None:  # fmt: skip
     adapter, m, own = _claim(Adapters, rows, turns, STRIDE)
     if adapter == _NONE:
@@ -86,5 +87,5 @@ def _expand(
             )
         up = tl.load(Up + (adapter * RANK + r[:, None] % RANK) * outputs + n[None, :], real, 0.0)
         up = tl.where(r[:, None] // RANK == projections[None, :], up.to(tl.float32), 0.0).to(up.dtype)
-        sums += dot(amounts.to(up.dtype), up)
+        sums += dot(amounts.to(up.dtype), up, TENSOR_CORES)
     tl.store(Out + m * outputs + n[None, :], sums, own & real)

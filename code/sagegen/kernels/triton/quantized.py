@@ -41,15 +41,7 @@ def quantized_linear(target: Target, x: Tensor, weight: Quantized, dequantize: f
 def dequantize(weight: Quantized, dtype: torch.dtype) -> Tensor:
     out = weight.levels.new_empty(weight.shape, dtype=dtype)
     _dequantize[triton.cdiv(len(out), 4), triton.cdiv(out.shape[1], 1024)](
-        out,
-        weight.levels,
-        weight.scales,
-        weight.codes,
-        *weight.shape,
-        GROUP=_group(weight),
-        N=4,
-        K=1024,
-        RUN=8,
+        out, weight.levels, weight.scales, weight.codes, *weight.shape, _group(weight), N=4, K=1024, RUN=8
     )
     return out
 
@@ -74,7 +66,7 @@ def _product(
         if M == 1:
             sums += tl.sum(codes * tl.reshape(x, [1, K // RUN, RUN]).to(tl.float32), 2) * scales
         else:
-            sums += dot(x, tl.trans(tl.reshape((codes * scales[:, :, None]).to(x.dtype), [N, K])))
+            sums += dot(x, tl.trans(tl.reshape((codes * scales[:, :, None]).to(x.dtype), [N, K])), True)
     if M == 1:
         sums = tl.sum(sums, 1)[None, :]
     tl.store(Out + m[:, None] * outputs + n[None, :], sums, (m < rows)[:, None] & (n < outputs)[None, :])
@@ -83,8 +75,7 @@ def _product(
 @triton.jit
 def _dequantize(
     Out: tl.tensor, Levels: tl.tensor, Scales: tl.tensor, Codes: tl.tensor, outputs: tl.tensor,
-    inputs: tl.tensor, GROUP: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    RUN: tl.constexpr,
+    inputs: tl.tensor, GROUP: tl.constexpr, N: tl.constexpr, K: tl.constexpr, RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     n, first = tl.program_id(0) * N + tl.arange(0, N), tl.program_id(1) * K
     k = first + tl.arange(0, K)

@@ -40,8 +40,8 @@ def _add_norm(
     )
 
 
-def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
-    out = x.new_empty(len(x), x.shape[1] // (1 + gated))
+def activate(x: Tensor, activation: Activation, gated: bool, dtype: torch.dtype) -> Tensor:
+    out = x.new_empty(len(x), x.shape[1] // (1 + gated), dtype=dtype)
     grid = len(out), triton.cdiv(out.shape[1], _NUMBERS)
     _activate[grid](out, x, WIDTH=out.shape[1], ACTIVATION=activation, GATED=gated, NUMBERS=_NUMBERS)
     return out

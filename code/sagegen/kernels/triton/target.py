@@ -31,9 +31,9 @@ class Target:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, TENSOR_CORES: tl.constexpr) -> tl.tensor:
     """[M, K] times [K, N], summed in float32."""
-    if _WIDENS or a.shape[0] < 16:  # the interpreter's bfloat16 arithmetic is wrong
+    if _WIDENS or not TENSOR_CORES:  # the interpreter's bfloat16 is wrong, and 3.3 fails on a T4's float16
         a, b = a.to(tl.float32), b.to(tl.float32)
     if a.shape[0] < 16:  # too few rows for tl.dot
         product = tl.sum(a[:, :, None] * b[None, :, :], 1)
