@@ -43,7 +43,7 @@ def compiled(python, capability, *options):
     [(version, card) for version in ("3.2", "newest") for card in CARDS if card < 100 or version != "3.2"],
 )
 def test_every_kernel_compiles_at_start_within_the_card_s_shared_memory_with_no_spills(version, capability):
-    python = environment("oldest-libraries") if version == "3.2" else sys.executable
+    python = environment("stock-image") if version == "3.2" else sys.executable
     kernels = compiled(python, capability)
     names = {"add_norm", "store", "paged_attention", "activate", "product", "dequantize", "shrink", "expand"}
     assert {one["kernel"] for one in kernels} == names

@@ -1,0 +1,44 @@
+"""The bundle on the versions in AWS's stock image: torch 2.6, Triton 3.2, transformers 5.5 and numpy 1.26."""
+
+import json
+import subprocess
+import venv
+
+import pytest
+
+from sagegen_deploy.contents.requirements import IMAGE_PACKAGES
+from support import ROOT
+from support.environments import environment, pip_install
+
+pytestmark = [pytest.mark.integration, pytest.mark.oldest]
+BUNDLE_TESTS = [
+    "engine", "hosts", "kernels", "models", "protocol", "shared", "text", "packaging/test_starting.py",
+]  # fmt: skip
+
+
+def test_installing_a_bundle_s_requirements_leaves_the_image_s_libraries_alone(tmp_path):
+    """pip sees the records of the image's libraries, and nothing else."""
+    venv.create(tmp_path, symlinks=True)
+    packages = next(tmp_path.glob("lib/python*/site-packages"))
+    for name, version in IMAGE_PACKAGES.items():
+        (record := packages / f"{name.replace('-', '_')}-{version}.dist-info").mkdir()
+        (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+
+    def installed_by(*requirements):
+        install = pip_install(tmp_path / "bin/python", "--dry-run", "--report", "-", *requirements)
+        return {item["metadata"]["name"] for item in json.loads(subprocess.check_output(install))["install"]}
+
+    added = installed_by("-r", ROOT / "code/requirements.txt", "bitsandbytes>=0.50")
+    assert {"numba", "bitsandbytes"} <= added and not added & IMAGE_PACKAGES.keys()
+    assert "numpy" in installed_by("numpy>=2")
+
+
+@pytest.mark.timeout(1800)
+def test_the_bundle_s_tests_pass():
+    python = environment("stock-image")
+    names = [*IMAGE_PACKAGES, "triton"]
+    script = f"from importlib.metadata import version; print(*map(version, {names}))"
+    versions = subprocess.check_output([python, "-c", script], text=True).split()
+    assert versions == [*IMAGE_PACKAGES.values(), "3.2.0"]
+    paths = [ROOT / "tests" / path for path in BUNDLE_TESTS]
+    subprocess.run([python, "-m", "pytest", "-q", "--tb=short", *paths], cwd=ROOT, check=True)
