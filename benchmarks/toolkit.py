@@ -14,7 +14,8 @@ from benchmarks import loads, report
 from benchmarks.contenders import PLAIN
 from sagegen.models.placement import default_threads
 from sagegen.sources import weight_files
-from sagegen_deploy import archive, bundle
+from sagegen_deploy import bundle
+from sagegen_deploy.bundle import archive
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))  # the tests know how to run a toolkit on loopback
 from support.toolkit import running_toolkit

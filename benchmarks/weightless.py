@@ -9,8 +9,8 @@ from triton.runtime.jit import KernelInterface
 
 from sagegen.kernels.torch.kernels import TorchKernels
 from sagegen.kernels.triton.kernels import triton_forms
-from sagegen.models.adapters import Adapters
 from sagegen.models.checkpoint import Checkpoint
+from sagegen.models.lora import Adapters
 from sagegen.models.placement import Placement
 from sagegen.models.tuned import FAMILIES
 from sagegen.models.weights import Weights

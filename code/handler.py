@@ -7,7 +7,7 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE))  # a host imports this file by its path, which leaves its neighbours unknown
 
-from sagegen.hooks.hooked import HookedModel, as_data  # noqa: E402
+from sagegen.hooks.pipeline import HookedModel, as_data  # noqa: E402
 from sagegen.service.call import Call  # noqa: E402
 
 

@@ -18,8 +18,8 @@ from pathlib import Path
 import boto3
 
 from sagegen.errors import SagegenError
-from sagegen_deploy import archive, container
-from sagegen_deploy.bundle import plan
+from sagegen_deploy import container
+from sagegen_deploy.bundle import archive, plan
 from sagegen_deploy.cli.options import overrides
 
 ROLE = "arn:aws:iam::000000000000:role/unused"  # the SDK wants one, and local mode never looks at it

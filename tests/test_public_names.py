@@ -10,7 +10,7 @@ import typer.main
 import sagegen
 import sagegen_deploy
 from sagegen.parameters import PARAMETER_NAMES
-from sagegen.server.app import build_app
+from sagegen.server.routes import build_app
 from sagegen.settings import Settings
 from sagegen_deploy.cli import app
 

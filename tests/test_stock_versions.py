@@ -6,13 +6,13 @@ import venv
 
 import pytest
 
-from sagegen_deploy.contents.requirements import IMAGE_PACKAGES
+from sagegen_deploy.bundle.requirements import IMAGE_PACKAGES
 from support import ROOT
 from support.environments import environment, pip_install
 
 pytestmark = [pytest.mark.integration, pytest.mark.oldest]
 BUNDLE_TESTS = [
-    "engine", "hosts", "kernels", "models", "protocol", "shared", "text", "packaging/test_starting.py",
+    "engine", "hooks", "kernels", "models", "protocol", "service", "text", "bundle/test_starting.py",
 ]  # fmt: skip
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from sagegen.errors import SagegenError
 from sagegen_deploy import studio
-from sagegen_deploy.contents.requirements import Image
-from sagegen_deploy.contents.shipped import data_file, runtime_files
+from sagegen_deploy.bundle.requirements import Image
+from sagegen_deploy.bundle.shipped import data_file, runtime_files
 
 _CPU_PYTHON, _GPU_PYTHON, _GPU_TORCH = "3.12", "3.11", "2.6.0"  # what the bases hold
 CPU_BASE = f"python:{_CPU_PYTHON}-slim"

@@ -6,8 +6,7 @@ import time
 
 import pytest
 
-from sagegen_deploy import archive
-from sagegen_deploy.bundle import plan
+from sagegen_deploy.bundle import archive, plan
 from support import FLAN
 
 pytestmark = [pytest.mark.container, pytest.mark.timeout(3600)]

@@ -6,7 +6,7 @@ import pytest
 
 import sagegen
 import sagegen_deploy
-from sagegen_deploy.contents import requirements
+from sagegen_deploy.bundle import requirements
 from support.cloud import ACCOUNT, BUCKET, ROLE
 from support.cloud.commands import run
 

@@ -9,9 +9,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.trace import Trace
-from sagegen.engine.beams import BeamStep
+from sagegen.engine.beam_search import BeamStep
 from sagegen.engine.choices import Choices, Turn
-from sagegen.engine.request import Options, Request, Sampling, Sequence
+from sagegen.engine.sequence import GenerationOptions, Request, Sampling, Sequence
 from sagegen.kernels.transfer import Download
 from sagegen.models.runner import Capacity
 from sagegen.models.sizes import sampler_bytes
@@ -54,7 +54,7 @@ class AnyToken:
 
 def request_of(count=1, **options):
     sequences = [Sequence(array("q", [5, 6, 5]), None, generated=[Token(5, "")]) for _ in range(count)]
-    return Request(0, [5, 6], Options(**{"max_new_tokens": 9, **options}), sequences, None)
+    return Request(0, [5, 6], GenerationOptions(**{"max_new_tokens": 9, **options}), sequences, None)
 
 
 def test_a_mixed_step_s_tokens_come_to_the_host_in_one_copy_that_nothing_waits_for():

@@ -87,7 +87,7 @@ def test_a_fault_outside_a_step_fails_every_request_and_shows_as_a_problem(gener
     assert "ZeroDivisionError" in generator.problem()
 
 
-@pytest.mark.parametrize("stage", ["choices.choose", "beams.apply_rules", "beams.BeamStep.advance"])
+@pytest.mark.parametrize("stage", ["choices.choose", "beams.process_logits", "beams.BeamStep.advance"])
 def test_running_out_of_memory_while_choosing_tokens_leaves_the_engine_running(generator, monkeypatch, stage):
     asked = task(num_beams=2 if "beams" in stage else 1)
     with monkeypatch.context() as patch:
@@ -101,7 +101,7 @@ def test_a_gpu_that_stays_broken_shows_as_a_problem(generator, monkeypatch):
     broken = Mock(side_effect=RuntimeError("CUDA error: an illegal memory access"))
     monkeypatch.setattr(TunedRunner, "forward", broken)
     monkeypatch.setattr(
-        "sagegen.engine.batch.torch", Mock(**{"cuda.device_count": lambda: 1, "cuda.synchronize": broken})
+        "sagegen.engine.step.torch", Mock(**{"cuda.device_count": lambda: 1, "cuda.synchronize": broken})
     )
     (failure,) = generator.submit([task()])
     assert "illegal memory access" in generator.problem() == str(failure.error)

@@ -6,9 +6,9 @@ import pytest
 import torch
 import transformers as hf
 
-from sagegen.engine.request import Options, Sampling, Sequence
-from sagegen.engine.rules import apply_rules
-from sagegen.engine.sampling import NO_TOKEN, NOT_FINITE, choose, kept_probabilities, top_scores
+from sagegen.engine.logits_processors import process_logits
+from sagegen.engine.sampler import NO_TOKEN, NOT_FINITE, choose, kept_probabilities, top_scores
+from sagegen.engine.sequence import GenerationOptions, Sampling, Sequence
 from sagegen.types import Token
 
 WIDTH = 50
@@ -42,9 +42,12 @@ RULES = [
 
 def test_every_rule_equals_transformers_in_one_mixed_batch():
     scores = scores_of(len(RULES) + 1)
-    rows = [(Options(**{"max_new_tokens": 99, **rule}), sequence_of(*history)) for rule, _, *history in RULES]
+    rows = [
+        (GenerationOptions(**{"max_new_tokens": 99, **rule}), sequence_of(*history))
+        for rule, _, *history in RULES
+    ]
     ours = scores.clone()
-    apply_rules(ours, [*rows, (Options(99), sequence_of(HISTORY, 4))])
+    process_logits(ours, [*rows, (GenerationOptions(99), sequence_of(HISTORY, 4))])
     for row, (rule, theirs, tokens, _) in enumerate(RULES):
         expected = theirs(torch.tensor([tokens]), scores[row : row + 1].clone())[0]
         assert not torch.equal(expected, scores[row]), rule
@@ -54,8 +57,14 @@ def test_every_rule_equals_transformers_in_one_mixed_batch():
 
 def test_frequency_and_presence_penalties_count_generated_tokens_as_openai_defines_them():
     scores = torch.zeros(1, WIDTH)
-    apply_rules(
-        scores, [(Options(9, frequency_penalty=0.5, presence_penalty=0.25), sequence_of([1, 2, 3, 3, 4], 3))]
+    process_logits(
+        scores,
+        [
+            (
+                GenerationOptions(9, frequency_penalty=0.5, presence_penalty=0.25),
+                sequence_of([1, 2, 3, 3, 4], 3),
+            )
+        ],
     )
     assert scores[0, :6].tolist() == [0, 0, 0, -1.25, -0.75, 0]
 

@@ -10,14 +10,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sagegen.engine.batch import Batch
-from sagegen.engine.blocks import BlockPool
+from sagegen.engine.block_pool import BlockPool
 from sagegen.engine.choices import Choices
-from sagegen.engine.request import Options, Request, Sampling, Sequence
 from sagegen.engine.scheduler import blocks_needed
+from sagegen.engine.sequence import GenerationOptions, Request, Sampling, Sequence
+from sagegen.engine.step import EngineCore
 from sagegen.models.runner import Capacity
 from sagegen.settings import Settings
-from sagegen.text.stream import TextStream
+from sagegen.text.detokenizer import Detokenizer
 from sagegen.types import Completion, Failure
 
 SIZE, WIDTH = 4, 4
@@ -79,9 +79,9 @@ def make_request(seq2seq, prompt, new_tokens, kind="greedy", adapter=0):
         "beams": {"beams": 3, "sequences": 2},
         "samples": {"sequences": 3, "sampling": Sampling(1)},
     }
-    first = Sequence(array("q", [0] if seq2seq else prompt), TextStream(VOCABULARY, [], [], False, False))
+    first = Sequence(array("q", [0] if seq2seq else prompt), Detokenizer(VOCABULARY, [], [], False, False))
     events = []
-    options = Options(new_tokens, end_tokens=(3,), min_new_tokens=new_tokens // 2, **extra[kind])
+    options = GenerationOptions(new_tokens, end_tokens=(3,), min_new_tokens=new_tokens // 2, **extra[kind])
     return Request(0, prompt, options, [first], events.append, seq2seq, adapter), events
 
 
@@ -98,7 +98,7 @@ def answers(events):
 
 
 def answers_alone(*description):
-    batch = Batch(FakeRunner(99), VOCABULARY, Settings(prefix_cache=False, speculation=False))
+    batch = EngineCore(FakeRunner(99), VOCABULARY, Settings(prefix_cache=False, speculation=False))
     request, events = make_request(*description)
     batch.scheduler.waiting.append(request)
     drain(batch)
@@ -126,7 +126,7 @@ def test_every_request_ends_once_with_its_own_answer_and_every_block_comes_back(
     seq2seq, asynchronous, blocks, seats, budget, script
 ):
     runner = FakeRunner(blocks, asynchronous)
-    batch = Batch(runner, VOCABULARY, Settings(max_batch_size=seats, max_step_tokens=budget))
+    batch = EngineCore(runner, VOCABULARY, Settings(max_batch_size=seats, max_step_tokens=budget))
     sent = []
     for action in script:
         if isinstance(action, tuple):
@@ -160,7 +160,7 @@ def test_every_request_ends_once_with_its_own_answer_and_every_block_comes_back(
 
 def test_running_out_of_memory_once_in_a_batch_of_eight_fails_nobody():
     runner = FakeRunner(99)
-    batch = Batch(runner, VOCABULARY, Settings())
+    batch = EngineCore(runner, VOCABULARY, Settings())
     sent = [make_request(False, [n % 3] * (n + 1), 10) for n in range(8)]
     batch.scheduler.waiting.extend(request for request, _ in sent)
     batch.step()
@@ -178,7 +178,7 @@ def test_the_next_step_is_queued_before_the_host_waits_for_this_one_s_tokens(ove
     forward, results = runner.forward, Choices.results
     runner.forward = lambda spans: order.append("queue") or forward(spans)
     monkeypatch.setattr(Choices, "results", lambda self: order.append("wait") or results(self))
-    batch = Batch(runner, VOCABULARY, Settings(overlap=overlap, speculation=False))
+    batch = EngineCore(runner, VOCABULARY, Settings(overlap=overlap, speculation=False))
     request, events = make_request(False, [1, 2], 3)
     request.options = replace(request.options, min_new_tokens=3)
     batch.scheduler.waiting.append(request)
@@ -193,16 +193,16 @@ def test_a_beam_search_that_runs_out_of_memory_fails_alone(monkeypatch):
     def no_memory(*_):
         raise torch.OutOfMemoryError
 
-    batch = Batch(FakeRunner(99), VOCABULARY, Settings())
+    batch = EngineCore(FakeRunner(99), VOCABULARY, Settings())
     (search, failed), (plain, events) = make_request(False, [1], 6, "beams"), make_request(False, [2], 6)
-    monkeypatch.setattr("sagegen.engine.beams._candidates", no_memory)
+    monkeypatch.setattr("sagegen.engine.beam_search._candidates", no_memory)
     batch.scheduler.waiting.extend([search, plain])
     drain(batch)
     assert "OutOfMemoryError" in str(failed[0].error) and answers(events) == answers_alone(False, [2], 6)
 
 
 def test_a_request_waits_until_its_tokens_fit_and_is_not_passed():
-    batch = Batch(FakeRunner(6), VOCABULARY, Settings())
+    batch = EngineCore(FakeRunner(6), VOCABULARY, Settings())
     first, large, small = (make_request(False, [1], count)[0] for count in (12, 16, 2))
     batch.scheduler.waiting.extend([first, large, small])
     batch.step()
@@ -212,7 +212,7 @@ def test_a_request_waits_until_its_tokens_fit_and_is_not_passed():
 def test_padding_counts_against_the_pool_when_sequences_cannot_share_it():
     runner = FakeRunner(12)
     runner.capacity = Capacity(SIZE, 12, shares_blocks=False)
-    batch = Batch(runner, VOCABULARY, Settings())
+    batch = EngineCore(runner, VOCABULARY, Settings())
     batch.scheduler.waiting.extend(make_request(False, [1], count)[0] for count in (20, 4, 4))
     batch.step()
     assert len(batch.scheduler.running) == 2

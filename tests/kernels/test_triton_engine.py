@@ -93,7 +93,7 @@ def test_flan_t5_gives_the_text_of_the_cpu_kernels():
 def auto(monkeypatch):
     """What `kernels = "auto"` picks on a GPU."""
     chosen = kernels.TritonKernels(torch.device("cpu"), torch.float32)
-    monkeypatch.setattr("sagegen.models.loading.choose_kernels", lambda *_: chosen)
+    monkeypatch.setattr("sagegen.models.loader.choose_kernels", lambda *_: chosen)
     return chosen
 
 

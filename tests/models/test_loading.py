@@ -15,10 +15,10 @@ from transformers import BertConfig, EncoderDecoderConfig, GPT2Config, LEDConfig
 
 import sagegen
 from sagegen.errors import GenerationError, LoadError, SettingsError
-from sagegen.hooks.hooked import HookedModel
+from sagegen.hooks.pipeline import HookedModel
 from sagegen.kernels.cpu import replay
 from sagegen.models.config import Window, window_of
-from sagegen.models.general.calls import BatchedCalls
+from sagegen.models.hf_runner.calls import BatchedCalls
 from sagegen.settings import Settings
 from support import SMOL, oracle, tiny
 from support.oracle import Oracle

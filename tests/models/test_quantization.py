@@ -128,8 +128,8 @@ def test_int8_on_the_cpu_kernels_applies_an_adapter(named, tiny_llama, tmp_path)
 
 WATCH_LOADING = """
 import sys, threading, time, psutil
-import sagegen.models.general.runner, sagegen.kernels.cpu.kernels
-from sagegen.models.loading import load_model
+import sagegen.models.hf_runner.runner, sagegen.kernels.cpu.kernels
+from sagegen.models.loader import load_model
 from sagegen.sources import locate
 
 def own_memory():  # mapped files can be dropped, so they do not count

@@ -4,7 +4,7 @@ import pytest
 
 from sagegen.errors import SettingsError
 from sagegen.settings import PRESETS, load_settings
-from sagegen.settings.reading import KEYS
+from sagegen.settings.parse import KEYS
 from support import ROOT
 
 CLEAN = 'format = 1\nquantize = "int8"\nprompt_template = """\nÉcris:\n{prompt}"""\n[parameters]\ntop_k = 5\n'

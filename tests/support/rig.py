@@ -4,10 +4,10 @@ from collections import defaultdict
 
 import torch
 
-from sagegen.engine.batch import Batch
-from sagegen.models.loading import load_model
+from sagegen.engine.step import EngineCore
+from sagegen.models.loader import load_model
 from sagegen.parameters import Parameters
-from sagegen.service.preparation import Preparation
+from sagegen.service.validation import Validator
 from sagegen.sources import locate
 from sagegen.text.vocabulary import Vocabulary
 from sagegen.types import Completion, Task
@@ -17,7 +17,7 @@ class Handle:
     def __init__(self, rig, prompt, parameters):
         task = Task(prompt, Parameters.parse(parameters))
         self.events = []
-        self.request = rig.preparation.request(0, task, rig.preparation.parameters(task), self.events.append)
+        self.request = rig.validator.request(0, task, rig.validator.parameters(task), self.events.append)
         self._rows = rig.rows[self.request.sequences[0].id]
 
     @property
@@ -51,8 +51,8 @@ class Rig:
         self.vocabulary = Vocabulary.load(source.tokenizer, source.settings.trust_remote_code)
         self.model = load_model(source, len(self.vocabulary))
         self.runner = self.model.runner
-        self.preparation = Preparation(self.model, self.vocabulary, source.settings)
-        self.batch = Batch(self.runner, self.vocabulary, source.settings)
+        self.validator = Validator(self.model, self.vocabulary, source.settings)
+        self.batch = EngineCore(self.runner, self.vocabulary, source.settings)
         self.rows = defaultdict(dict)  # sequence -> position -> logits
         self.steps = []  # the spans of each
         self._forward, self.runner.forward = self.runner.forward, self._watch

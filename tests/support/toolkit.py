@@ -19,12 +19,13 @@ import httpx
 import psutil
 import pytest
 
-from sagegen_deploy import archive, bundle
+from sagegen_deploy import bundle
+from sagegen_deploy.bundle import archive
 from support.environments import environment
 from support.server import wait_for
 
 TOOLKITS = {"generic": "toolkit-mms", "huggingface": "toolkit-mms", "pytorch": "toolkit-torchserve"}
-ENGINE_MODULE = "sagegen.service.shared"
+ENGINE_MODULE = "sagegen.service.remote"
 # Far more work than any test waits for: it is still running whenever the test gets round to it.
 ENDLESS = {"inputs": ["Go on."] * 4000, "parameters": {"min_new_tokens": 400, "max_new_tokens": 400}}
 

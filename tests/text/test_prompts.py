@@ -2,7 +2,7 @@ import pytest
 
 from sagegen import RequestError
 from sagegen.settings import Settings
-from sagegen.text.prompts import Prompts
+from sagegen.text.templates import Prompts
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
 COUNTING = "one two three four five six seven eight nine"

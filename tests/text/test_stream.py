@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sagegen.text.stream import TextStream
+from sagegen.text.detokenizer import Detokenizer
 
 BITS = [
     "a",
@@ -50,7 +50,7 @@ def test_the_pieces_join_to_the_text_decoded_at_once(vocabularies, kind, text, s
     whole = vocabulary.tokenizer.clean_up_tokenization(whole) if clean_up else whole
     whole = whole.replace("\\n", "\n").replace("\\t", "\t") if unescape else whole
 
-    stream = TextStream(vocabulary, [], stops, unescape, clean_up)
+    stream = Detokenizer(vocabulary, [], stops, unescape, clean_up)
     joined = "".join(pieces_of(stream, tokens))
     assert stream.stopped == any(stop in whole for stop in stops)
     assert not any(stop in joined for stop in stops)
@@ -63,13 +63,13 @@ def test_a_continuation_keeps_its_leading_space_and_comes_a_character_at_a_time(
     prompt = tokens_of(vocabulary, "한한한🙂")
     tokens = tokens_of(vocabulary, "한한한🙂 a好🙂한")[len(prompt) :]
     assert [
-        piece for piece in pieces_of(TextStream(vocabulary, prompt, [], False, False), tokens) if piece
+        piece for piece in pieces_of(Detokenizer(vocabulary, prompt, [], False, False), tokens) if piece
     ] == [" a", "好", "🙂", "한"]
 
 
 def test_a_stop_string_inside_a_token_is_cut_and_one_in_the_prompt_is_not_seen(vocabularies):
     vocabulary = vocabularies["bytes"]
-    stream = TextStream(
+    stream = Detokenizer(
         vocabulary, tokens_of(vocabulary, "rful da wonde"), ["rful da", "wonde the"], False, False
     )
     assert pieces_of(stream, tokens_of(vocabulary, " the wonderful day goes on")) == [" the", " wonde", ""]
@@ -78,7 +78,7 @@ def test_a_stop_string_inside_a_token_is_cut_and_one_in_the_prompt_is_not_seen(v
 def test_a_character_that_the_length_cuts_short_is_left_out(vocabularies):
     vocabulary = vocabularies["llama2"]
     assert (
-        "".join(pieces_of(TextStream(vocabulary, [], [], False, False), tokens_of(vocabulary, "a🙂")[:-1]))
+        "".join(pieces_of(Detokenizer(vocabulary, [], [], False, False), tokens_of(vocabulary, "a🙂")[:-1]))
         == "a"
     )
 
@@ -86,4 +86,4 @@ def test_a_character_that_the_length_cuts_short_is_left_out(vocabularies):
 def test_bytes_that_never_make_a_character_do_not_hold_the_stream_for_ever(vocabularies):
     vocabulary = vocabularies["llama2"]
     stray = vocabulary.tokenizer.convert_tokens_to_ids("<0x80>")
-    assert "".join(pieces_of(TextStream(vocabulary, [], [], False, False), [stray] * 40)) == "\ufffd" * 32
+    assert "".join(pieces_of(Detokenizer(vocabulary, [], [], False, False), [stray] * 40)) == "\ufffd" * 32

@@ -5,11 +5,11 @@ from itertools import accumulate, islice
 
 from torch import Tensor
 
-from sagegen.engine.beams import BeamStep
-from sagegen.engine.request import Request, Sequence
-from sagegen.engine.rules import apply_rules
-from sagegen.engine.sampling import NOT_FINITE, choose
-from sagegen.engine.tokens import Ranked, download_logprobs, no_token_left, not_finite
+from sagegen.engine.beam_search import BeamStep
+from sagegen.engine.logits_processors import process_logits
+from sagegen.engine.outputs import Ranked, download_logprobs, no_token_left, not_finite
+from sagegen.engine.sampler import NOT_FINITE, choose
+from sagegen.engine.sequence import Request, Sequence
 from sagegen.errors import SagegenError
 from sagegen.kernels.transfer import Download, upload
 
@@ -74,7 +74,7 @@ class Choices:
             shown, own = upload([self._shown, range(len(self._shown))], device)
             logprobs = scores[shown].log_softmax(1)
 
-        self._dead_ends = apply_rules(scores, rows)
+        self._dead_ends = process_logits(scores, rows)
         samplings, uniforms = [options.sampling for options, _ in rows], [one.uniform() for _, one in rows]
         self._on_device = tokens = choose(scores, samplings, uniforms)
         self._tokens = download.add(tokens)

@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from sagegen.engine.blocks import BlockPool, block_key
-from sagegen.engine.drafts import SPARE_ROWS, propose
-from sagegen.engine.request import Request, Sequence
+from sagegen.engine.block_pool import BlockPool, prefix_hash
+from sagegen.engine.sequence import Request, Sequence
+from sagegen.engine.speculative import SPARE_ROWS, propose
 from sagegen.kernels.interface import Span
 from sagegen.models.runner import Capacity, Runner
 from sagegen.settings import Settings
@@ -193,10 +193,10 @@ class Scheduler:
         """Keys for the full blocks among the first `count` tokens that have none yet."""
         key = sequence.keys[-1] if sequence.keys else b"adapter %d:" % request.adapter
         for number in range(len(sequence.keys), count // self._size):
-            key = block_key(key, sequence.tokens[number * self._size : (number + 1) * self._size])
+            key = prefix_hash(key, sequence.tokens[number * self._size : (number + 1) * self._size])
             yield key
 
     def _encoder_keys(self, request: Request) -> list[bytes]:
         """Every block depends on the whole prompt."""
-        whole = block_key(b"encoder %d:" % request.adapter, request.prompt)
-        return [block_key(whole, [number]) for number in range(-(-len(request.prompt) // self._size))]
+        whole = prefix_hash(b"encoder %d:" % request.adapter, request.prompt)
+        return [prefix_hash(whole, [number]) for number in range(-(-len(request.prompt) // self._size))]

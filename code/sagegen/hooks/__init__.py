@@ -1,7 +1,7 @@
 """SageMaker's four hooks: ours, a user's, and a way to run them outside a toolkit."""
 
 from sagegen.hooks.defaults import input_fn, model_fn, output_fn, predict_fn
-from sagegen.hooks.hooked import HookedModel
-from sagegen.hooks.wrapping import FOOTER, complete
+from sagegen.hooks.pipeline import HookedModel
+from sagegen.hooks.toolkit_adapter import FOOTER, complete
 
 __all__ = ["FOOTER", "HookedModel", "complete", "input_fn", "model_fn", "output_fn", "predict_fn"]

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from sagegen.protocol import attributes
 from sagegen.service.call import Call
-from sagegen.service.loading import Placement
+from sagegen.service.loading import HostInfo
 
 _CALL = "sagegen_call"
 
@@ -15,7 +15,7 @@ _CALL = "sagegen_call"
 class Context:
     """The parts of the toolkits' context that scripts use, for one request. `idx` is always 0."""
 
-    placement: Placement
+    placement: HostInfo
     call: Call = field(default_factory=Call)
     request_headers: Mapping[str, str] = field(default_factory=dict)  # the server's ignore letter case
     status: int = 200
@@ -60,11 +60,11 @@ class Context:
         self.set_response_header(idx, "content-type", value)
 
 
-def placement_of(context: Any) -> Placement:
+def placement_of(context: Any) -> HostInfo:
     if isinstance(context, Context):
         return context.placement
     gpu_id = (getattr(context, "system_properties", None) or {}).get("gpu_id")
-    return Placement(gpu_id=None if gpu_id is None else int(gpu_id), toolkit=True)
+    return HostInfo(gpu_id=None if gpu_id is None else int(gpu_id), toolkit=True)
 
 
 def call_of(context: Any, *, begin: bool = False) -> Call:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from sagegen.errors import LoadError
-from sagegen.hooks.wrapping import Hooks, hooks_of
-from sagegen.service.loading import Placement
+from sagegen.hooks.toolkit_adapter import Hooks, hooks_of
+from sagegen.service.loading import HostInfo
 from sagegen.settings import Settings, load_settings
 from sagegen.sources import locate
 from sagegen.sources.search import open_folder, unwrap
@@ -23,7 +23,7 @@ class Script:
 
     name: str
     settings: Settings
-    placement: Placement
+    placement: HostInfo
     folders: Sequence[Path]  # the first has the last word
 
     def import_hooks(self) -> Hooks:
@@ -54,4 +54,4 @@ def find_script(model: str | Path, overrides: Mapping[str, Any], code: Path | No
         source, name, root = None, str(model), unwrap(open_folder(str(model))).path
         settings, own = load_settings(root, overrides), root / "code"
     folders = [folder.resolve() for folder in (code, own) if folder is not None and folder.is_dir()]
-    return Script(name, settings, Placement(root, model, overrides, source), folders)
+    return Script(name, settings, HostInfo(root, model, overrides, source), folders)

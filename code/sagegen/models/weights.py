@@ -8,8 +8,8 @@ from torch import Tensor
 
 from sagegen.kernels.interface import Kernels, LowRank, Matrix, Norm, Quantized
 from sagegen.models import quantization
-from sagegen.models.adapters import Adapters
 from sagegen.models.checkpoint import Checkpoint
+from sagegen.models.lora import Adapters
 from sagegen.models.placement import Placement
 from sagegen.models.runner import UnsupportedError
 

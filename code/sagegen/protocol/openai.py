@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from sagegen.errors import RequestError, quote
 from sagegen.parameters import MAX_TOP_TOKENS, Parameters
 from sagegen.protocol.keys import Keys
-from sagegen.protocol.request import Request, Step
+from sagegen.protocol.request import ParsedBody, Step
 from sagegen.types import Completion, Message, Task
 
 _FINISH_REASONS = {"eos_token": "stop", "stop_sequence": "stop", "length": "length", "timeout": "length"}
@@ -17,7 +17,7 @@ _FINISH_REASONS = {"eos_token": "stop", "stop_sequence": "stop", "length": "leng
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
 
 
-class OpenAIRequest(Request):
+class OpenAIRequest(ParsedBody):
     id_prefix: ClassVar[str]
     result_object: ClassVar[str]
     event_object: ClassVar[str]

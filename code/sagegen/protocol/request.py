@@ -28,7 +28,7 @@ class Step:
     end: Completion | None  # set with the sequence's last token
 
 
-class Request(ABC):
+class ParsedBody(ABC):
     """A validated body. A subclass takes its keys and sets `tasks`; any fault raises RequestError."""
 
     tasks: list[Task]

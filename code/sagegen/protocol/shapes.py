@@ -10,11 +10,11 @@ from sagegen.protocol.completion import CompletionRequest
 from sagegen.protocol.inputs import InputsRequest
 from sagegen.protocol.keys import Keys
 from sagegen.protocol.records import is_unreadable
-from sagegen.protocol.request import Request
+from sagegen.protocol.request import ParsedBody
 from sagegen.settings import Settings
 from sagegen.types import ModelInfo
 
-_SHAPES: dict[str, Callable[[Keys, Settings, ModelInfo], Request]] = {
+_SHAPES: dict[str, Callable[[Keys, Settings, ModelInfo], ParsedBody]] = {
     "inputs": InputsRequest,
     "ask": AskRequest,
     "messages": ChatRequest,
@@ -29,7 +29,7 @@ def expand(body: Any, settings: Settings) -> Any:
     return {"ask": settings.default_prompt} if body == {} and settings.default_prompt is not None else body
 
 
-def parse(body: Any, settings: Settings, info: ModelInfo) -> Request:
+def parse(body: Any, settings: Settings, info: ModelInfo) -> ParsedBody:
     """Validates one body or record, and leaves it unchanged. Raises RequestError."""
     body = expand(body, settings)
     if not isinstance(body, Mapping):

@@ -5,11 +5,11 @@ from typing import Any
 
 from sagegen.protocol.keys import Keys
 from sagegen.protocol.records import with_id
-from sagegen.protocol.request import Request, Step, logprob
+from sagegen.protocol.request import ParsedBody, Step, logprob
 from sagegen.types import Completion, Message, Task, Token
 
 
-class TgiRequest(Request):
+class TgiRequest(ParsedBody):
     def _set_tasks(self, prompts: Sequence[str | list[Message]], keys: Keys, *, full_text: bool) -> None:
         """`full_text` is the shape's default, for when neither the request nor the settings say."""
         keys.take("options")  # the Hub API's wait_for_model and use_cache, which change no answer

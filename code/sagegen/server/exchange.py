@@ -13,12 +13,12 @@ from starlette.types import Message, Receive, Scope, Send
 
 from sagegen.errors import GenerationError, NotReadyError, SagegenError, UnreadableBodyError
 from sagegen.hooks.context import Context
-from sagegen.hooks.hooked import HookedModel
-from sagegen.hooks.logs import log_request
+from sagegen.hooks.pipeline import HookedModel
+from sagegen.hooks.request_log import log_request
 from sagegen.protocol.limits import check_body_size
-from sagegen.server.access import check_key
+from sagegen.server.api_key import check_key
 from sagegen.server.dialects import Dialect, Reply
-from sagegen.server.state import State
+from sagegen.server.state import ServerState
 from sagegen.service.call import Call
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class _End:
 
 
 class Exchange(Response):
-    def __init__(self, request: Request, route: str, dialect: Dialect, state: State) -> None:
+    def __init__(self, request: Request, route: str, dialect: Dialect, state: ServerState) -> None:
         super().__init__()
         self._request, self._route, self._dialect, self._state = request, route, dialect, state
         self._given = request.headers

@@ -12,11 +12,11 @@ from typing import Any
 import uvicorn
 
 from sagegen.errors import SagegenError
-from sagegen.hooks.hooked import HookedModel
-from sagegen.hooks.logs import show_logs
+from sagegen.hooks.pipeline import HookedModel
+from sagegen.hooks.request_log import show_logs
 from sagegen.hooks.script import find_script
-from sagegen.server.app import build_app
-from sagegen.server.state import State
+from sagegen.server.routes import build_app
+from sagegen.server.state import ServerState
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def serve(
     show_logs()
     with _bind(host, port) as listener:
         script = find_script(model, overrides, code)
-        with closing(State(script.name, script.settings)) as state:
+        with closing(ServerState(script.name, script.settings)) as state:
             config = uvicorn.Config(
                 build_app(state),
                 lifespan="off",

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from sagegen.errors import NotReadyError, OverloadedError
-from sagegen.hooks.hooked import HookedModel
+from sagegen.hooks.pipeline import HookedModel
 from sagegen.server.metrics import Metrics
 from sagegen.service.base import Service
 from sagegen.settings import Settings
 
 
-class State:
+class ServerState:
     def __init__(self, name: str, settings: Settings) -> None:
         self.name, self.settings = name, settings
         self.stopping = False

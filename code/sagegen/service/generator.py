@@ -5,13 +5,13 @@ import threading
 import time
 from collections.abc import Sequence
 
-from sagegen.engine.loop import Engine
+from sagegen.engine.engine import Engine
 from sagegen.errors import LoadError, NotReadyError, OverloadedError, RequestError
-from sagegen.models.loading import load_model
+from sagegen.models.loader import load_model
 from sagegen.parameters import Parameters
 from sagegen.protocol.limits import MAX_WORK
 from sagegen.service.job import Job
-from sagegen.service.preparation import Preparation, width_of
+from sagegen.service.validation import Validator, width_of
 from sagegen.sources import Source
 from sagegen.text.vocabulary import Vocabulary
 from sagegen.types import EngineStats, Failure, ModelInfo, Task
@@ -28,7 +28,7 @@ class Generator:
         self.settings = settings = source.settings
         vocabulary = Vocabulary.load(source.tokenizer, settings.trust_remote_code)
         model = load_model(source, len(vocabulary), gpu_id)
-        self._preparation = Preparation(model, vocabulary, settings)
+        self._validator = Validator(model, vocabulary, settings)
         self._engine = Engine(model.runner, vocabulary, settings)
         self._places = threading.BoundedSemaphore(settings.max_batch_size + settings.max_queue)
         self._warm_up(source.name)
@@ -67,7 +67,7 @@ class Generator:
         now = time.monotonic()
         if problem := self.problem():
             raise NotReadyError(problem)
-        merged = [self._preparation.parameters(task) for task in tasks]
+        merged = [self._validator.parameters(task) for task in tasks]
         if (work := sum(map(width_of, merged))) > MAX_WORK:
             raise RequestError(
                 f"The request asks for {work:,} sequences (prompts x sequences or beams), and the limit is "
@@ -85,7 +85,7 @@ class Generator:
         try:
             for number, task in enumerate(tasks):
                 try:
-                    requests.append(self._preparation.request(number, task, merged[number], job.receive))
+                    requests.append(self._validator.request(number, task, merged[number], job.receive))
                 except RequestError as error:
                     if not keep_going:
                         raise

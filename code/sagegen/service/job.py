@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from sagegen.engine.request import Request
+from sagegen.engine.sequence import Request
 from sagegen.errors import SagegenError
 from sagegen.types import Completion, Event, Failure
 

@@ -10,14 +10,14 @@ from typing import Any
 
 from sagegen.service.base import Service
 from sagegen.service.local import LocalService
-from sagegen.settings.reading import overlay
+from sagegen.settings.parse import overlay
 from sagegen.sources import Source, locate
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Placement:
+class HostInfo:
     """A `model_fn` gets only a folder. This is the rest of what its host knows."""
 
     model_dir: Path | None = None  # the folder that the host passed
@@ -43,20 +43,20 @@ class Placement:
         return locate(self.model, overlay(settings, self.overrides))  # flags beat the script
 
 
-_CURRENT: ContextVar[Placement] = ContextVar("sagegen_placement")
+_CURRENT: ContextVar[HostInfo] = ContextVar("sagegen_placement")
 
 
 def load(model: str | Path, **settings: Any) -> Service:
     """Starts the engine on a Hub id, a folder or an archive. `settings` override the model's own."""
-    placement = _CURRENT.get(Placement())
+    placement = _CURRENT.get(HostInfo())
     source = placement.locate(model, settings)
     if placement.toolkit and source.settings.api_key:
         logger.warning("api_key guards nothing under a toolkit, which has the routes; only IAM does there.")
     if placement.toolkit and source.settings.shared_engine:
-        from sagegen.service import shared  # needs Unix, as the toolkits do
+        from sagegen.service import remote  # needs Unix, as the toolkits do
 
-        if shared.has_several_workers(placement.gpu_id):
-            return shared.attach(source, placement.gpu_id)
+        if remote.has_several_workers(placement.gpu_id):
+            return remote.attach(source, placement.gpu_id)
     return start(source, gpu_id=placement.gpu_id)
 
 

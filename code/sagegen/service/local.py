@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sagegen.errors import GenerationError, OverloadedError, RequestError, SagegenError
 from sagegen.protocol.limits import check_count
 from sagegen.protocol.records import STREAMING_RECORD, Records, line_for
-from sagegen.protocol.request import Request, steps
+from sagegen.protocol.request import ParsedBody, steps
 from sagegen.protocol.shapes import parse
 from sagegen.service.base import Service
 from sagegen.service.call import Call, current_call
@@ -48,7 +48,7 @@ class LocalService(Service):
         if not records and not isinstance(records, Records):
             raise RequestError("The list holds no records. Send at least one object with a prompt.")
         check_count(len(records), "records")
-        requests: list[Request | SagegenError] = []
+        requests: list[ParsedBody | SagegenError] = []
         tasks: list[Task] = []
         for record in records:
             try:
@@ -63,7 +63,7 @@ class LocalService(Service):
             check_count(len(tasks), "prompts")
         events = self._watched(self._submit(tasks, call, keep_going=True), call) if tasks else ()
         outcomes = iter(_by_task(events, len(tasks)))
-        results = [_result(item, outcomes) if isinstance(item, Request) else item for item in requests]
+        results = [_result(item, outcomes) if isinstance(item, ParsedBody) else item for item in requests]
         failures = [result for result in results if isinstance(result, SagegenError)]
         call.usage.failed_records += len(failures)
         # When the fault is the server's and nothing was answered, the status says so and the client retries.
@@ -136,7 +136,7 @@ def _by_task(events: Iterable[Event], count: int) -> list[Outcome]:
     ]
 
 
-def _result(request: Request, outcomes: Iterator[Outcome]) -> Any:
+def _result(request: ParsedBody, outcomes: Iterator[Outcome]) -> Any:
     """The result from the request's share of `outcomes`, or the first error among them."""
     groups = []
     for outcome in list(islice(outcomes, len(request.tasks))):

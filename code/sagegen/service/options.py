@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from sagegen.engine.request import Options, Sampling
+from sagegen.engine.sequence import GenerationOptions, Sampling
 from sagegen.errors import RequestError
 from sagegen.parameters import SAME_LIMITS, SAMPLING_NAMES, Parameters
 from sagegen.settings import Settings
@@ -71,7 +71,9 @@ def new_token_range(
     return max(least, 0), most
 
 
-def to_options(merged: Parameters, lengths: tuple[int, int], vocabulary: Vocabulary, width: int) -> Options:
+def to_options(
+    merged: Parameters, lengths: tuple[int, int], vocabulary: Vocabulary, width: int
+) -> GenerationOptions:
     """`width` is the number of logits."""
     beams, sequences = merged.num_beams or 1, merged.num_return_sequences or 1
     if beams > 1 and sequences > beams:
@@ -95,7 +97,7 @@ def to_options(merged: Parameters, lengths: tuple[int, int], vocabulary: Vocabul
     bad_tokens = (word[0] for word in bad_words if len(word) == 1 and word[0] not in ends)
     known("forced_bos_token_id", [merged.forced_bos_token_id])
     stops = tuple(merged.stop or ())
-    return Options(
+    return GenerationOptions(
         min_new_tokens=lengths[0],
         max_new_tokens=lengths[1],
         max_time=merged.max_time,

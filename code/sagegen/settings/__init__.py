@@ -1,7 +1,7 @@
 """Settings: a preset, under `sagegen.toml`, under `SAGEGEN_<KEY>` variables, under flags."""
 
-from sagegen.settings.layers import PRESETS, choose, load_settings, resolve
-from sagegen.settings.reading import FORMAT, SETTINGS_FILE, read_assignments
+from sagegen.settings.merge import PRESETS, choose, load_settings, resolve
+from sagegen.settings.parse import FORMAT, SETTINGS_FILE, read_assignments
 from sagegen.settings.schema import Settings
 
 __all__ = [

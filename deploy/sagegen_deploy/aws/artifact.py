@@ -14,11 +14,10 @@ from boto3.s3.transfer import ProgressCallbackInvoker, TransferConfig, create_tr
 from rich.filesize import decimal
 
 from sagegen.sources.cache import cache_folder
-from sagegen_deploy import archive
 from sagegen_deploy.aws import naming
 from sagegen_deploy.aws.account import Account, Json, fingerprint
 from sagegen_deploy.aws.errors import DeployError, ignoring_missing
-from sagegen_deploy.bundle import Bundle
+from sagegen_deploy.bundle import Bundle, archive
 from sagegen_deploy.terminal import console, progress
 
 UNCOMPRESSED_ABOVE = 2**30

@@ -21,7 +21,7 @@ from sagegen_deploy.aws.preview import preview
 from sagegen_deploy.aws.sizing import Placement, Sizer
 from sagegen_deploy.aws.state import describe
 from sagegen_deploy.bundle import Bundle, local_model, plan, with_wheels
-from sagegen_deploy.contents.requirements import STOCK_IMAGE
+from sagegen_deploy.bundle.requirements import STOCK_IMAGE
 from sagegen_deploy.terminal import console
 
 

@@ -9,8 +9,7 @@ import typer
 from rich.filesize import decimal
 
 from sagegen.errors import SettingsError
-from sagegen_deploy import archive
-from sagegen_deploy.bundle import Target, local_model, plan
+from sagegen_deploy.bundle import Target, archive, local_model, plan
 from sagegen_deploy.cli import options
 from sagegen_deploy.cli.generate import generate
 from sagegen_deploy.terminal import console

@@ -9,7 +9,7 @@ import typer
 
 from sagegen.errors import SettingsError, quote
 from sagegen.settings import PRESETS, read_assignments
-from sagegen.settings.reading import overlay
+from sagegen.settings.parse import overlay
 
 _PANEL = "Model"
 

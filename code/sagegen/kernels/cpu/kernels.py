@@ -13,7 +13,7 @@ from sagegen.kernels.cpu.machine import HAS_FLOAT16, PANEL, TILE_ROWS
 from sagegen.kernels.cpu.memory import Arena
 from sagegen.kernels.cpu.packing import PackedMatrix, pack
 from sagegen.kernels.cpu.recorder import Recorder
-from sagegen.kernels.cpu.replay import Array, Crew
+from sagegen.kernels.cpu.replay import Array, ThreadPool
 from sagegen.kernels.interface import Forward, Heads, LowRank, Pass, Quantized, Span
 
 
@@ -27,7 +27,7 @@ class CpuKernels:
         self._int8 = int8
         # Beside int8 weights, reading a float32 cache would take most of a batch's time.
         self._cache_type = torch.float16 if int8 and HAS_FLOAT16 else torch.float32
-        self._arena, self._crew = Arena(), Crew(threads)
+        self._arena, self._pool = Arena(), ThreadPool(threads)
 
     def constant(self, tensor: Tensor) -> Tensor:
         return tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -61,7 +61,7 @@ class CpuKernels:
         result = forward(recorder)
         logits = torch.empty(0, 0) if result is None else result.memory[:, : result.width]
         tape = recorder.tape()
-        scratch = torch.empty(self._crew.threads, scratch_floats(self._heads.size, max_keys)).numpy()
+        scratch = torch.empty(self._pool.threads, scratch_floats(self._heads.size, max_keys)).numpy()
         blocks = self._cache.shape[1]
 
         def run(spans: Sequence[Span]) -> Tensor:
@@ -73,13 +73,13 @@ class CpuKernels:
                 raise IndexError("a step exceeds the sizes that its pass was compiled for")
             table, embedded = recorder.embedding
             embedded[: len(tokens)] = table.index_select(0, torch.tensor(tokens))
-            self._crew.replay(tape, step, scratch)
+            self._pool.replay(tape, step, scratch)
             return logits[: len(step[3])]
 
         return run
 
     def close(self) -> None:
-        self._crew.close()
+        self._pool.close()
 
 
 def _block_numbers(heads: Heads) -> int:

@@ -121,7 +121,7 @@ def _compile_replay() -> Callable[..., None]:
 _replay = _compile_replay()
 
 
-class Crew:
+class ThreadPool:
     """The calling thread and `threads - 1` others."""
 
     def __init__(self, threads: int) -> None:

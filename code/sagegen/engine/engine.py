@@ -1,0 +1,116 @@
+"""The thread that owns the model."""
+
+import atexit
+import gc
+import logging
+import queue
+import threading
+import time
+
+import torch
+
+from sagegen.engine.sequence import Request
+from sagegen.engine.step import EngineCore
+from sagegen.errors import GenerationError, NotReadyError, SagegenError
+from sagegen.models.placement import current
+from sagegen.models.runner import Runner
+from sagegen.settings import Settings
+from sagegen.text.vocabulary import Vocabulary
+from sagegen.types import EngineStats, Failure
+
+logger = logging.getLogger(__name__)
+
+_STUCK_SECONDS = 300  # a full prompt chunk of a 7B model on two cores takes about a minute
+
+
+class Engine:
+    """Every method may be called from any thread."""
+
+    def __init__(self, runner: Runner, vocabulary: Vocabulary, settings: Settings) -> None:
+        self._runner, self._batch = runner, EngineCore(runner, vocabulary, settings)
+        self._inbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()  # None stops the thread
+        self._lock = threading.Lock()  # no request enters the inbox once `_ended` is set
+        self._ended: SagegenError | None = None
+        self._step_started: float | None = None
+
+        # torch's thread count belongs to the thread that sets it, and is also the default for later ones.
+        callers_threads, configured = torch.get_num_threads(), threading.Event()
+        self._thread = threading.Thread(
+            target=self._run, args=(configured,), name="sagegen-engine", daemon=True
+        )
+        self._thread.start()
+        configured.wait()
+        torch.set_num_threads(callers_threads)
+        atexit.register(self.close)  # an interpreter that exits under a running kernel can crash
+
+    def submit(self, request: Request) -> None:
+        """Raises the reason when the engine has stopped."""
+        with self._lock:
+            if self._ended:
+                raise self._ended.with_traceback(None)
+            self._inbox.put(request)
+
+    def stats(self) -> EngineStats:
+        scheduler = self._batch.scheduler
+        return EngineStats(
+            waiting=len(scheduler.waiting) + self._inbox.qsize(),
+            running=sum(len(request.sequences) for request in scheduler.running[:]),
+            cache_blocks_used=scheduler.pool.size - scheduler.pool.available,
+            cache_blocks=scheduler.pool.size,
+            cached_prompt_tokens=scheduler.cached_tokens,
+            **dict(self._batch.totals),
+        )
+
+    def problem(self) -> str | None:
+        if self._ended:
+            return str(self._ended)
+        started = self._step_started
+        if started is not None and time.monotonic() - started > _STUCK_SECONDS:
+            return f"The engine has been in one step for over {_STUCK_SECONDS} s."
+        return None
+
+    def close(self) -> None:
+        """Requests that have not ended fail."""
+        atexit.unregister(self.close)
+        if self._thread.is_alive():
+            self._inbox.put(None)
+            self._thread.join(_STUCK_SECONDS)
+
+    def _run(self, configured: threading.Event) -> None:
+        torch.get_num_threads()  # settles this thread's count, which its first kernel would reset
+        torch.set_num_threads(self._runner.torch_threads)
+        configured.set()
+        error: SagegenError = NotReadyError("The engine was closed.")
+        try:
+            with torch.inference_mode(), current(self._runner.device):
+                while self._receive():
+                    self._step_started = time.monotonic()
+                    self._batch.step()
+                    self._step_started = None
+        except Exception as fault:  # a step's own failures never come this far
+            logger.exception("The engine stopped")
+            error = GenerationError(f"The engine stopped: {type(fault).__name__}: {fault}")
+        with self._lock:
+            self._ended = error
+        left = self._batch.requests()
+        while not self._inbox.empty():
+            left += filter(None, [self._inbox.get()])
+        for request in left:
+            request.emit(Failure(request.task, error))
+        self._runner.close()
+        if torch.cuda.is_initialized():  # hand the model's memory back to the device
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _receive(self) -> bool:
+        """Takes in new requests, and waits for one when there is nothing to do. False when closed."""
+        scheduler = self._batch.scheduler
+        idle = not scheduler.running and not scheduler.waiting
+        if idle:
+            scheduler.pool.audit()
+        while idle or not self._inbox.empty():
+            request, idle = self._inbox.get(), False
+            if request is None:
+                return False
+            scheduler.waiting.append(request)
+        return True

@@ -1,0 +1,96 @@
+"""The rules that change scores before a token is chosen, in transformers' order.
+
+The host works out which tokens each rule touches, and the device changes them for the whole batch at once.
+"""
+
+from collections.abc import Sequence as Many
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sagegen.engine.ngrams import Tokens, positions_after
+from sagegen.engine.sequence import GenerationOptions, Sequence
+from sagegen.errors import RequestError
+from sagegen.kernels.transfer import upload
+
+Row = tuple[GenerationOptions, Sequence]
+
+
+class _Entries:
+    """Places in the scores, with a number for each."""
+
+    def __init__(self, scores: Tensor) -> None:
+        self._scores = scores
+        self._parts: list[tuple[Tokens, Tokens, np.ndarray]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
+    def add(self, row: int, tokens: Many[int] | Tokens, values: float | np.ndarray = 0.0) -> None:
+        if count := len(tokens):
+            self._parts.append((np.full(count, row), np.asarray(tokens), np.full(count, values, np.float32)))
+
+    def tensors(self) -> tuple[tuple[Tensor, Tensor], Tensor]:
+        columns = (np.concatenate(column) for column in zip(*self._parts, strict=True))
+        rows, tokens, values = (upload(column, self._scores.device) for column in columns)
+        return (rows, tokens), values
+
+
+def process_logits(scores: Tensor, rows: Many[Row]) -> dict[int, RequestError]:
+    """Changes `scores` [rows, vocabulary] in place. Returns the rows whose grammar has hit a dead end."""
+    repeated, counted, banned = _Entries(scores), _Entries(scores), _Entries(scores)
+    for row, (options, sequence) in enumerate(rows):
+        if options.repetition_penalty != 1:
+            repeated.add(row, np.array(sequence.tokens), options.repetition_penalty)
+        if (options.frequency_penalty or options.presence_penalty) and sequence.generated:
+            tokens, counts = np.unique(sequence.tokens[-len(sequence.generated) :], return_counts=True)
+            counted.add(row, tokens, counts * options.frequency_penalty + options.presence_penalty)
+        banned.add(row, _banned(options, sequence), -np.inf)
+
+    if repeated:
+        places, penalties = repeated.tensors()
+        old = scores[places]
+        scores[places] = torch.where(old < 0, old * penalties, old / penalties)
+    if counted:
+        places, penalties = counted.tensors()
+        scores[places] -= penalties
+    if banned:
+        scores.index_put_(*banned.tensors())
+
+    dead_ends = {}
+    for row, (options, sequence) in enumerate(rows):
+        if forced := forced_tokens(options, sequence):
+            scores[row].fill_(-torch.inf).index_fill_(0, upload(forced, scores.device), 0)
+        elif sequence.constraint:
+            try:
+                scores[row].masked_fill_(upload(~sequence.constraint.allowed(), scores.device), -torch.inf)
+            except RequestError as error:
+                scores[row].fill_(-torch.inf)
+                dead_ends[row] = error
+    return dead_ends
+
+
+def forced_tokens(options: GenerationOptions, sequence: Sequence) -> tuple[int, ...]:
+    """The only tokens that may come next, if the position has any."""
+    if options.forced_last_tokens and len(sequence.generated) == options.max_new_tokens - 1:
+        return options.forced_last_tokens
+    if options.forced_first_token is not None and len(sequence.tokens) == 1:
+        return (options.forced_first_token,)
+    return ()
+
+
+def _banned(options: GenerationOptions, sequence: Sequence) -> list[int]:
+    banned, count = list(options.banned_tokens), len(sequence.generated)
+    if count < options.min_new_tokens:
+        banned += options.end_tokens
+    # A forced first token moves the beginning one on.
+    if count == (options.forced_first_token is not None and len(sequence.tokens) - count == 1):
+        banned += options.banned_first_tokens
+    for *start, last in options.banned_phrases:
+        if start[-1] == sequence.tokens[-1] and start == sequence.tokens[-len(start) :].tolist():
+            banned.append(last)
+    if 0 < (size := options.no_repeat_ngram_size) <= len(sequence.tokens):
+        tokens = np.array(sequence.tokens)
+        banned += tokens[positions_after(tokens, tokens[len(tokens) - size + 1 :])].tolist()
+    return banned

@@ -1,0 +1,137 @@
+"""The engine's record of one prompt, and of each sequence that grows from it."""
+
+import itertools
+import random
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
+
+from sagegen.text.detokenizer import Detokenizer
+from sagegen.text.grammar import Constraint
+from sagegen.types import Event, FinishReason, Token
+
+_SEQUENCE_IDS = itertools.count()
+
+
+@dataclass(frozen=True)
+class Sampling:
+    seed: int
+    temperature: float = 1.0
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+
+
+@dataclass(frozen=True)
+class GenerationOptions:
+    """A request's parameters with every default applied. Lengths count new tokens only."""
+
+    max_new_tokens: int
+    min_new_tokens: int = 0
+    max_time: float | None = None
+    end_tokens: tuple[int, ...] = ()
+    stop_tokens: tuple[int, ...] = ()  # stop strings that are special tokens, and so have no text to match
+    stops: tuple[str, ...] = ()
+    sampling: Sampling | None = None  # None is greedy
+
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    no_repeat_ngram_size: int = 0
+    banned_tokens: tuple[int, ...] = ()
+    banned_first_tokens: tuple[int, ...] = ()
+    banned_phrases: tuple[tuple[int, ...], ...] = ()
+    forced_first_token: int | None = None
+    forced_last_tokens: tuple[int, ...] = ()
+
+    sequences: int = 1
+    beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | str = False
+
+    clean_up: bool = False
+    logprobs: bool = False
+    top_tokens: int = 0
+
+    @property
+    def width(self) -> int:
+        """The most sequences that run at once."""
+        return max(self.beams, self.sequences)
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: "array[int]"  # the decoder's: the prompt or the start token, then what was generated
+    text: Detokenizer
+    constraint: Constraint | None = None
+    generated: list[Token] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    index: int = 0  # among the request's returned sequences
+    random: "random.Random | None" = None
+    uniforms: list[float] = field(default_factory=list)  # drawn from it so far, one for each new token
+    pending: Tensor | None = None  # [1]: its next token, chosen on the device and not yet seen here
+    score: float = 0.0  # a beam's sum of log-probabilities
+
+    # The scheduler owns these.
+    id: int = field(default_factory=_SEQUENCE_IDS.__next__)
+    computed: int = 0  # how many tokens are in the cache
+    blocks: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)  # of its full blocks, in the prefix cache
+    draft_credit: int = 0
+
+    def branch(self) -> "Sequence":
+        """A copy that can go its own way. It holds no blocks until the scheduler forks it."""
+        return replace(
+            self,
+            tokens=self.tokens[:],
+            text=self.text.fork(),
+            constraint=self.constraint and self.constraint.fork(),
+            generated=self.generated[:],
+            uniforms=self.uniforms[:],
+            id=next(_SEQUENCE_IDS),
+            blocks=[],
+            keys=self.keys[:],
+        )
+
+    def supposing(self, token: int) -> "Sequence":
+        """What the logits processors would see after a drafted token. It shares the uniform numbers."""
+        constraint = self.constraint and self.constraint.fork()
+        if constraint:
+            constraint.advance(token)
+        tokens, generated = self.tokens + array("q", [token]), [*self.generated, Token(token, "")]
+        return replace(self, tokens=tokens, generated=generated, constraint=constraint)
+
+    def uniform(self) -> float:
+        """The number that picks the next token. Asking again gives the same."""
+        while self.random and len(self.uniforms) <= len(self.generated):
+            self.uniforms.append(self.random.random())
+        return self.uniforms[len(self.generated)] if self.random else 0.0
+
+
+@dataclass(eq=False)
+class Request:
+    """Once submitted, only the engine's thread changes this, except for `cancelled`."""
+
+    task: int
+    prompt: list[int]
+    options: GenerationOptions
+    sequences: list[Sequence]  # those still running; at first one, which computes the prompt for all
+    emit: Callable[[Event], None]  # called on the engine's thread, so it must not block
+    seq2seq: bool = False
+    adapter: int = 0
+    stream: bool = False
+    warnings: tuple[str, ...] = ()
+    cancelled: bool = False
+
+    # On time.monotonic's clock.
+    submitted: float = 0.0
+    deadline: float = float("inf")
+    admitted: float = 0.0
+    first_token: float | None = None
+
+    encoder_blocks: list[int] = field(default_factory=list)
+    encoded: bool = False
+    finished_beams: list[Sequence] = field(default_factory=list)

@@ -1,0 +1,233 @@
+"""One step of the continuous batch: schedule, run, choose, record.
+
+On a GPU a step is only queued, so steps overlap. The next is scheduled and queued before this one's tokens
+are recorded, and reads them on the device. Its own are chosen after that, when all before them are known.
+"""
+
+import logging
+import random
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sagegen.engine import speculative
+from sagegen.engine.beam_search import BeamStep
+from sagegen.engine.choices import Choice, Choices, Turn
+from sagegen.engine.outputs import OutputProcessor, completion
+from sagegen.engine.scheduler import Scheduler, Work
+from sagegen.engine.sequence import Request, Sequence
+from sagegen.errors import GenerationError, OverloadedError, SagegenError
+from sagegen.kernels.transfer import Download
+from sagegen.models.runner import Runner
+from sagegen.settings import Settings
+from sagegen.text.vocabulary import Vocabulary
+from sagegen.types import Failure, Piece
+
+logger = logging.getLogger(__name__)
+
+
+class EngineCore:
+    """Not thread-safe. Every request that is not cancelled ends exactly once: in completions or a failure."""
+
+    def __init__(self, runner: Runner, vocabulary: Vocabulary, settings: Settings) -> None:
+        self.scheduler = Scheduler(runner, settings)
+        self.totals: Counter[str] = Counter()  # under EngineStats' names
+        self._runner, self._recorder = runner, OutputProcessor(vocabulary)
+        self._overlaps = settings.overlap and runner.capacity.asynchronous
+        self._choices: Choices | None = None  # the last step's, until they are recorded
+
+    def requests(self) -> list[Request]:
+        return [*self.scheduler.running, *self.scheduler.waiting]
+
+    def step(self) -> None:
+        now = time.monotonic()
+        for request in self.requests():
+            if request.cancelled:
+                self.scheduler.remove(request)
+            elif request.first_token is None and now >= request.deadline:
+                self._time_out(request, now)
+        if works := self.scheduler.schedule(now):
+            self.totals["steps"] += 1
+            self._run(works)
+        else:
+            self._record()
+
+    def fail(self, request: Request, error: SagegenError) -> None:
+        if request.sequences:
+            self.scheduler.remove(request)
+            request.emit(Failure(request.task, error))
+
+    def _time_out(self, request: Request, now: float) -> None:
+        """Before its first token. Trying again helps a request that only waited, but no slow prompt."""
+        if request not in self.scheduler.running:
+            waited = now - request.submitted
+            self.fail(
+                request,
+                OverloadedError(f"The request timed out after {waited:.1f} s with no token; retry later."),
+            )
+            return
+        request.first_token, sequence = now, request.sequences[0]
+        self.scheduler.remove(request)
+        for index in range(request.options.sequences):
+            request.emit(completion(request, replace(sequence, index=index, finish_reason="timeout")))
+
+    def _blame(self, requests: list[Request], problem: str) -> None:
+        # Some CUDA errors break the device for good. Those are raised again here, and stop the engine.
+        for gpu in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+            if torch.cuda.memory_allocated(gpu):
+                torch.cuda.synchronize(gpu)
+        for request in requests:
+            self.fail(request, GenerationError(f"The model failed: {problem[:300]}"))
+
+    def _run(self, works: list[Work]) -> None:
+        """A step that fails, say out of memory, is halved until it passes or one request is to blame."""
+        problem = None
+        try:
+            logits = self._forward(works)
+        except Exception as error:
+            logger.warning("A step of %d requests failed", len(works), exc_info=len(works) == 1)
+            problem = (
+                f"{type(error).__name__}: {error}"  # not the error, whose frames hold the step's tensors
+            )
+        self._record()
+        if problem is None:
+            self._choose(works, logits)
+        elif len(works) == 1:
+            self._blame([works[0].request], problem)
+        else:
+            for half in (works[: len(works) // 2], works[len(works) // 2 :]):
+                for work in half:
+                    work.spans = {
+                        one: span for one, span in work.spans.items() if one in work.request.sequences
+                    }
+                if left := [work for work in half if work.spans]:
+                    self._run(left)
+
+    def _forward(self, works: list[Work]) -> Tensor:
+        if encoding := [
+            (work.request, work.encoder) for work in works if work.encoder and not work.request.encoded
+        ]:
+            self._runner.encode([span for _, span in encoding])
+            for request, _ in encoding:
+                self.scheduler.encoded(request)
+        return self._runner.forward([span for work in works for span in work.spans.values()])
+
+    def _choose(self, works: list[Work], logits: Tensor) -> None:
+        now, row, download = time.monotonic(), 0, Download()
+        turns: list[Turn] = []
+        searches: list[BeamStep] = []
+        for work in works:
+            request, first = work.request, row
+            own = []
+            for sequence, span in work.spans.items():
+                draft = span.tokens[len(span.tokens) - span.outputs + 1 :]
+                if sequence in request.sequences:  # or its pending token was its last, and this row is spare
+                    self.scheduler.computed(request, sequence, span.start + len(span.tokens) - len(draft))
+                    own.append(Turn(request, sequence, row, draft))
+                row += span.outputs
+            if row == first:
+                continue  # its prompt has chunks to go
+            if request.first_token is None:
+                own = [Turn(request, sequence, first, []) for sequence in self._start(request, now)]
+            if request.options.beams > 1:
+                with self._blaming([request]):
+                    searches.append(BeamStep(request, logits[first:row], download))
+            else:
+                turns += own
+
+        with self._blaming(_requests(turns, searches)):
+            self._choices = Choices(logits, turns, searches, download)
+            # What a beam search or a draft computes next depends on what this step finds.
+            if self._overlaps and turns and not searches and not any(turn.draft for turn in turns):
+                self._choices.leave_pending()
+                return
+        self._record()
+
+    def _record(self) -> None:
+        """Waits for the tokens that were chosen last, and acts on them."""
+        choices, self._choices = self._choices, None
+        if choices is None:
+            return
+        with self._blaming(_requests(choices.turns, choices.searches)):
+            results, now = choices.results(), time.monotonic()
+            for turn, chosen in zip(choices.turns, results, strict=True):
+                turn.sequence.pending = None
+                if turn.sequence in turn.request.sequences:
+                    self._take(turn, chosen, now)
+            for search in choices.searches:
+                self._advance_beams(search, now)
+
+    @contextmanager
+    def _blaming(self, requests: list[Request]) -> Iterator[None]:
+        """Choosing tokens can run out of memory too. It changes the logits, so it cannot be tried again."""
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            logger.exception("Choosing the tokens of %d sequences failed", len(requests))
+            self._blame(requests, f"{type(error).__name__}: {error}")
+
+    def _start(self, request: Request, now: float) -> list[Sequence]:
+        """The prompt is computed: its one sequence becomes as many as were asked for."""
+        request.first_token = now
+        self.totals["prompt_tokens"] += len(request.prompt)
+        options, first = request.options, request.sequences[0]
+        for _ in range(1, options.sequences if options.beams == 1 else 1):
+            self.scheduler.fork(request, first, first.branch())
+        for index, sequence in enumerate(request.sequences):
+            sequence.index = index
+            if options.sampling:
+                sequence.random = random.Random(f"{options.sampling.seed} {index}")
+        return request.sequences
+
+    def _take(self, turn: Turn, chosen: list[Choice], now: float) -> None:
+        """Each choice after the first holds only if the token before it was the one drafted."""
+        request, sequence, accepted = turn.request, turn.sequence, 0
+        for choice in chosen:
+            if choice.error:
+                self.fail(request, choice.error)
+                return
+            self._recorder.append(request, sequence, choice.token, choice.ranked, now)
+            self.totals["generated_tokens"] += 1
+            if sequence.finish_reason:
+                self.scheduler.drop(request, sequence)
+                request.emit(completion(request, sequence))
+                return
+            if request.stream:
+                request.emit(Piece(request.task, sequence.index, sequence.generated[-1]))
+            if turn.draft[accepted : accepted + 1] != [choice.token]:
+                break
+            self.scheduler.computed(request, sequence, len(sequence.tokens))
+            accepted += 1
+        if turn.draft:
+            self.totals.update(drafted_tokens=len(turn.draft), accepted_tokens=accepted)
+            speculative.review(sequence, len(turn.draft), accepted)
+
+    def _advance_beams(self, search: BeamStep, now: float) -> None:
+        request = search.request
+        try:
+            following = search.advance(self._recorder, now)
+        except SagegenError as error:
+            self.fail(request, error)
+            return
+        parents = request.sequences[:]
+        for parent, beam in following:
+            self.scheduler.fork(request, parent, beam)
+        for parent in parents:
+            self.scheduler.drop(request, parent)
+        if following:
+            return
+        # Any beam may still be overtaken until the end, so a stream gets its tokens with the completion.
+        for index in range(request.options.sequences):
+            beam = request.finished_beams[min(index, len(request.finished_beams) - 1)]
+            beam.index = index
+            self.totals["generated_tokens"] += len(beam.generated)
+            request.emit(completion(request, beam))
+
+
+def _requests(turns: list[Turn], searches: list[BeamStep]) -> list[Request]:
+    return [turn.request for turn in turns] + [search.request for search in searches]

@@ -1,0 +1,161 @@
+"""Runs a model's hooks where no toolkit does: in the server, in `handler.py` and on the command line."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from sagegen.errors import GenerationError, OverloadedError, RequestError, SagegenError
+from sagegen.hooks.context import Context
+from sagegen.hooks.script import Script, find_script
+from sagegen.hooks.toolkit_adapter import as_bytes, blaming
+from sagegen.protocol import media
+from sagegen.protocol.json_text import dumps
+from sagegen.protocol.shapes import expand
+from sagegen.protocol.writing import END_OF_OPENAI_STREAM
+from sagegen.service.base import Answerer, Service
+from sagegen.service.call import Call, current_call
+
+_END = object()
+
+
+class HookedModel(Answerer):
+    """A model behind its `inference.py`: the one in `code`, else the model's own, else ours."""
+
+    def __init__(
+        self, model: str | Path | Script, *, overrides: Mapping[str, Any] = {}, code: Path | None = None
+    ) -> None:
+        script = model if isinstance(model, Script) else find_script(model, overrides, code)
+        self.placement = script.placement
+        self._hooks = script.import_hooks()
+        self._model = self._hooks.model_fn(str(self.placement.model_dir), Context(self.placement))
+        self.service = self._model if isinstance(self._model, Service) else None
+        self.settings = self.service.settings if self.service else script.settings
+
+    @property
+    def own_model(self) -> bool:
+        """The script's model_fn returned a model of its own, so its bodies are its own too."""
+        return self.service is None
+
+    @property
+    def concurrency(self) -> int:
+        """How many requests can run at once."""
+        return self.service.info.max_batch_size if self.service else 1
+
+    def respond(
+        self,
+        body: bytes,
+        content_type: str | None,
+        accept: str | None,
+        context: Context,
+        *,
+        stream: bool = False,
+    ) -> bytes | Iterator[bytes]:
+        """One request through all the hooks. Raises SagegenError, and so may a stream.
+
+        `stream` asks for a stream whatever the body says. The content type is left in `context`.
+        """
+        accept = media.JSON if accept in (None, "", "*/*") else accept
+        with self._turn(context.call):
+            output = self._run(_as_toolkits_pass(body, content_type), content_type, accept, context, stream)
+        if isinstance(output, SagegenError):
+            raise output
+        if isinstance(output, tuple) and len(output) == 2:
+            context.set_response_content_type(0, output[1])
+        context.response_headers.setdefault("content-type", _content_type(accept))
+        if isinstance(output, Iterator):
+            return self._chunks(output, context.call)
+        with blaming("output_fn"):
+            return as_bytes(output)
+
+    def _run(
+        self, body: Any, content_type: str | None, accept: str | None, context: Context, stream: bool
+    ) -> Any:
+        hooks = self._hooks
+        if "transform_fn" in hooks.own:
+            return hooks.transform_fn(self._model, body, content_type, accept, context)
+        if "output_fn" not in hooks.own:
+            media.response_type(accept)  # no need to generate what cannot be sent
+        data = hooks.input_fn(body, content_type, context)
+        if stream and "predict_fn" not in hooks.own:
+            data = expand(data, self.settings)
+        if stream and isinstance(data, dict):
+            data = data | {"stream": True}
+        return hooks.output_fn(hooks.predict_fn(data, self._model, context), accept, context)
+
+    def _chunks(self, output: Iterator[Any], call: Call) -> Iterator[bytes]:
+        """A script's generator runs only now, so it needs the turn again, and the call at each step."""
+        with self._turn(call, stream=True), blaming("A hook of the stream"):
+            while True:
+                with call.current():
+                    chunk = next(output, _END)
+                if chunk is _END:
+                    return
+                yield as_bytes(chunk)
+
+    @contextmanager
+    def _turn(self, call: Call, *, stream: bool = False) -> Iterator[None]:
+        """A script with its own model was written for one request at a time, in all of its hooks."""
+        if self.service:
+            yield
+            return
+        seconds = call.seconds_left(self.settings, stream=stream)
+        if not self._hooks.turn.acquire(timeout=-1 if seconds is None else seconds):
+            raise OverloadedError(
+                "The request's time ran out while it waited for the model. Try again later."
+            )
+        try:
+            if call.cancelled:
+                raise GenerationError("The request was cancelled while it waited for the model.")
+            yield
+        finally:
+            self._hooks.turn.release()
+
+    def send(self, body: Any, call: Call) -> bytes | Iterator[bytes]:
+        """`respond`, for a body that is JSON data already."""
+        try:
+            text = dumps(body)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise RequestError(f"The request must be JSON data: {error}.") from None
+        context = Context(self.placement, call)
+        output = self.respond(text.encode(), media.JSON, media.JSON, context)
+        if context.status >= 400:  # the script set it itself, and there is no response here to carry it
+            reason = (output if isinstance(output, bytes) else b"".join(output)).decode(errors="replace")
+            raise (RequestError if context.status < 500 else GenerationError)(reason.strip())
+        return output
+
+    def answer(self, body: Any) -> Any:
+        output = self.send(body, current_call())
+        if isinstance(output, bytes):
+            return as_data(output)
+        events = (chunk for chunk in output if chunk != END_OF_OPENAI_STREAM.encode())
+        return (as_data(chunk.removeprefix(b"data: ")) for chunk in events)
+
+    def close(self) -> None:
+        if self.service:
+            self.service.close()
+
+
+def as_data(output: bytes) -> Any:
+    """A response as JSON data, or as text when it is no JSON."""
+    try:
+        return json.loads(output)
+    except ValueError:
+        return output.decode(errors="replace")
+
+
+def _as_toolkits_pass(body: bytes, content_type: str | None) -> str | bytes:
+    """Scripts expect text for exactly these two types, and bytes otherwise."""
+    if content_type in (media.JSON, media.CSV) and b"\0" not in body:
+        with suppress(UnicodeDecodeError):
+            return body.decode()
+    return body
+
+
+def _content_type(accept: str | None) -> str:
+    """A script's output_fn may serve types that ours does not; like the toolkits, take it at its word."""
+    try:
+        return media.response_type(accept)
+    except RequestError:
+        return (accept or media.JSON).partition(",")[0].strip()

@@ -1,0 +1,244 @@
+"""Gives a script's hooks the manners that every host needs, whoever wrote them."""
+
+import inspect
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from http import HTTPStatus
+from typing import Any
+
+from sagegen.errors import GenerationError, LoadError, SagegenError, UnreadableBodyError
+from sagegen.hooks import defaults
+from sagegen.hooks.context import Context, call_of, end_call, placement_of, take_question
+from sagegen.hooks.request_log import log_request, show_logs
+from sagegen.protocol import attributes, media
+from sagegen.protocol.json_text import dumps
+from sagegen.protocol.records import Records
+from sagegen.protocol.writing import END_OF_OPENAI_STREAM, encode_error, error_headers, server_sent
+from sagegen.service.base import Service
+from sagegen.service.ordered import answer_record
+
+logger = logging.getLogger(__name__)
+
+FOOTER = """
+
+# Added by sagegen: fills in the hooks that this file lacks, and turns errors into statuses.
+from sagegen.hooks import complete as _complete_hooks  # noqa: E402
+
+_complete_hooks(globals())
+"""
+
+_KEY = "__sagegen_hooks__"
+_ARGUMENTS = {"model_fn": 1, "input_fn": 2, "predict_fn": 2, "output_fn": 2, "transform_fn": 4}
+_STEPS = ("input_fn", "predict_fn", "output_fn")
+
+
+def complete(namespace: dict[str, Any]) -> None:
+    """Fills in the hooks that a module lacks and wraps those that it has. Call it last, with `globals()`."""
+    hooks = hooks_of(namespace)
+    for name in hooks.given:
+        namespace[name] = getattr(hooks, name)
+
+
+def hooks_of(namespace: dict[str, Any]) -> "Hooks":
+    """A module's hooks. Those that an earlier `complete` put there are not wrapped again."""
+    earlier: Hooks | None = namespace.get(_KEY)
+    own = {}
+    for name in _ARGUMENTS:
+        hook = namespace.get(name)
+        if earlier and hook == getattr(earlier, name):
+            hook = earlier.own.get(name)
+        if hook is not None:
+            own[name] = hook
+    if earlier is None or own != earlier.own:
+        for name in _STEPS if "transform_fn" in own else ():
+            namespace.pop(name, None)  # a toolkit refuses these beside transform_fn, even when they are ours
+        earlier = namespace[_KEY] = Hooks(own)
+    return earlier
+
+
+class Hooks:
+    """With a context, an error skips the remaining hooks as a value and ends as a status and a JSON body.
+
+    Without one it is raised.
+    """
+
+    def __init__(self, own: dict[str, Callable[..., Any]]) -> None:
+        self.own = own
+        if "transform_fn" in own and (beside := [name for name in _STEPS if name in own]):
+            raise LoadError(f"inference.py has both transform_fn and {beside[0]}; a toolkit takes only one.")
+        self.given = ("model_fn", "transform_fn") if "transform_fn" in own else ("model_fn", *_STEPS)
+        self._hooks = {
+            name: _with_context(name, own.get(name) or getattr(defaults, name)) for name in self.given
+        }
+        self.turn = threading.RLock()  # a model of the script's own is called by one thread at a time
+        self._service: Service | None = None
+
+    def model_fn(self, model_dir: str, context: Any = None) -> Any:
+        if context is not None:
+            show_logs()
+        with nullcontext() if context is None else placement_of(context).current():
+            model = self._hooks["model_fn"](model_dir, context=context)
+        if context is not None:
+            self._service = model if isinstance(model, Service) else None
+        return model
+
+    def input_fn(self, body: Any, content_type: str | None, context: Any = None) -> Any:
+        self._begin(context)
+        return _guarded(
+            "input_fn", context, lambda: self._hooks["input_fn"](body, content_type, context=context)
+        )
+
+    def predict_fn(self, data: Any, model: Any, context: Any = None) -> Any:
+        if isinstance(data, SagegenError):
+            return data
+        return _guarded("predict_fn", context, lambda: self._predict(data, model, context))
+
+    def output_fn(self, prediction: Any, accept: str | None, context: Any = None) -> Any:
+        if not isinstance(prediction, SagegenError):
+            prediction = _guarded("output_fn", context, lambda: self._output(prediction, accept, context))
+        return _finish(prediction, context)
+
+    def transform_fn(
+        self, model: Any, body: Any, content_type: str | None, accept: str | None, context: Any = None
+    ) -> Any:
+        def transform() -> Any:
+            with nullcontext() if isinstance(model, Service) else self.turn:
+                return self._hooks["transform_fn"](model, body, content_type, accept, context=context)
+
+        self._begin(context)
+        return _finish(_guarded("transform_fn", context, transform), context)
+
+    def _begin(self, context: Any) -> None:
+        if context is not None:
+            call_of(context, begin=True)
+        if take_question(context):
+            info = self._service.info if self._service else None
+            context.set_response_header(0, attributes.HEADER, attributes.answer(info))
+
+    def _predict(self, data: Any, model: Any, context: Any) -> Any:
+        def predict(data: Any) -> Any:
+            return self._hooks["predict_fn"](data, model, context=context)
+
+        def predict_record(record: Any) -> Any:
+            with blaming("predict_fn"):
+                return predict(record)
+
+        if isinstance(model, Service):
+            result = predict(data)
+            return Records(result) if isinstance(data, Records) and isinstance(result, list) else result
+        with self.turn:
+            if isinstance(data, Records):  # the script was written for one request
+                return Records(answer_record(predict_record, record) for record in data)
+            return predict(data)
+
+    def _output(self, prediction: Any, accept: str | None, context: Any) -> Any:
+        if not isinstance(prediction, Iterator):
+            if isinstance(prediction, Records) and isinstance(context, Context):
+                context.set_response_content_type(0, media.JSON_LINES)
+            return self._hooks["output_fn"](prediction, accept, context=context)
+        events = self._events(prediction, accept, context)
+        if not isinstance(context, Context):
+            return "".join(events)
+        context.set_response_content_type(0, media.EVENT_STREAM)
+        return events
+
+    def _events(self, events: Iterator[Any], accept: str | None, context: Any) -> Iterator[str]:
+        """Each event through the script's output_fn, which leaves one out by returning None."""
+        event = None
+        for event in events:
+            text = self._hooks["output_fn"](event, accept, context=context)
+            if text is not None:
+                yield server_sent(as_bytes(text).decode())
+        if isinstance(event, dict) and "choices" in event:
+            yield END_OF_OPENAI_STREAM
+
+
+def as_bytes(output: Any) -> bytes:
+    """What an output_fn returned: text, bytes, a pair of body and content type, or JSON data."""
+    if isinstance(output, tuple) and len(output) == 2:
+        output = output[0]
+    if isinstance(output, bytes | bytearray):
+        return bytes(output)
+    return (output if isinstance(output, str) else dumps(output) + "\n").encode()
+
+
+@contextmanager
+def blaming(hook: str) -> Iterator[None]:
+    """Turns whatever a script raises into an error with a status."""
+    try:
+        yield
+    except SagegenError:
+        raise
+    except Exception as error:
+        message = f"{hook} raised {type(error).__name__}: {str(error)[:500]}"
+        if hook == "input_fn" and isinstance(error, ValueError):  # how scripts refuse a body
+            raise UnreadableBodyError(message) from error
+        logger.exception("%s failed", hook)
+        raise GenerationError(message) from error
+
+
+def _guarded(hook: str, context: Any, run: Callable[[], Any]) -> Any:
+    if context is None:
+        return run()
+    try:
+        with call_of(context).current(), blaming(hook):
+            return run()
+    except SagegenError as error:
+        return error
+
+
+def _finish(output: Any, context: Any) -> Any:
+    """Ends a toolkit's request. Our own hosts take the output or the error as it is."""
+    if context is None and isinstance(output, SagegenError):
+        raise output
+    if context is None or isinstance(context, Context):
+        return output
+    if isinstance(output, str | bytes) and (size := len(as_bytes(output))) > _max_toolkit_response():
+        output = GenerationError(
+            f"The response has {size:,} bytes, over the toolkit's limit of {_max_toolkit_response():,}. "
+            "Send fewer records, or leave out details and the full text."
+        )
+    if not isinstance(output, SagegenError):
+        log_request(end_call(context), 200, None)
+        return output
+    log_request(end_call(context), output.status, output.error_type)
+    # The phrase must be fixed ASCII, or the worker dies.
+    context.set_response_status(code=output.status, phrase=HTTPStatus(output.status).phrase)
+    for name, value in error_headers(output).items():
+        context.set_response_header(0, name, value)
+    return encode_error(output)
+
+
+def _max_toolkit_response() -> int:
+    """One byte more kills the worker."""
+    size = os.environ.get("MMS_MAX_RESPONSE_SIZE") or os.environ.get("TS_MAX_RESPONSE_SIZE") or ""
+    return int(size) if size.isdecimal() else 6_553_500
+
+
+def _with_context(name: str, hook: Callable[..., Any]) -> Callable[..., Any]:
+    """As in the toolkits, a hook gets the context when it has exactly one more parameter."""
+    if not callable(hook):
+        raise LoadError(f"{name} in inference.py must be a function; it is a {type(hook).__name__}.")
+    signature = inspect.signature(hook)
+    count = _ARGUMENTS[name]
+    takes_context = len(signature.parameters) == count + 1 and _accepts(signature, count + 1)
+    if not takes_context and not _accepts(signature, count):
+        raise LoadError(
+            f"{name}{signature} must take {count} arguments, and may take the context after them."
+        )
+
+    def call(*arguments: Any, context: Any) -> Any:
+        return hook(*arguments, context) if takes_context else hook(*arguments)
+
+    return call
+
+
+def _accepts(signature: inspect.Signature, count: int) -> bool:
+    try:
+        signature.bind(*range(count))
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,165 @@
+"""The routes. All are coroutines that never wait for the model, so `/ping` answers under any load."""
+
+import time
+from dataclasses import asdict
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+
+from sagegen.errors import SagegenError, quote
+from sagegen.protocol import limits, media
+from sagegen.protocol.writing import encode
+from sagegen.server import dialects
+from sagegen.server.api_key import check_key
+from sagegen.server.exchange import Exchange
+from sagegen.server.openapi import describe
+from sagegen.server.state import ServerState
+from sagegen.version import __version__
+
+_ANY_SHAPE = ("inputs", "ask", "messages", "prompt")
+_GENERATION = (
+    ("/invocations", dialects.Dialect(), "SageMaker's container route", _ANY_SHAPE),
+    ("/endpoints/{name}/invocations", dialects.Runtime(), "InvokeEndpoint", _ANY_SHAPE),
+    (
+        "/endpoints/{name}/invocations-response-stream",
+        dialects.RuntimeStream(),
+        "InvokeEndpointWithResponseStream",
+        _ANY_SHAPE,
+    ),
+    ("/invocations-response-stream", dialects.RuntimeStream(), "The same, without a name", _ANY_SHAPE),
+    ("/", dialects.Dialect(), "TGI: a list, or a stream", ("inputs",)),
+    ("/generate", dialects.Generate(), "TGI: one object", ("inputs",)),
+    ("/generate_stream", dialects.GenerateStream(), "TGI: a stream", ("inputs",)),
+    ("/v1/chat/completions", dialects.OpenAI(), "OpenAI: chat", ("messages",)),
+    ("/v1/completions", dialects.OpenAI(), "OpenAI: completion", ("prompt",)),
+)
+_NAME = {
+    "name": "name",
+    "in": "path",
+    "required": True,
+    "description": "Any name.",
+    "schema": {"type": "string"},
+}
+
+
+class NotFoundError(SagegenError):
+    status = 404
+    error_type = "not_found"
+
+
+class MethodError(SagegenError):
+    status = 405
+    error_type = "method_not_allowed"
+
+
+def build_app(state: ServerState) -> FastAPI:
+    # The documentation's routes are added below, behind the API key.
+    app = FastAPI(title="sagegen", version=__version__, openapi_url=None, redirect_slashes=False)
+    app.add_exception_handler(SagegenError, _refuse)
+    app.add_exception_handler(HTTPException, _refuse)
+    for path, dialect, summary, shapes in _GENERATION:
+        _add_generation(app, state, path, dialect, summary, describe(*shapes))
+
+    @app.get("/ping", tags=["health"])
+    @app.post("/ping", include_in_schema=False)
+    @app.get("/health", tags=["health"])
+    async def health() -> Response:
+        """200 once a real generation has worked; 503 before that, and when the engine is dead or stuck."""
+        state.ready()
+        return _json({"status": "ok"})
+
+    app.include_router(_facts(app, state))
+    return app
+
+
+def _add_generation(
+    app: FastAPI,
+    state: ServerState,
+    path: str,
+    dialect: dialects.Dialect,
+    summary: str,
+    extra: dict[str, Any],
+) -> None:
+    async def generate(request: Request) -> Response:
+        return Exchange(request, path, dialect, state)
+
+    extra = extra | {"parameters": [_NAME]} if "{name}" in path else extra
+    app.post(path, summary=summary, tags=["generation"], openapi_extra=extra)(generate)
+
+
+def _facts(app: FastAPI, state: ServerState) -> APIRouter:
+    async def guard(request: Request) -> None:
+        check_key(request.headers, state.settings)
+
+    router = APIRouter(dependencies=[Depends(guard)], tags=["facts"])
+    started = int(time.time())
+
+    def models() -> list[dict[str, Any]]:
+        state.ready()
+        names = (state.name, *(state.service.info.adapters if state.service else ()))
+        return [{"id": name, "object": "model", "created": started, "owned_by": "sagegen"} for name in names]
+
+    @router.get("/info")
+    async def info() -> Response:
+        """What was loaded and how it runs."""
+        state.ready()
+        engine = asdict(state.service.info) if state.service else {}
+        return _json(
+            {"model_id": state.name, "version": __version__, **engine, "max_queue": state.settings.max_queue}
+        )
+
+    @router.get("/execution-parameters")
+    async def execution_parameters() -> Response:
+        """For Batch Transform. One record a request lets each join the batch, with a time-out of its own."""
+        concurrency = min(state.ready().concurrency, limits.MAX_BATCH_BYTES // limits.MEGABYTE)
+        payload = min(limits.MAX_BODY_BYTES, limits.MAX_BATCH_BYTES // concurrency) // limits.MEGABYTE
+        return _json(
+            {
+                "MaxConcurrentTransforms": concurrency,
+                "BatchStrategy": "SINGLE_RECORD",
+                "MaxPayloadInMB": payload,
+            }
+        )
+
+    @router.get("/v1/models")
+    async def list_models() -> Response:
+        """The model and its adapters."""
+        return _json({"object": "list", "data": models()})
+
+    @router.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> Response:
+        if found := [model for model in models() if model["id"] == name]:
+            return _json(found[0])
+        raise NotFoundError(f"There is no model {quote(name)}. /v1/models lists them.")
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        """In Prometheus's text format."""
+        return Response(state.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    @router.get("/openapi.json", include_in_schema=False)
+    async def schema() -> Response:
+        return _json(app.openapi())
+
+    @router.get("/docs", include_in_schema=False)
+    async def page() -> Response:
+        return get_swagger_ui_html(openapi_url="openapi.json", title="sagegen")
+
+    return router
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    headers = getattr(error, "headers", None) or {}
+    if not isinstance(error, SagegenError):
+        wrong = MethodError if "Allow" in headers else NotFoundError
+        error = wrong(f"There is no route {request.method} {quote(path)}. /docs lists the routes.")
+    reply = (dialects.OpenAI() if path.startswith("/v1/") else dialects.Dialect()).error(error)
+    return Response(reply.body, reply.status, reply.headers | headers)
+
+
+def _json(value: Any) -> Response:
+    return Response(encode(value), media_type=media.JSON)

@@ -1,0 +1,73 @@
+"""A worker's hold on its engine, which keeps that process alive and replaces it when it dies."""
+
+import logging
+import threading
+from contextlib import suppress
+
+from sagegen.errors import LoadError, SagegenError
+from sagegen.service.remote.launch import Launcher
+from sagegen.service.remote.wire import Connection, unpack_info
+from sagegen.types import ModelInfo
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_PAUSE = 60.0  # seconds between attempts at a model that no longer loads
+
+
+class Lease:
+    """The constructor waits for the model, and raises what the engine raised in loading it."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._released = threading.Event()
+        self.restarting = False
+        self.refusal: str | None = None  # why no request should wait for an engine
+        self.info = self._take()
+        threading.Thread(target=self._keep, name="sagegen-lease", daemon=True).start()
+
+    def release(self) -> None:
+        self.refusal = "The engine was closed."
+        self._released.set()
+        self._connection.hang_up()
+
+    def _take(self) -> ModelInfo:
+        for _ in range(2):  # the first may reach an engine that is just exiting
+            self._connection: Connection = self._launcher.connect_or_start()
+            if self._released.is_set():
+                self._connection.close()
+                break
+            try:
+                return unpack_info(self._connection.receive())
+            except BaseException as error:
+                self._connection.close()
+                if not isinstance(error, ConnectionError) or self._released.is_set():
+                    raise
+        raise LoadError(
+            "The engine's process ended while it was loading the model; the log has its exit status. "
+            "Signal 9 means too little memory: use fewer workers, quantize, or take a larger instance."
+        )
+
+    def _keep(self) -> None:
+        while not self._released.is_set():
+            with suppress(ConnectionError):
+                self._connection.receive()  # nothing more comes, so this waits for the end
+            self._connection.close()
+            self.restarting = True
+            self._take_again()
+            self.restarting = False
+
+    def _take_again(self) -> None:
+        pause = 0.0
+        while not self._released.wait(pause):
+            try:
+                self._take()
+                refusal = None
+            except (SagegenError, OSError) as error:
+                refusal = f"The engine stopped, and starting it again failed: {error}"
+            if self._released.is_set():
+                return
+            self.refusal = refusal
+            if refusal is None:
+                return
+            logger.error("%s", refusal)
+            pause = min(2 * pause or 1.0, _LONGEST_PAUSE)

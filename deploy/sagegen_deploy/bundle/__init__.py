@@ -1,0 +1,5 @@
+"""What goes into model.tar.gz, and writing it."""
+
+from sagegen_deploy.bundle.manifest import Bundle, Target, local_model, plan, with_wheels
+
+__all__ = ["Bundle", "Target", "local_model", "plan", "with_wheels"]

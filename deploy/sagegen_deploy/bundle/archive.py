@@ -1,0 +1,110 @@
+"""Writes a bundle as a model.tar.gz or as a folder: the same bytes every time, and whole or not at all."""
+
+import contextlib
+import os
+import struct
+import tarfile
+import tempfile
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO
+
+from sagegen.errors import LoadError
+from sagegen_deploy.bundle.manifest import Bundle, Entry
+from sagegen_deploy.terminal import progress
+
+_CHUNK = 2 << 20
+_WORKERS = min(os.cpu_count() or 1, 16)
+_DENSE = (".safetensors", ".bin", ".whl")
+_GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"  # deflate, with no name, time or system
+_LAST_BLOCK = b"\x03\x00"
+
+Advance = Callable[[int], None]
+Chunk = tuple[bytes, bool]  # data, and whether it is dense
+
+
+def write(bundle: Bundle, destination: Path) -> None:
+    """Writes a .tar.gz, in bounded memory. What was at `destination` stays until the new one is whole."""
+    if destination.is_dir():
+        raise LoadError(f"{destination} is a folder. Give the archive's own name, such as model.tar.gz.")
+    # With `--code .`, the last run's archive is among the user's files.
+    entries = [entry for entry in bundle.entries if entry.content != destination.resolve()]
+    with (
+        _staged(destination) as draft,
+        draft.open("wb") as file,
+        progress("Packing", sum(entry.size for entry in entries)) as advance,
+    ):
+        _gzip(_tar(entries, advance), file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_folder(bundle: Bundle, destination: Path) -> None:
+    """Copies the files into a new or empty folder."""
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise LoadError(f"{destination} exists and is not an empty folder. Remove it, or choose another.")
+    with _staged(destination) as draft, progress("Copying", bundle.size) as advance:
+        for entry in bundle.entries:
+            (draft / entry.name).parent.mkdir(parents=True, exist_ok=True)
+            with (draft / entry.name).open("wb") as file:
+                file.writelines(_read(entry, advance))
+
+
+@contextlib.contextmanager
+def _staged(destination: Path) -> Iterator[Path]:
+    """A path on the destination's disk, which takes its place when all has gone well."""
+    final = destination.resolve()
+    try:
+        final.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=final.parent, prefix=".sagegen-") as scratch:
+            yield Path(scratch, "draft")
+            Path(scratch, "draft").replace(final)
+    except OSError as error:
+        raise LoadError(f"{destination} was not written: {error.strerror or error}.") from None
+
+
+def _read(entry: Entry, advance: Advance) -> Iterator[bytes]:
+    done = 0
+    with entry.open() as file:
+        while data := file.read(_CHUNK):
+            done += len(data)
+            advance(len(data))
+            yield data
+    if done != entry.size:
+        raise LoadError(f"{entry.name} changed while it was being packed. Try again once it is complete.")
+
+
+def _tar(entries: Iterable[Entry], advance: Advance) -> Iterator[Chunk]:
+    for entry in entries:
+        header = tarfile.TarInfo(entry.name)  # mode 644, owner root, time 0
+        header.size = entry.size
+        yield header.tobuf(tarfile.PAX_FORMAT, "utf-8"), False
+        for data in _read(entry, advance):
+            yield data, entry.name.endswith(_DENSE)
+        yield bytes(-entry.size % tarfile.BLOCKSIZE), False
+    yield bytes(tarfile.RECORDSIZE), False
+
+
+def _gzip(chunks: Iterable[Chunk], file: BinaryIO) -> None:
+    """One ordinary gzip member, from chunks that are deflated side by side and each end on a byte."""
+    checksum = length = 0
+    pending: deque[Future[bytes]] = deque()
+    file.write(_GZIP_HEADER)
+    with ThreadPoolExecutor(_WORKERS) as pool:
+        for data, dense in chunks:
+            pending.append(pool.submit(_deflate, data, dense))
+            checksum, length = zlib.crc32(data, checksum), length + len(data)
+            if len(pending) > 2 * _WORKERS:
+                file.write(pending.popleft().result())
+        file.writelines(future.result() for future in pending)
+    file.write(_LAST_BLOCK + struct.pack("<II", checksum, length % 2**32))
+
+
+def _deflate(data: bytes, dense: bool) -> bytes:
+    # Weights do not repeat, so the slow search for matches is skipped. Huffman codes still shrink exponents.
+    strategy = zlib.Z_HUFFMAN_ONLY if dense else zlib.Z_DEFAULT_STRATEGY
+    deflater = zlib.compressobj(6, zlib.DEFLATED, -zlib.MAX_WBITS, 9, strategy)
+    return deflater.compress(data) + deflater.flush(zlib.Z_SYNC_FLUSH)

@@ -1,1 +1,0 @@
-"""Decides which files go into a bundle."""

@@ -1,0 +1,269 @@
+"""Who starts an engine, what happens when it fails, and when it ends."""
+
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+import sagegen
+from sagegen import hooks
+from sagegen.errors import LoadError, NotReadyError
+from sagegen.service import remote
+from sagegen.service.call import Call
+from sagegen.service.local import LocalService
+from sagegen.service.remote.client import SharedService
+from support import tiny
+from support.server import wait_for
+from support.toolkit import ENDLESS, engine_prelude, has_torch, running
+
+WORKER = """
+import sys, types
+from sagegen import hooks
+hooks.complete(script := {})
+model = script["model_fn"](sys.argv[1], types.SimpleNamespace(system_properties={"gpu_id": None}))
+for prompt in sys.stdin:
+    print(repr(model.generate(prompt, max_new_tokens=4)), flush=True)
+"""
+NEVER_LOADS = (
+    "import sagegen.service.loading, time; sagegen.service.loading.start = lambda *a, **k: time.sleep(600)"
+)
+
+
+def model_fn(model, *, gpu_id=None, toolkit=True):
+    """As a toolkit's worker calls it, or else as a user does."""
+    hooks.complete(script := {})
+    context = SimpleNamespace(system_properties={"gpu_id": gpu_id}) if toolkit else None
+    return script["model_fn"](str(model), context)
+
+
+@contextlib.contextmanager
+def worker(model):
+    command = [sys.executable, "-c", WORKER, model]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def ask(process):
+    process.stdin.write("Hello\n")
+    process.stdin.flush()
+    return next(line for line in process.stdout if line.startswith("'"))  # the engine logs there too
+
+
+def children(*workers):
+    return [child for process in workers for child in psutil.Process(process.pid).children()]
+
+
+def test_workers_without_torch_share_one_engine_that_ends_with_the_last(model, temp):
+    with worker(model) as one, worker(model) as two, worker(model) as three:
+        workers = [one, two, three]
+        assert len({ask(process) for process in workers}) == 1
+        [engine] = children(*workers)
+        assert has_torch(engine)
+        assert not any(map(has_torch, workers))
+
+        starter = next(process for process in workers if process.pid == engine.ppid())
+        workers.remove(starter)
+        for leaving in (starter, workers.pop()):
+            leaving.kill()
+            leaving.wait()
+        assert ask(workers[0])
+        assert running([engine]) and not children(*workers)
+    wait_for(lambda: not running([engine]))
+    assert not list(Path(temp).glob("*/*.sock"))
+
+
+def test_an_engine_that_is_still_loading_ends_with_its_worker(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(engine_prelude(tmp_path / "prelude", NEVER_LOADS)))
+    with worker(model) as only:
+        [engine] = wait_for(lambda: children(only))
+    wait_for(lambda: not running([engine]))
+
+
+def test_a_killed_engine_fails_what_is_in_flight_and_is_replaced(model, engines):
+    with model_fn(model) as one, model_fn(model) as two, ThreadPoolExecutor() as pool:
+        before = one.generate("Hello", max_new_tokens=4)
+        stream = two.answer(ENDLESS | {"stream": True})
+        answer = pool.submit(one.answer, ENDLESS)
+        wait_for(lambda: one.stats().waiting)  # the stream alone would not overfill the batch
+        [killed] = engines()
+        killed.kill()
+        for in_flight in (answer.result, lambda: list(stream)):
+            with pytest.raises(sagegen.GenerationError, match="process ended during this request"):
+                in_flight()
+
+        [replacement] = wait_for(lambda: [engine for engine in engines() if engine != killed])  # unasked
+        assert two.generate("Hello", max_new_tokens=4) == before  # waits for it
+        wait_for(lambda: one.problem() is None and two.problem() is None)
+        assert engines() == [replacement]
+
+        replacement.suspend()
+        late = Call(hosted=True)
+        late.arrived -= 60
+        with late.current(), pytest.raises(NotReadyError, match="retry"):
+            one.answer({"inputs": "Hello"})
+        replacement.resume()
+    with pytest.raises(NotReadyError, match="closed"):
+        one.generate("Hello")
+
+
+def test_a_load_failure_reaches_every_worker_with_its_message(model, engines, monkeypatch):
+    monkeypatch.setenv("SAGEGEN_CACHE_MEMORY", "1KB")
+    with ThreadPoolExecutor() as pool:
+        failures = [load.exception() for load in [pool.submit(model_fn, model) for _ in range(3)]]
+    assert [type(failure) for failure in failures] == [LoadError] * 3
+    assert all("Raise cache_memory" in str(failure) for failure in failures)
+
+
+def test_an_engine_that_is_killed_while_loading_is_a_load_failure(model, engines, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(engine_prelude(tmp_path / "prelude", "import os; os.kill(os.getpid(), 9)"))
+    with pytest.raises(LoadError, match="ended while it was loading"):
+        model_fn(model)
+
+
+def test_a_folder_that_others_can_enter_is_refused(model, temp):
+    folder = Path(temp, f"sagegen-engines-{os.getuid()}")
+    folder.mkdir(exist_ok=True)
+    folder.chmod(0o755)
+    try:
+        with pytest.raises(LoadError, match=r"closed to others.*shared_engine = false"):
+            model_fn(model)
+    finally:
+        folder.chmod(0o700)
+
+
+@pytest.mark.parametrize(
+    ("variables", "toolkit"),
+    [
+        ({"SAGEMAKER_MODEL_SERVER_WORKERS": "1"}, True),
+        ({"SAGEGEN_SHARED_ENGINE": "false"}, True),
+        ({}, False),
+    ],
+    ids=["one worker", "switched off", "called directly"],
+)
+def test_the_engine_stays_in_the_process(model, monkeypatch, variables, toolkit):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with model_fn(model, toolkit=toolkit) as service:
+        assert isinstance(service, LocalService)
+
+
+def test_an_api_key_is_said_to_guard_nothing_under_a_toolkit(model, monkeypatch, caplog):
+    monkeypatch.setenv("SAGEGEN_API_KEY", "sesame")
+    monkeypatch.setenv("SAGEGEN_SHARED_ENGINE", "false")
+    monkeypatch.setattr(logging.getLogger("sagegen"), "propagate", True)
+    model_fn(model).close()
+    assert "api_key guards nothing" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("variables", "cpus", "several"),
+    [
+        ({}, 8, True),
+        ({}, 1, False),
+        ({"SAGEMAKER_MODEL_SERVER_WORKERS": "2"}, 1, True),
+        ({"SAGEMAKER_MODEL_SERVER_WORKERS": "1", "TS_DEFAULT_WORKERS_PER_MODEL": "4"}, 8, True),
+        ({"SAGEMAKER_MULTI_MODEL": "true"}, 8, False),
+    ],
+)
+def test_the_worker_count_follows_the_toolkits_rules(monkeypatch, variables, cpus, several):
+    monkeypatch.delenv("SAGEMAKER_MODEL_SERVER_WORKERS")
+    monkeypatch.setattr(os, "cpu_count", lambda: cpus)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert remote.has_several_workers(None) is several
+
+
+@pytest.mark.integration
+def test_a_failed_restart_is_reported_and_tried_again(model, engines):
+    with model_fn(model) as service:
+        weights = model / "model.safetensors"
+        whole = weights.read_bytes()
+        weights.unlink()
+        weights.write_bytes(whole[:1000])
+        engines()[0].kill()
+        wait_for(lambda: "model.safetensors" in (service.problem() or ""))
+        with pytest.raises(NotReadyError, match=r"starting it again failed.*model\.safetensors"):
+            service.generate("Hello")
+        weights.write_bytes(whole)
+        wait_for(lambda: service.problem() is None)
+        assert service.generate("Hello", max_new_tokens=2)
+
+
+@pytest.mark.integration
+def test_a_process_whose_engine_thread_has_died_is_replaced(model, engines, tmp_path, monkeypatch):
+    prelude = """
+        import signal
+        from sagegen.engine.step import Batch
+        signal.signal(signal.SIGUSR1, lambda *_: setattr(Batch, "step", None))
+    """
+    monkeypatch.syspath_prepend(engine_prelude(tmp_path / "prelude", prelude))
+    with model_fn(model) as service, ThreadPoolExecutor() as pool:
+        answer = pool.submit(service.answer, ENDLESS)
+        wait_for(lambda: service.stats().running)
+        [broken] = engines()
+        broken.send_signal(signal.SIGUSR1)
+        assert isinstance(answer.exception(), sagegen.GenerationError)
+        wait_for(lambda: not running([broken]))
+        assert service.generate("Hello", max_new_tokens=2)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("device", "expected"),
+    [("cuda:{gpu}", ["cuda:0", "cuda:1", "cuda:0", "cuda:1"]), ("several GPUs", ["several GPUs"] * 4)],
+    ids=["fits one", "spread"],
+)
+def test_there_is_one_engine_a_gpu_when_the_model_fits_one(
+    model, engines, tmp_path, monkeypatch, device, expected
+):
+    """The engines run on the CPU, and only report the device that a GPU host would give them."""
+    prelude = f"""
+        import dataclasses
+        from sagegen.service import generator
+        load = generator.load_model
+        generator.load_model = lambda source, size, gpu: dataclasses.replace(
+            load(source, size, None), device={device!r}.format(gpu=gpu)
+        )
+    """
+    monkeypatch.syspath_prepend(engine_prelude(tmp_path / "prelude", prelude))
+    with ThreadPoolExecutor() as pool, contextlib.ExitStack() as stack:
+        services = list(
+            map(stack.enter_context, pool.map(lambda gpu: model_fn(model, gpu_id=gpu), [0, 1] * 2))
+        )
+        assert all(isinstance(service, SharedService) for service in services)
+        assert [service.info.device for service in services] == expected
+        assert len(engines()) == len(set(expected))
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("workers", ["1", "2"])
+def test_the_toolkits_single_thread_does_not_hold_the_general_runner_back(tmp_path, monkeypatch, workers):
+    spy = """
+import torch
+from sagegen.models.hf_runner.runner import GeneralRunner
+forward = GeneralRunner.forward
+def spy(self, spans):
+    open({seen!r}, "w").write(torch.__config__.parallel_info())
+    return forward(self, spans)
+GeneralRunner.forward = spy
+""".format(seen=str(seen := tmp_path / "seen"))
+    variables = {"OMP_NUM_THREADS": "1", "SAGEGEN_THREADS": "2", "SAGEMAKER_MODEL_SERVER_WORKERS": workers}
+    variables["PYTHONPATH"] = str(engine_prelude(tmp_path / "prelude", spy))
+    model = tiny.save(tmp_path / "gpt2", "gpt2")
+    script = (spy if workers == "1" else "") + WORKER
+    subprocess.run(
+        [sys.executable, "-c", script, model], env=os.environ | variables, input=b"Hi\n", check=True
+    )
+    assert "omp_get_max_threads() : 2" in seen.read_text()
+    assert "mkl_get_max_threads() : 1" not in seen.read_text()
