@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from benchmarks import loads, report
 from benchmarks.contenders import PLAIN, CTranslate2, LlamaCpp, Transformers, server, through
 from sagegen.models.checkpoint import Checkpoint
-from sagegen.models.placement import default_threads
+from sagegen.models.device import default_threads
 from sagegen.sources import locate
 
 OURS, OURS_INT8, HANDLER = "sagegen", "sagegen int8", "generate()"

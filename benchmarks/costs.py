@@ -14,8 +14,8 @@ from benchmarks import loads, report
 from benchmarks.contenders import CTranslate2, Transformers, server, through
 from sagegen.kernels.interface import Span
 from sagegen.models.checkpoint import Checkpoint
+from sagegen.models.device import default_threads
 from sagegen.models.loader import load_model
-from sagegen.models.placement import default_threads
 from sagegen.sources import locate
 
 CACHE_MB = 400

@@ -21,7 +21,7 @@ from benchmarks.contenders import PLAIN, CTranslate2, Transformers, Vllm, throug
 from benchmarks.loads import CLIENTS, Call
 from benchmarks.shapes import save_random, sixteen_bits
 from sagegen.models.checkpoint import Checkpoint
-from sagegen.models.placement import default_threads
+from sagegen.models.device import default_threads
 
 LONG_PROMPT = 1536  # its cache fits beside a 16-bit 7B model on a T4
 ROUNDS, ENOUGH_SECONDS = 5, 3

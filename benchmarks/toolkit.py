@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from benchmarks import loads, report
 from benchmarks.contenders import PLAIN
-from sagegen.models.placement import default_threads
+from sagegen.models.device import default_threads
 from sagegen.sources import weight_files
 from sagegen_deploy import bundle
 from sagegen_deploy.bundle import archive

@@ -22,7 +22,7 @@ from benchmarks.shapes import SHAPES
 from sagegen.kernels.interface import Span
 from sagegen.kernels.torch.layout import BLOCK_SIZE
 from sagegen.kernels.triton.target import Target
-from sagegen.models.sizes import cache_numbers
+from sagegen.models.facts import ModelFacts
 
 CONTEXT = 1030
 A10G = Target(86, 80)
@@ -131,7 +131,12 @@ def decode_step(shape, rows, target=A10G):
         run(spans)
 
     weights = sum(map(math.prod, step_shapes(weightless.NoCheckpoint(config)).values()))
-    return trace.launches, trace.moved, 2 * (weights + rows * cache_numbers(config.to_dict(), CONTEXT))
+    tokens = rows * CONTEXT * (2 if config.is_encoder_decoder else 1)
+    return (
+        trace.launches,
+        trace.moved,
+        2 * (weights + tokens * ModelFacts(config.to_dict(), {}).cache_numbers),
+    )
 
 
 def main():

@@ -1,6 +1,8 @@
 """Models of any size on torch's meta device, where a tensor has a shape and no memory."""
 
+from collections import Counter
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
@@ -10,10 +12,12 @@ from triton.runtime.jit import KernelInterface
 from sagegen.kernels.torch.kernels import TorchKernels
 from sagegen.kernels.triton.kernels import triton_forms
 from sagegen.models.checkpoint import Checkpoint
+from sagegen.models.facts import ModelFacts
 from sagegen.models.lora import Adapters
-from sagegen.models.placement import Placement
-from sagegen.models.tuned import FAMILIES
+from sagegen.models.plan import Machine, make_plan
+from sagegen.models.registry import family_of
 from sagegen.models.weights import Weights
+from sagegen.settings import Settings
 
 META = torch.device("meta")
 
@@ -47,19 +51,24 @@ class NoAdapter:
         return torch.zeros(self._rank, shape[1]), torch.zeros(self._rank, shape[0])
 
 
+def plan_for(config, dtype):
+    plan = make_plan(ModelFacts(config.to_dict(), Counter()), Settings(), Machine(0))
+    return replace(plan, device="meta", dtype=str(dtype).removeprefix("torch."))
+
+
 def weights_of(shape, dtype, target=None, quantize="none", rank=0, **options):
     """A config and its Weights, on the torch kernels or on Triton's for `target`."""
     config, kernels = AutoConfig.for_model(**shape), TorchKernels(META, dtype, **options)
     if target:
         kernels.forms = triton_forms(target, META)
     adapters = Adapters(None, [NoAdapter(rank)] if rank else [], {}, 0)
-    return config, Weights(NoCheckpoint(config), adapters, kernels, Placement(META, dtype), quantize)
+    return config, Weights(NoCheckpoint(config), adapters, kernels, plan_for(config, dtype), quantize)
 
 
 def passes(shape, dtype, target=None, **options):
     """The model's passes, by whether they decode."""
     config, weights = weights_of(shape, dtype, target, **options)
-    model, kernels = FAMILIES[config.model_type](config, weights), weights.kernels
+    model, kernels = family_of(config.model_type)(config, weights), weights.kernels
     kernels.allocate(model.cache_layers, model.heads, 8192)
     forwards = {False: model.encode} if config.is_encoder_decoder else {}
     forwards[True] = model.decode

@@ -110,7 +110,7 @@ def test_a_hub_model_that_does_not_fit_is_not_even_downloaded(cloud, tmp_path, m
     [
         ({"device": "cuda"}, "ml.m5.large", None, "has no GPU"),
         ({"device": "cpu"}, "ml.g5.xlarge", None, "paid for and idle"),
-        ({}, "ml.m5.large", 50, "has memory for 16"),
+        ({}, "ml.m5.large", 50, "has memory for 15"),
         ({"cache_memory": "9TB"}, None, None, "does not fit even ml.m5.24xlarge"),
     ],
 )
@@ -131,7 +131,7 @@ def test_serverless_memory(tmp_path):
 def test_workers_come_from_memory_and_stop_at_full_batches(tmp_path):
     base = hollow(tmp_path, FLAN_BASE, 0.25, "F32")
     types = ("ml.c6i.large", "ml.m5.large", "ml.m5.xlarge", "ml.m5.4xlarge", "ml.g5.xlarge", "ml.g5.12xlarge")
-    assert [sizes(base).place(name).workers for name in types] == [1, 8, 21, 32, 32, 128]
+    assert [sizes(base).place(name).workers for name in types] == [1, 7, 21, 32, 32, 128]
     assert sizes(base, max_batch_size=4).place("ml.m5.4xlarge").workers == 4
     assert sizes(base, shared_engine=False).place("ml.m5.xlarge").workers == 2
 
@@ -159,13 +159,13 @@ def test_a_scripts_own_model_is_held_once_a_worker(tmp_path, script, copies):
     )
 
 
-def test_the_estimates_equal_what_transformers_holds(tiny_llama):
+def test_the_estimates_for_a_script_s_own_model_equal_what_transformers_holds(tiny_llama):
     model, footprint = AutoModelForCausalLM.from_pretrained(tiny_llama), Footprint.of(locate(tiny_llama))
-    assert footprint.weight_bytes(gpu=False) == sum(weight.nbytes for weight in model.parameters())
     with torch.no_grad():
-        cache = model.model(torch.ones(1, footprint.window, dtype=torch.long), use_cache=True).past_key_values
-    assert footprint.cache_bytes(gpu=False) == sum(
-        layer.keys.nbytes + layer.values.nbytes for layer in cache.layers
+        cache = model.model(torch.ones(1, 2048, dtype=torch.long), use_cache=True).past_key_values
+    assert footprint.on(instances.lookup("ml.m5.large"), own_model=True) == (
+        sum(weight.nbytes for weight in model.parameters()),
+        sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers),
     )
 
 

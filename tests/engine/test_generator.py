@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sagegen.errors import GenerationError, NotReadyError, OverloadedError, RequestError
-from sagegen.models.tuned import TunedRunner
+from sagegen.models.tuned_runner import TunedRunner
 from sagegen.parameters import Parameters
 from sagegen.service.generator import Generator
 from sagegen.sources import locate
@@ -81,15 +81,17 @@ def test_a_time_out_in_the_queue_is_an_overload(generator):
 
 
 def test_a_fault_outside_a_step_fails_every_request_and_shows_as_a_problem(generator, monkeypatch):
-    monkeypatch.setattr("sagegen.engine.choices.choose", lambda *_: 1 / 0)
+    monkeypatch.setattr("sagegen.engine.choices.sample", lambda *_: 1 / 0)
     events = list(generator.submit([task()] * 1500))
     assert [type(event.error) for event in events] == [GenerationError] * 1500
     assert "ZeroDivisionError" in generator.problem()
 
 
-@pytest.mark.parametrize("stage", ["choices.choose", "beams.process_logits", "beams.BeamStep.advance"])
+@pytest.mark.parametrize(
+    "stage", ["choices.sample", "beam_search.process_logits", "beam_search.BeamStep.advance"]
+)
 def test_running_out_of_memory_while_choosing_tokens_leaves_the_engine_running(generator, monkeypatch, stage):
-    asked = task(num_beams=2 if "beams" in stage else 1)
+    asked = task(num_beams=2 if "beam" in stage else 1)
     with monkeypatch.context() as patch:
         patch.setattr(f"sagegen.engine.{stage}", Mock(side_effect=torch.OutOfMemoryError("no room")))
         (failure,) = generator.submit([asked])

@@ -24,8 +24,8 @@ def test_a_repeated_prompt_is_not_computed_again(model, kernels, request):
             assert cached.tokens == plain.tokens
             torch.testing.assert_close(cached.logits, plain.logits, atol=1e-4, rtol=0)
         repeats = 1 if model == "tiny_t5" else 2  # an encoder's output depends on all of its prompt
-        assert repeats * 150 < on.batch.scheduler.cached_tokens < repeats * 250
-        assert off.batch.scheduler.cached_tokens == 0
+        assert repeats * 150 < on.core.scheduler.cached_tokens < repeats * 250
+        assert off.core.scheduler.cached_tokens == 0
 
 
 @pytest.mark.parametrize("name", [SMOL, FLAN])
@@ -47,7 +47,7 @@ def test_wrong_guesses_leave_nothing_behind(tiny_llama, kernels):
     case = {"max_new_tokens": 80, "repetition_penalty": 0.05, "seed": 1, "temperature": 30.0, "top_k": 3}
     with Rig(tiny_llama, kernels=kernels, **OFF) as off, Rig(tiny_llama, kernels=kernels) as on:
         assert on.run("a b c a c b", **case).tokens == off.run("a b c a c b", **case).tokens
-        assert on.batch.totals["drafted_tokens"] > on.batch.totals["accepted_tokens"] > 0
+        assert on.core.totals["drafted_tokens"] > on.core.totals["accepted_tokens"] > 0
 
 
 def test_a_long_prompt_goes_in_chunks_while_a_running_request_gets_a_token_each_step(tiny_llama):

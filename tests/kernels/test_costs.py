@@ -17,9 +17,8 @@ from benchmarks.shapes import SHAPES
 from sagegen.errors import LoadError
 from sagegen.kernels.interface import Span
 from sagegen.kernels.triton.target import Target
-from sagegen.models import tuned
-from sagegen.models.config import window_of
-from sagegen.models.sizes import sampler_bytes
+from sagegen.models import tuned_runner as tuned
+from sagegen.models.plan import sampler_bytes
 from sagegen.settings import Settings
 from support import ROOT
 from support.environments import environment
@@ -91,8 +90,9 @@ def gpu(monkeypatch):
 
 def runner_on(shape, target, **settings):
     config, weights = weightless.weights_of(shape, torch.float16, target)
-    settings = Settings(**settings)
-    return tuned.TunedRunner(config, weights, settings, window_of(config, settings), weightless.META, 1)
+    return tuned.TunedRunner(
+        config, weights, Settings(**settings), weightless.plan_for(config, torch.float16), 1
+    )
 
 
 def span(before, length, encoded=0):

@@ -143,7 +143,7 @@ def test_rotation_and_clipping(norm, clip):
         {},
         {"window": 5},
         {"window": 40},
-        {"sees": "all"},
+        {"kind": "full"},
         {"bias": random(6, 19)},
         {"slopes": random(6).abs()},
     ],
@@ -163,6 +163,19 @@ def test_the_number_of_threads_changes_no_bit():
 def test_a_step_past_the_compiled_sizes_is_stopped_before_the_kernels():
     with pytest.raises(IndexError, match="exceeds the sizes"):
         results(lambda _, ops, x: ops.outputs(x), lengths=(80, 80))
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda _, ops, x: ops.embed(TABLE), "one embedding"),
+        (lambda _, ops, x: ops._record(99, x, x), "cannot replay operation 99"),
+        (lambda _, ops, x: ops.attend(x, 0, Attention(Heads(2, 2, 20), 1.0)), "the same heads"),
+    ],
+)
+def test_the_recorder_refuses_what_the_tape_would_get_wrong(forward, message):
+    with pytest.raises(NotImplementedError, match=message):
+        results(forward, threads=1)
 
 
 @pytest.mark.integration

@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 def rig_with(monkeypatch, folder, captures, kind=TorchKernels, batch=8):
     kernels = kind(CPU, torch.float32, batch, captures)
     kernels.asynchronous = True
-    monkeypatch.setattr("sagegen.models.loader.choose_kernels", lambda *_: kernels)
+    monkeypatch.setattr("sagegen.models.loader.make_kernels", lambda *_: kernels)
     return Rig(folder, max_batch_size=batch)
 
 

@@ -164,7 +164,7 @@ def test_rotary_and_cache_write(bench, dtype, heads, options):
                 *exact(rotary.angles)[position].split(half)
             )
             own[:] = torch.cat([turned.real, turned.imag], 1)
-        (block,), (slot,) = slots(span.blocks, [position])
+        (block,), (slot,) = slots(span.block_table, [position])
         expected_cache[:, block, slot] = row[heads.queries :].view(2, heads.keys, heads.size)
 
     bench.kernels.store(x, cache, lay_out(spans, bench.device).rows, heads, rotary, clip)
@@ -184,14 +184,14 @@ ATTENTION = {
     "window-70": (Heads(2, 1, 64), {"window": 70}, [(200, 1), (100, 80)]),
     "alibi": (Heads(4, 2, 64), {"slopes": True}, MIXED),
     "t5-decoder": (Heads(2, 2, 64), {"bias": 12}, MIXED),
-    "t5-encoder": (Heads(2, 2, 64), {"bias": 12, "sees": "all"}, [(0, 1), (0, 6), (0, 75)]),
-    "cross": (Heads(2, 2, 64), {"sees": "encoder"}, MIXED),
+    "t5-encoder": (Heads(2, 2, 64), {"bias": 12, "kind": "full"}, [(0, 1), (0, 6), (0, 75)]),
+    "cross": (Heads(2, 2, 64), {"kind": "cross"}, MIXED),
     "split": (Heads(4, 2, 80), {}, FEW_AND_LONG),
     "split-alibi": (Heads(2, 2, 128), {"slopes": True}, FEW_AND_LONG),
     "split-window": (Heads(2, 1, 64), {"window": 129}, [(383, 8)]),
     "split-unevenly": (Heads(1, 1, 64), {"bias": 128}, [(2200, 1), (255, 3), (5, 1)]),
     "split-chunk": (Heads(2, 1, 64), {}, [(505, 12)]),
-    "split-cross": (Heads(1, 1, 64), {"sees": "encoder"}, [(0, 1)]),
+    "split-cross": (Heads(1, 1, 64), {"kind": "cross"}, [(0, 1)]),
 }
 
 
@@ -201,7 +201,7 @@ def check_attention(bench, dtype, heads, options, extents):
         options["slopes"] = bench.random(heads.queries).abs_().mul_(0.1)
     if "bias" in options:
         options["bias"] = bench.random(heads.queries, 2 * options["bias"] + 1)
-    attention, crosses = Attention(heads, heads.size**-0.5, **options), options.get("sees") == "encoder"
+    attention, crosses = Attention(heads, heads.size**-0.5, **options), options.get("kind") == "cross"
     spans, blocks = step_of(extents, [270, 1, 16, 33, 5][: len(extents)] if crosses else None)
     rows, width = sum(len(span.tokens) for span in spans), heads.queries * heads.size
     x = bench.random(rows, width + (0 if crosses else 2 * heads.keys * heads.size), dtype=dtype)
@@ -212,7 +212,7 @@ def check_attention(bench, dtype, heads, options, extents):
     for span in spans:
         length = span.encoder_length if crosses else span.start + len(span.tokens)
         pairs = torch.randn(2, length, heads.keys, heads.size).to(dtype)
-        cache[:, *slots(span.encoder_blocks if crosses else span.blocks, range(length))] = pairs
+        cache[:, *slots(span.encoder_table if crosses else span.block_table, range(length))] = pairs
         keys, values = exact(pairs).repeat_interleave(heads.queries // heads.keys, 2)
         for position in range(span.start, span.start + len(span.tokens)):
             scores = torch.einsum("hd,nhd->hn", next(queries), keys) * attention.scale
@@ -222,7 +222,7 @@ def check_attention(bench, dtype, heads, options, extents):
             if attention.bias is not None:
                 reach = attention.bias.shape[1] // 2
                 scores += exact(attention.bias)[:, distances.clamp(-reach, reach) + reach]
-            if attention.sees == "past":
+            if attention.kind == "causal":
                 scores[:, (distances > 0) | (distances <= -(attention.window or length))] = -torch.inf
             expected.append(torch.einsum("hn,nhd->hd", scores.softmax(1), values).flatten())
 

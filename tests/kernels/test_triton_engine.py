@@ -5,15 +5,16 @@ import sys
 
 import pytest
 import torch
-from transformers import AutoConfig
 
 import sagegen
 from sagegen.errors import LoadError
 from sagegen.kernels.torch import forms
 from sagegen.kernels.triton import kernels, rowwise
-from sagegen.models.backend import choose_kernels
-from sagegen.models.placement import Placement
+from sagegen.models.facts import ModelFacts
+from sagegen.models.plan import Machine, make_plan
+from sagegen.models.tuned_runner import make_kernels
 from sagegen.settings import Settings
+from sagegen.sources import locate
 from support import FLAN, adapters, tiny
 from support.oracle import Oracle
 from support.rig import Rig
@@ -53,7 +54,7 @@ def test_mixed_lengths_beams_cached_prefixes_and_adapters_equal_transformers(fam
             rig.step()
         search = rig.add(SHARED, **beams)
         rig.finish()
-        assert rig.batch.scheduler.cached_tokens >= 32
+        assert rig.core.scheduler.cached_tokens >= 32
         assert any(span.pending is not None for spans in rig.steps for span in spans)
         assert max(len({span.adapter for span in spans}) for spans in rig.steps) == 3
     for (prompt, name), handle in zip(cases, handles, strict=True):
@@ -66,7 +67,7 @@ def test_drafted_tokens_beside_a_new_one_equal_transformers(tiny_llama):
     with Rig(tiny_llama, kernels="triton") as rig:
         handles = {prompt: rig.add(prompt, **case) for prompt in (" a b a b a", " c")}
         rig.finish()
-        assert rig.batch.totals["accepted_tokens"] > 0
+        assert rig.core.totals["accepted_tokens"] > 0
     for prompt, handle in handles.items():
         assert handle.all_tokens == Oracle(tiny_llama).generate(prompt, **case)
 
@@ -93,7 +94,7 @@ def test_flan_t5_gives_the_text_of_the_cpu_kernels():
 def auto(monkeypatch):
     """What `kernels = "auto"` picks on a GPU."""
     chosen = kernels.TritonKernels(torch.device("cpu"), torch.float32)
-    monkeypatch.setattr("sagegen.models.loader.choose_kernels", lambda *_: chosen)
+    monkeypatch.setattr("sagegen.models.loader.make_kernels", lambda *_: chosen)
     return chosen
 
 
@@ -153,11 +154,11 @@ def test_auto_replaces_a_kernel_that_is_slower(auto, tiny_llama):
 def test_without_triton_auto_takes_torch_s_kernels_on_a_gpu(tiny_llama, monkeypatch):
     monkeypatch.delitem(sys.modules, kernels.__name__)
     monkeypatch.setitem(sys.modules, "sagegen.kernels.triton.attention", None)
-    config, gpu = AutoConfig.from_pretrained(tiny_llama), Placement(torch.device("cuda:0"), torch.float16)
-    chosen = choose_kernels(config, Settings(quantize="nf4"), gpu, 1)
+    plan = make_plan(ModelFacts.of(locate(tiny_llama)), Settings(quantize="nf4"), Machine(0, (1 << 34,)))
+    chosen = make_kernels(plan, Settings(quantize="nf4"), 1)
     assert chosen.name == "torch" and "the Triton kernels are off" in chosen.notes[0]
     with pytest.raises(LoadError, match='kernels is "triton", but Triton cannot be imported'):
-        choose_kernels(config, Settings(kernels="triton"), gpu, 1)
+        make_kernels(plan, Settings(kernels="triton"), 1)
 
 
 def test_triton_on_a_cpu_needs_its_interpreter(tiny_llama, monkeypatch):

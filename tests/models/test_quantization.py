@@ -128,7 +128,7 @@ def test_int8_on_the_cpu_kernels_applies_an_adapter(named, tiny_llama, tmp_path)
 
 WATCH_LOADING = """
 import sys, threading, time, psutil
-import sagegen.models.hf_runner.runner, sagegen.kernels.cpu.kernels
+import sagegen.models.hf_runner.general, sagegen.kernels.cpu.kernels
 from sagegen.models.loader import load_model
 from sagegen.sources import locate
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import sagegen
 from sagegen.errors import NotReadyError, UnreadableBodyError
-from sagegen.models.tuned import TunedRunner
+from sagegen.models.tuned_runner import TunedRunner
 from sagegen.protocol import Records, decode
 from sagegen.service.call import Call
 from sagegen.settings import Settings

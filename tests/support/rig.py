@@ -52,7 +52,7 @@ class Rig:
         self.model = load_model(source, len(self.vocabulary))
         self.runner = self.model.runner
         self.validator = Validator(self.model, self.vocabulary, source.settings)
-        self.batch = EngineCore(self.runner, self.vocabulary, source.settings)
+        self.core = EngineCore(self.runner, self.vocabulary, source.settings)
         self.rows = defaultdict(dict)  # sequence -> position -> logits
         self.steps = []  # the spans of each
         self._forward, self.runner.forward = self.runner.forward, self._watch
@@ -68,18 +68,18 @@ class Rig:
 
     def add(self, prompt, **parameters):
         handle = Handle(self, prompt, parameters)
-        self.batch.scheduler.waiting.append(handle.request)
+        self.core.scheduler.waiting.append(handle.request)
         return handle
 
     @torch.inference_mode()
     def step(self, count=1):
         for _ in range(count):
-            self.batch.step()
+            self.core.step()
 
     def finish(self):
-        while self.batch.requests():
+        while self.core.requests():
             self.step()
-        self.batch.scheduler.pool.audit()
+        self.core.scheduler.pool.audit()
         self.rows.clear()  # each handle keeps its own
 
     def run(self, prompt, **parameters):

@@ -28,7 +28,7 @@ class BeamStep:
         if logprobs is not None:
             self._ranked = download_logprobs(download, logprobs, rows, tokens, options.top_tokens)
 
-    def advance(self, recorder: OutputProcessor, now: float) -> list[tuple[Sequence, Sequence]]:
+    def advance(self, outputs: OutputProcessor, now: float) -> list[tuple[Sequence, Sequence]]:
         """Returns the next beams, each after its parent; none when `request.finished_beams` is final."""
         if self._spoiled():
             raise not_finite()
@@ -43,7 +43,7 @@ class BeamStep:
                 break
             beam = parents[row].branch()
             beam.score = score
-            recorder.append(request, beam, token, shown, now)
+            outputs.append(request, beam, token, shown, now)
             if not beam.finish_reason:
                 following.append((parents[row], beam))
             elif rank < options.beams:

@@ -8,7 +8,7 @@ from torch import Tensor
 from sagegen.engine.beam_search import BeamStep
 from sagegen.engine.logits_processors import process_logits
 from sagegen.engine.outputs import Ranked, download_logprobs, no_token_left, not_finite
-from sagegen.engine.sampler import NOT_FINITE, choose
+from sagegen.engine.sampler import NOT_FINITE, sample
 from sagegen.engine.sequence import Request, Sequence
 from sagegen.errors import SagegenError
 from sagegen.kernels.transfer import Download, upload
@@ -76,7 +76,7 @@ class Choices:
 
         self._dead_ends = process_logits(scores, rows)
         samplings, uniforms = [options.sampling for options, _ in rows], [one.uniform() for _, one in rows]
-        self._on_device = tokens = choose(scores, samplings, uniforms)
+        self._on_device = tokens = sample(scores, samplings, uniforms)
         self._tokens = download.add(tokens)
         if self._shown:
             top = max(options.top_tokens for options, _ in rows)

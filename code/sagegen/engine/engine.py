@@ -12,7 +12,7 @@ import torch
 from sagegen.engine.sequence import Request
 from sagegen.engine.step import EngineCore
 from sagegen.errors import GenerationError, NotReadyError, SagegenError
-from sagegen.models.placement import current
+from sagegen.models.device import current
 from sagegen.models.runner import Runner
 from sagegen.settings import Settings
 from sagegen.text.vocabulary import Vocabulary
@@ -27,7 +27,7 @@ class Engine:
     """Every method may be called from any thread."""
 
     def __init__(self, runner: Runner, vocabulary: Vocabulary, settings: Settings) -> None:
-        self._runner, self._batch = runner, EngineCore(runner, vocabulary, settings)
+        self._runner, self._core = runner, EngineCore(runner, vocabulary, settings)
         self._inbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()  # None stops the thread
         self._lock = threading.Lock()  # no request enters the inbox once `_ended` is set
         self._ended: SagegenError | None = None
@@ -51,14 +51,14 @@ class Engine:
             self._inbox.put(request)
 
     def stats(self) -> EngineStats:
-        scheduler = self._batch.scheduler
+        scheduler = self._core.scheduler
         return EngineStats(
             waiting=len(scheduler.waiting) + self._inbox.qsize(),
             running=sum(len(request.sequences) for request in scheduler.running[:]),
             cache_blocks_used=scheduler.pool.size - scheduler.pool.available,
             cache_blocks=scheduler.pool.size,
             cached_prompt_tokens=scheduler.cached_tokens,
-            **dict(self._batch.totals),
+            **dict(self._core.totals),
         )
 
     def problem(self) -> str | None:
@@ -85,14 +85,14 @@ class Engine:
             with torch.inference_mode(), current(self._runner.device):
                 while self._receive():
                     self._step_started = time.monotonic()
-                    self._batch.step()
+                    self._core.step()
                     self._step_started = None
         except Exception as fault:  # a step's own failures never come this far
             logger.exception("The engine stopped")
             error = GenerationError(f"The engine stopped: {type(fault).__name__}: {fault}")
         with self._lock:
             self._ended = error
-        left = self._batch.requests()
+        left = self._core.requests()
         while not self._inbox.empty():
             left += filter(None, [self._inbox.get()])
         for request in left:
@@ -104,7 +104,7 @@ class Engine:
 
     def _receive(self) -> bool:
         """Takes in new requests, and waits for one when there is nothing to do. False when closed."""
-        scheduler = self._batch.scheduler
+        scheduler = self._core.scheduler
         idle = not scheduler.running and not scheduler.waiting
         if idle:
             scheduler.pool.audit()

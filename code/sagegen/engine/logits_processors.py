@@ -1,6 +1,7 @@
-"""The rules that change scores before a token is chosen, in transformers' order.
+"""The logits processors: penalties, bans and grammars, which change scores before a token is sampled.
 
-The host works out which tokens each rule touches, and the device changes them for the whole batch at once.
+They apply in transformers' order. The host works out which tokens each one touches, and the device changes
+them for the whole batch at once.
 """
 
 from collections.abc import Sequence as Many

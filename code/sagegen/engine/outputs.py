@@ -33,7 +33,7 @@ Ranked = tuple[float, list[int], list[float]]  # a token's log-probability, then
 def download_logprobs(
     download: Download, logprobs: Tensor, rows: Tensor, tokens: Tensor, top: int
 ) -> Callable[[], list[Ranked]]:
-    """`logprobs` is the model's own distribution, before any rule. Each token was chosen from its row."""
+    """`logprobs` is the model's own, before any logits processor. Each token was chosen from its row."""
     values, best = logprobs.topk(min(top, logprobs.shape[1]))
     columns = [download.add(column) for column in (logprobs[rows, tokens], best[rows], values[rows])]
     return lambda: list(zip(*(column() for column in columns), strict=True))

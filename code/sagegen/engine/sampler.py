@@ -1,4 +1,4 @@
-"""Chooses a token for each row of a batch, greedily or by that row's own sampling parameters.
+"""Samples a token for each row of a batch, greedily or by that row's own sampling parameters.
 
 A sampled row spends one uniform number from its own generator, which picks a token from the cumulative
 distribution. So a seed gives the same text in any batch, and the device needs no generator.
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sagegen.engine.sequence import Sampling
 from sagegen.kernels.transfer import upload
-from sagegen.models.sizes import SAMPLER_ROWS
+from sagegen.models.plan import SAMPLER_ROWS
 
 NO_TOKEN, NOT_FINITE = -1, -2  # in place of a token
 _CANDIDATES = 256  # without top_k, the best tokens that are tried before the whole vocabulary is sorted
@@ -19,7 +19,7 @@ _TIES = 8  # top_k keeps the tokens that tie with its last
 _CHUNK = 32
 
 
-def choose(scores: Tensor, samplings: Sequence[Sampling | None], uniforms: Sequence[float]) -> Tensor:
+def sample(scores: Tensor, samplings: Sequence[Sampling | None], uniforms: Sequence[float]) -> Tensor:
     """`scores` is [rows, vocabulary]. A row whose sampling is None is greedy. Nothing is read from a GPU."""
     if scores.is_cpu:  # numpy's argmax is several times faster than torch's
         tokens = torch.from_numpy(scores.numpy().argmax(1))

@@ -1,4 +1,4 @@
-"""Decides which tokens each step computes, and in which cache blocks. It reads no tensor.
+"""Decides which tokens each step computes, and in which blocks of the KV cache. It reads no tensor.
 
 A request is admitted once the most blocks that it can come to hold are certain to be there, so nothing
 that runs is ever evicted. The blocks themselves are taken as it grows.
@@ -45,7 +45,7 @@ class Scheduler:
         self._speculates = settings.speculation and runner.capacity.shares_blocks
 
     def schedule(self, now: float) -> list[Work]:
-        """Every decoding sequence gets its token, and prompts share a budget, so streams keep moving."""
+        """Every decoding sequence gets its token, and prefills share a budget, so streams keep moving."""
         decoding = [request for request in self.running if request.first_token is not None]
         starting = deque(request for request in self.running if request.first_token is None)
         budget = self._settings.max_step_tokens
@@ -56,7 +56,7 @@ class Scheduler:
                 if len(request.prompt) > budget and prefills:
                     break  # an encoder reads its prompt whole
                 work.encoder = Span(
-                    request.sequences[0].id, request.prompt, 0, request.encoder_blocks, 0, request.adapter
+                    request.sequences[0].id, request.prompt, 0, request.encoder_table, 0, request.adapter
                 )
             span = work.spans[request.sequences[0]] = self._span(request, request.sequences[0], budget, [])
             budget -= len((work.encoder or span).tokens)
@@ -80,8 +80,8 @@ class Scheduler:
     def encoded(self, request: Request) -> None:
         request.encoded = True
         if self._reuses:
-            for block, key in zip(request.encoder_blocks, self._encoder_keys(request), strict=True):
-                self.pool.publish(block, key)
+            for block, prefix in zip(request.encoder_table, self._encoder_hashes(request), strict=True):
+                self.pool.set_hash(block, prefix)
 
     def computed(self, request: Request, sequence: Sequence, count: int) -> None:
         """The sequence's first `count` tokens are in the cache."""
@@ -92,22 +92,22 @@ class Scheduler:
             and not request.seq2seq
             and (request.options.width == 1 or request.first_token is None)
         ):
-            for key in self._next_keys(request, sequence, count):
-                self.pool.publish(sequence.blocks[len(sequence.keys)], key)
-                sequence.keys.append(key)
+            for prefix in self._next_hashes(request, sequence, count):
+                self.pool.set_hash(sequence.block_table[len(sequence.prefix_hashes)], prefix)
+                sequence.prefix_hashes.append(prefix)
 
     def fork(self, request: Request, parent: Sequence, child: Sequence) -> None:
-        child.blocks = self.pool.share(parent.blocks)
+        child.block_table = self.pool.share(parent.block_table)
         request.sequences.append(child)
         self._runner.fork(parent.id, child.id)
 
     def drop(self, request: Request, sequence: Sequence) -> None:
         """The request leaves with its last sequence."""
         request.sequences.remove(sequence)
-        self.pool.release(sequence.blocks)
+        self.pool.free(sequence.block_table)
         self._runner.release(sequence.id)
         if not request.sequences:
-            self.pool.release(request.encoder_blocks)
+            self.pool.free(request.encoder_table)
             (self.running if request in self.running else self.waiting).remove(request)
 
     def remove(self, request: Request) -> None:
@@ -119,14 +119,14 @@ class Scheduler:
         if not self.waiting or not self._has_seat(self.waiting[0]):
             return None
         request = self.waiting[0]
-        sequence, keys, found = request.sequences[0], [], []
+        sequence, hashes, found = request.sequences[0], [], []
         if self._reuses and request.seq2seq:
-            keys = self._encoder_keys(request)
-            found = found if len(found := self.pool.find(keys)) == len(keys) else []
+            hashes = self._encoder_hashes(request)
+            found = found if len(found := self.pool.find(hashes)) == len(hashes) else []
         elif self._reuses:  # the last token is always computed, for its logits
-            keys = list(self._next_keys(request, sequence, len(sequence.tokens) - 1))
-            found = self.pool.find(keys)
-        in_use = sum(self.pool.holders(block) > 0 for block in found)
+            hashes = list(self._next_hashes(request, sequence, len(sequence.tokens) - 1))
+            found = self.pool.find(hashes)
+        in_use = sum(self.pool.ref_count(block) > 0 for block in found)
         if self._needed(request) - in_use > self.pool.available - sum(map(self._promised, self.running)):
             return None
 
@@ -134,10 +134,10 @@ class Scheduler:
         request.admitted = now
         if request.seq2seq:
             count = -(-len(request.prompt) // self._size)
-            request.encoder_blocks = self.pool.share(found) or [self.pool.take() for _ in range(count)]
+            request.encoder_table = self.pool.share(found) or [self.pool.allocate() for _ in range(count)]
             request.encoded = bool(found)
         else:
-            sequence.blocks, sequence.keys = self.pool.share(found), keys[: len(found)]
+            sequence.block_table, sequence.prefix_hashes = self.pool.share(found), hashes[: len(found)]
             sequence.computed = len(found) * self._size
         self.cached_tokens += min(len(found) * self._size, len(request.prompt))
         return request
@@ -159,23 +159,21 @@ class Scheduler:
         )
 
     def _promised(self, request: Request) -> int:
-        held = set(request.encoder_blocks).union(*(sequence.blocks for sequence in request.sequences))
+        held = set(request.encoder_table).union(*(sequence.block_table for sequence in request.sequences))
         return self._needed(request) - len(held)
 
     def _span(self, request: Request, sequence: Sequence, budget: int, draft: list[int]) -> Span:
-        start, blocks = sequence.computed, sequence.blocks
+        start, blocks = sequence.computed, sequence.block_table
         tokens = sequence.tokens[start : start + budget].tolist() or [0]  # in place of a pending token
         outputs = 1 + len(draft) if start + len(tokens) >= len(sequence.tokens) else 0
         tokens += draft
         current = start // self._size
-        if (
-            current < len(blocks) and self.pool.holders(blocks[current]) > 1
-        ):  # about to write in a shared block
-            shared, blocks[current] = blocks[current], self.pool.take()
+        if current < len(blocks) and self.pool.ref_count(blocks[current]) > 1:  # copy on write
+            shared, blocks[current] = blocks[current], self.pool.allocate()
             self._runner.copy_block(shared, blocks[current])
-            self.pool.release([shared])
+            self.pool.free([shared])
         while len(blocks) * self._size < start + len(tokens):
-            blocks.append(self.pool.take())
+            blocks.append(self.pool.allocate())
         encoder_length = len(request.prompt) if request.seq2seq else 0
         return Span(
             sequence.id,
@@ -184,19 +182,19 @@ class Scheduler:
             blocks,
             outputs,
             request.adapter,
-            request.encoder_blocks,
+            request.encoder_table,
             encoder_length,
             sequence.pending,
         )
 
-    def _next_keys(self, request: Request, sequence: Sequence, count: int) -> Iterator[bytes]:
-        """Keys for the full blocks among the first `count` tokens that have none yet."""
-        key = sequence.keys[-1] if sequence.keys else b"adapter %d:" % request.adapter
-        for number in range(len(sequence.keys), count // self._size):
-            key = prefix_hash(key, sequence.tokens[number * self._size : (number + 1) * self._size])
-            yield key
+    def _next_hashes(self, request: Request, sequence: Sequence, count: int) -> Iterator[bytes]:
+        """Prefix hashes for the full blocks among the first `count` tokens that have none yet."""
+        prefix = sequence.prefix_hashes[-1] if sequence.prefix_hashes else b"adapter %d:" % request.adapter
+        for number in range(len(sequence.prefix_hashes), count // self._size):
+            prefix = prefix_hash(prefix, sequence.tokens[number * self._size : (number + 1) * self._size])
+            yield prefix
 
-    def _encoder_keys(self, request: Request) -> list[bytes]:
+    def _encoder_hashes(self, request: Request) -> list[bytes]:
         """Every block depends on the whole prompt."""
         whole = prefix_hash(b"encoder %d:" % request.adapter, request.prompt)
         return [prefix_hash(whole, [number]) for number in range(-(-len(request.prompt) // self._size))]

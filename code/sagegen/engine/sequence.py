@@ -78,8 +78,8 @@ class Sequence:
     # The scheduler owns these.
     id: int = field(default_factory=_SEQUENCE_IDS.__next__)
     computed: int = 0  # how many tokens are in the cache
-    blocks: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)  # of its full blocks, in the prefix cache
+    block_table: list[int] = field(default_factory=list)
+    prefix_hashes: list[bytes] = field(default_factory=list)  # of its full blocks
     draft_credit: int = 0
 
     def branch(self) -> "Sequence":
@@ -92,8 +92,8 @@ class Sequence:
             generated=self.generated[:],
             uniforms=self.uniforms[:],
             id=next(_SEQUENCE_IDS),
-            blocks=[],
-            keys=self.keys[:],
+            block_table=[],
+            prefix_hashes=self.prefix_hashes[:],
         )
 
     def supposing(self, token: int) -> "Sequence":
@@ -132,6 +132,6 @@ class Request:
     admitted: float = 0.0
     first_token: float | None = None
 
-    encoder_blocks: list[int] = field(default_factory=list)
+    encoder_table: list[int] = field(default_factory=list)  # the block table of its encoder's output
     encoded: bool = False
     finished_beams: list[Sequence] = field(default_factory=list)

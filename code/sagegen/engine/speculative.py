@@ -1,4 +1,4 @@
-"""Speculation by prompt lookup: where the last tokens occurred before, guess that the same ones follow.
+"""Speculative decoding by prompt lookup: where the last tokens occurred before, draft what followed them.
 
 The step that computes a sequence's next token checks its guesses too. A guess is kept only when it is the
 very token that would have been chosen, so answers are the same with and without.

@@ -37,7 +37,7 @@ class EngineCore:
     def __init__(self, runner: Runner, vocabulary: Vocabulary, settings: Settings) -> None:
         self.scheduler = Scheduler(runner, settings)
         self.totals: Counter[str] = Counter()  # under EngineStats' names
-        self._runner, self._recorder = runner, OutputProcessor(vocabulary)
+        self._runner, self._outputs = runner, OutputProcessor(vocabulary)
         self._overlaps = settings.overlap and runner.capacity.asynchronous
         self._choices: Choices | None = None  # the last step's, until they are recorded
 
@@ -191,7 +191,7 @@ class EngineCore:
             if choice.error:
                 self.fail(request, choice.error)
                 return
-            self._recorder.append(request, sequence, choice.token, choice.ranked, now)
+            self._outputs.append(request, sequence, choice.token, choice.ranked, now)
             self.totals["generated_tokens"] += 1
             if sequence.finish_reason:
                 self.scheduler.drop(request, sequence)
@@ -210,7 +210,7 @@ class EngineCore:
     def _advance_beams(self, search: BeamStep, now: float) -> None:
         request = search.request
         try:
-            following = search.advance(self._recorder, now)
+            following = search.advance(self._outputs, now)
         except SagegenError as error:
             self.fail(request, error)
             return

@@ -18,10 +18,10 @@ class Span:
     sequence: int
     tokens: list[int]
     start: int  # the position of tokens[0]; everything before it is in the cache
-    blocks: list[int]  # the sequence's cache blocks, these tokens' included
+    block_table: list[int]  # the sequence's blocks in the KV cache, these tokens' included
     outputs: int = 1  # how many of the last tokens need logits
     adapter: int = 0  # 0 is the base model
-    encoder_blocks: list[int] = field(default_factory=list)
+    encoder_table: list[int] = field(default_factory=list)  # the block table for cross attention
     encoder_length: int = 0
     pending: Tensor | None = None  # [1] on the device: the real tokens[0], which the host has not seen yet
 
@@ -52,8 +52,8 @@ class Rotary:
 class Attention:
     heads: Heads
     scale: float
-    # A token sees its sequence up to itself, its whole sequence, or its sequence's encoder output.
-    sees: Literal["past", "all", "encoder"] = "past"
+    # A token attends to its sequence up to itself, to all of it, or to its encoder's output.
+    kind: Literal["causal", "full", "cross"] = "causal"
     window: int = 0  # 0 is no sliding window
     # [heads, 2 * reach + 1], indexed by key position - query position + reach, clamped at both ends.
     bias: Tensor | None = None
@@ -104,7 +104,7 @@ class Ops(Protocol[Rows]):
         """
 
     def attend(self, x: Rows, layer: int, attention: Attention) -> Rows:
-        """Attention of the queries at the start of each row over the cache."""
+        """Paged attention of the queries that start each row."""
 
     def outputs(self, x: Rows) -> Rows:
         """The rows that need logits."""

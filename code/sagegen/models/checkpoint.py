@@ -1,6 +1,5 @@
 """Reads a checkpoint one tensor at a time, so that loading never holds a second copy of the model."""
 
-import math
 import zipfile
 from pathlib import Path
 
@@ -16,7 +15,6 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self.stored_bytes = 0
         self._files: dict[str, Path] = {}
         self._unpickled: tuple[Path, dict[str, Tensor]] | None = None
         for file in weight_files(folder):
@@ -27,11 +25,6 @@ class Checkpoint:
                 shapes = {name: tuple(tensor.shape) for name, tensor in self._unpickle(file).items()}
             self.shapes |= shapes
             self._files |= dict.fromkeys(shapes, file)
-            self.stored_bytes += file.stat().st_size
-
-    @property
-    def parameters(self) -> int:
-        return sum(map(math.prod, self.shapes.values()))
 
     def check_shape(self, name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
         if found != expected:

@@ -1,6 +1,7 @@
 """A model's config, with the user's overrides, and what follows from it."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from sagegen.errors import LoadError, RequestError, SettingsError, quote, suggest
+from sagegen.models.facts import ModelFacts
 from sagegen.parameters import Parameters, is_inert
 from sagegen.settings import Settings
 from sagegen.sources.files import CONFIG, read_json
@@ -17,17 +19,7 @@ logger = logging.getLogger(__name__)
 
 Config = Any  # a transformers PreTrainedConfig, whose attributes differ by architecture
 
-_WINDOW_KEYS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
-_UNLIMITED_WINDOW = 4096  # for models whose positions have no end, such as T5's
 _LIBRARY_MAX_LENGTH = 20  # old checkpoints saved transformers' own default, which nobody chose
-
-
-@dataclass(frozen=True)
-class Window:
-    """The most tokens of a prompt, and of the decoder's sequence (which for a causal model includes it)."""
-
-    prompt: int
-    decoder: int
 
 
 @dataclass(frozen=True)
@@ -55,21 +47,16 @@ def load_config(folder: Path, settings: Settings) -> Config:
     if settings.config:
         config = _override(config, read_json(folder / CONFIG), settings.config)
     config.use_cache = True  # MPT's config turns it off
-    if (short := _short_rope_window(config)) and (settings.max_input_tokens or 0) >= short:
-        logger.warning(
-            "max_input_tokens is past %d, so longrope's long factors apply to every prompt.", short
-        )
+    if 0 < ModelFacts(as_mapping(config), Counter()).short_rope_window <= (settings.max_input_tokens or 0):
+        logger.warning("max_input_tokens is past longrope's short window, so its long factors always apply.")
         rope = config.get_text_config().rope_parameters
         rope["short_factor"] = rope["long_factor"]
     return config
 
 
-def _short_rope_window(config: Config) -> int | None:
-    """Past this, longrope changes its factors for a whole call: for neighbours too, and between chunks."""
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    if rope.get("rope_type") != "longrope" or rope["short_factor"] == rope["long_factor"]:
-        return None
-    return int(rope["original_max_position_embeddings"])
+def as_mapping(config: Config) -> dict[str, Any]:
+    """With each figure also under the name that all architectures share."""
+    return {**config.to_dict(), **{name: getattr(config, name, None) for name in config.attribute_map}}
 
 
 def _override(config: Config, stored: dict[str, Any], overrides: Mapping[str, Any]) -> Config:
@@ -90,31 +77,6 @@ def _override(config: Config, stored: dict[str, Any], overrides: Mapping[str, An
         raise SettingsError(f"config: {quote(dict(overrides))} does not suit this model: {error}") from error
     changed.name_or_path = config.name_or_path
     return changed
-
-
-def window_of(config: Config, settings: Settings) -> Window:
-    wanted = settings.max_input_tokens
-    if config.is_encoder_decoder:
-        longest = _positions(config, "encoder") or wanted or _UNLIMITED_WINDOW
-        decoder = _positions(config, "decoder") or _UNLIMITED_WINDOW
-    else:
-        positions = _short_rope_window(config) or _positions(config.get_text_config(), "decoder")
-        decoder = positions or (wanted or 0) + _UNLIMITED_WINDOW
-        longest = decoder - 1
-    if wanted and wanted > longest + 1:
-        logger.warning("max_input_tokens is %d, but this model's window allows only %d.", wanted, longest)
-    return Window(min(wanted or longest, longest), decoder)
-
-
-def window_was_chosen(settings: Settings) -> bool:
-    return bool(settings.max_input_tokens or settings.config.keys() & _WINDOW_KEYS)
-
-
-def _positions(config: Config, side: str) -> int | None:
-    """The encoder's or the decoder's, which may have a key or a whole config of its own."""
-    own = getattr(config, side, None) or config
-    keys = (f"max_{side}_position_embeddings", *_WINDOW_KEYS)
-    return next(filter(None, (getattr(own, key, None) for key in keys)), None)
 
 
 def generation_defaults(folder: Path, config: Config, settings: Settings) -> Defaults:

@@ -11,20 +11,9 @@ from torch import Tensor
 from sagegen.errors import LoadError
 from sagegen.kernels.interface import Quantized
 from sagegen.models.checkpoint import Checkpoint
-from sagegen.models.config import Config
 from sagegen.models.runner import UnsupportedError
 
 _INT8_PEAK = 127
-
-
-def saved_format(config: Config) -> str | None:
-    """int8, nf4 or fp4 for a checkpoint that bitsandbytes saved, and the method's name for any other."""
-    saved = getattr(config, "quantization_config", None)
-    if not saved:
-        return None
-    if saved.get("load_in_4bit"):
-        return str(saved.get("bnb_4bit_quant_type", "fp4"))
-    return "int8" if saved.get("load_in_8bit") else str(saved.get("quant_method", "an unknown method"))
 
 
 def quantize(weight: Tensor, kind: str) -> Quantized:

@@ -10,18 +10,18 @@ from sagegen.kernels.interface import Kernels, LowRank, Matrix, Norm, Quantized
 from sagegen.models import quantization
 from sagegen.models.checkpoint import Checkpoint
 from sagegen.models.lora import Adapters
-from sagegen.models.placement import Placement
+from sagegen.models.plan import Plan
 from sagegen.models.runner import UnsupportedError
 
 
 class Weights:
     def __init__(
-        self, checkpoint: Checkpoint, adapters: Adapters, kernels: Kernels, placement: Placement,
+        self, checkpoint: Checkpoint, adapters: Adapters, kernels: Kernels, plan: Plan,
         quantize: str = "none",
     ) -> None:  # fmt: skip
         self.kernels = kernels
         self._checkpoint, self._adapters, self._quantize = checkpoint, adapters, quantize
-        self._device, self._dtype = placement.device, placement.dtype
+        self._device, self._dtype = torch.device(plan.device), getattr(torch, plan.dtype)
         self._tables: dict[str, Tensor] = {}
         self._linear_modules: set[str] = set()
         for adapter in adapters.all():
@@ -45,7 +45,7 @@ class Weights:
 
     def table(self, module: str, rows: int, width: int) -> Tensor:
         table = self.kernels.table(self.read(f"{module}.weight", rows, width))
-        if not table.is_cpu:  # a head that is tied to it shares this copy
+        if self.kernels.name != "numba":  # a tied head shares this copy; numba's stays mapped from its file
             self._tables[module] = table
         return table
 

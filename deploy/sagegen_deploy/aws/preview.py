@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from pathlib import Path
 
+from sagegen.models.facts import ModelFacts
 from sagegen.settings import SETTINGS_FILE, load_settings
 from sagegen.sources.files import ADAPTER_CONFIG, CONFIG, read_json
 from sagegen.sources.hub import HubFolder
@@ -36,6 +37,5 @@ def preview(options: Options) -> Footprint | None:
         logger.debug("The headers of %s were not read: %s", folder.repository, error)
         return None
     config = read_json(folder.take([CONFIG])[0]) | settings.config
-    return Footprint(
-        settings, config, Counter({str(kind): count for kind, count in metadata.parameter_count.items()})
-    )
+    numbers = Counter({str(kind): count for kind, count in metadata.parameter_count.items()})
+    return Footprint(settings, ModelFacts(config, numbers))

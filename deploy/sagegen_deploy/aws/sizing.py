@@ -108,12 +108,10 @@ class Sizer:
         return "; ".join(ways) + "."
 
     def _weights(self, instance: Instance) -> int:
-        return self.footprint.weight_bytes(gpu=instance.gpus > 0, own_model=self.own_model)
+        return self.footprint.on(instance, own_model=self.own_model)[0]
 
     def _model(self, instance: Instance) -> int:
-        return self._weights(instance) + self.footprint.cache_bytes(
-            gpu=instance.gpus > 0, own_model=self.own_model
-        )
+        return sum(self.footprint.on(instance, own_model=self.own_model))
 
     def _runtime(self, instance: Instance) -> int:
         return RUNTIME * instance.gpus or RUNTIME + HOST

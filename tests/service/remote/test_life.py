@@ -251,7 +251,7 @@ def test_there_is_one_engine_a_gpu_when_the_model_fits_one(
 def test_the_toolkits_single_thread_does_not_hold_the_general_runner_back(tmp_path, monkeypatch, workers):
     spy = """
 import torch
-from sagegen.models.hf_runner.runner import GeneralRunner
+from sagegen.models.hf_runner.general import GeneralRunner
 forward = GeneralRunner.forward
 def spy(self, spans):
     open({seen!r}, "w").write(torch.__config__.parallel_info())

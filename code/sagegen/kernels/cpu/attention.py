@@ -10,8 +10,8 @@ import numpy as np
 
 from sagegen.kernels.cpu.intrinsics import floats, kernel, store_half
 from sagegen.kernels.cpu.machine import PANEL, TILE_ROWS
-from sagegen.kernels.cpu.records import SEES_ENCODER, SEES_PAST, Record
 from sagegen.kernels.cpu.rowwise import copy, exp, largest
+from sagegen.kernels.cpu.tape import CAUSAL, CROSS, Record
 from sagegen.kernels.cpu.tiles import float16_tile, float32_tile
 
 _NEGLIGIBLE = np.float32(-60)  # ALiBi leaves most keys below this, and subnormal products are slow
@@ -87,9 +87,9 @@ def _multiply(cache_width: int, tile: tuple[Any, ...]) -> None:
 def attend(op: Record, run: Record, key_head: int, start: int, blocks: Any, scratch: int) -> None:
     """The queries of one run of tokens, at positions from `start`, that share one head of keys."""
     size, padded, group = op.head_size, _padded(op.head_size), op.query_heads // op.key_heads
-    table = run.encoder_table if op.variant == SEES_ENCODER else run.table
-    length = run.encoder_length if op.variant == SEES_ENCODER else run.length
-    length = start + run.count if op.variant == SEES_PAST else length
+    table = run.encoder_table if op.variant == CROSS else run.table
+    length = run.encoder_length if op.variant == CROSS else run.length
+    length = start + run.count if op.variant == CAUSAL else length
     first_block = max(0, start + 1 - op.window) // PANEL if op.window else 0
     last_block = (length - 1) // PANEL
 
@@ -124,7 +124,7 @@ def attend(op: Record, run: Record, key_head: int, start: int, blocks: Any, scra
         for i in range(count):
             position, head = start + (base + i) // group, key_head * group + (base + i) % group
             first = max(0, position + 1 - op.window) if op.window else 0
-            end = position + 1 if op.variant == SEES_PAST else length
+            end = position + 1 if op.variant == CAUSAL else length
             own = scores + i * score_stride
             for key in range(first_block * PANEL, first):
                 floats(own)[key] = 0

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 
 from sagegen.kernels.cpu.intrinsics import I32, I64, call, define, floats, kernel
 from sagegen.kernels.cpu.machine import GROUP, HAS_AVX2, HAS_VNNI, INPUT_GROUP_BYTES
-from sagegen.kernels.cpu.records import Record
+from sagegen.kernels.cpu.tape import Record
 
 _STAGES = GROUP.bit_length() - 1
 _OFFSET = 128  # the processor's dot product wants one side unsigned: the weights

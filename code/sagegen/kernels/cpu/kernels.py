@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sagegen.kernels.cpu import records
+from sagegen.kernels.cpu import tape
 from sagegen.kernels.cpu.attention import scratch_floats
 from sagegen.kernels.cpu.machine import HAS_FLOAT16, PANEL, TILE_ROWS
 from sagegen.kernels.cpu.memory import Arena
@@ -60,7 +60,7 @@ class CpuKernels:
         recorder = Recorder(self._cache, self._heads, max_rows)
         result = forward(recorder)
         logits = torch.empty(0, 0) if result is None else result.memory[:, : result.width]
-        tape = recorder.tape()
+        operations = recorder.operations()
         scratch = torch.empty(self._pool.threads, scratch_floats(self._heads.size, max_keys)).numpy()
         blocks = self._cache.shape[1]
 
@@ -73,7 +73,7 @@ class CpuKernels:
                 raise IndexError("a step exceeds the sizes that its pass was compiled for")
             table, embedded = recorder.embedding
             embedded[: len(tokens)] = table.index_select(0, torch.tensor(tokens))
-            self._pool.replay(tape, step, scratch)
+            self._pool.replay(operations, step, scratch)
             return logits[: len(step[3])]
 
         return run
@@ -94,18 +94,18 @@ def _describe(spans: Sequence[Span]) -> tuple[Array, ...]:
     selected: list[int] = []
     for span in spans:
         first, count = len(rows), len(span.tokens)
-        tables = (len(blocks), span.start + count, len(blocks) + len(span.blocks), span.encoder_length)
+        tables = (len(blocks), span.start + count, len(blocks) + len(span.block_table), span.encoder_length)
         runs += [(first + done, min(TILE_ROWS, count - done), *tables) for done in range(0, count, TILE_ROWS)]
         rows += [
-            (position, span.blocks[position // PANEL] * PANEL + position % PANEL, span.adapter)
+            (position, span.block_table[position // PANEL] * PANEL + position % PANEL, span.adapter)
             for position in range(span.start, span.start + count)
         ]
-        blocks += span.blocks
-        blocks += span.encoder_blocks
+        blocks += span.block_table
+        blocks += span.encoder_table
         selected += range(first + count - span.outputs, first + count)
     return (
-        np.array(rows, records.ROW),
-        np.array(runs, records.RUN),
+        np.array(rows, tape.ROW),
+        np.array(runs, tape.RUN),
         np.array(blocks, np.int64),
         np.array(selected, np.int64),
     )

@@ -2,7 +2,7 @@
 
 from sagegen.kernels.cpu.intrinsics import floats, kernel
 from sagegen.kernels.cpu.machine import GROUP, PANEL, TILE_ROWS
-from sagegen.kernels.cpu.records import BFLOAT16, FLOAT32, INT8, Record
+from sagegen.kernels.cpu.tape import BFLOAT16, FLOAT32, INT8, Record
 from sagegen.kernels.cpu.tiles import bfloat16_tile, float16_tile, float32_tile, int8_tile
 
 _PREFETCH_DISTANCE = 4096

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from sagegen.kernels.cpu.int8 import quantize_panels
 from sagegen.kernels.cpu.machine import HAS_FLOAT16, PANEL
 from sagegen.kernels.cpu.memory import Arena
-from sagegen.kernels.cpu.records import BFLOAT16, FLOAT16, FLOAT32, INT8
+from sagegen.kernels.cpu.tape import BFLOAT16, FLOAT16, FLOAT32, INT8
 from sagegen.kernels.interface import LowRank
 
 _OUTPUTS_AT_ONCE = 1024  # bounds the temporary copies

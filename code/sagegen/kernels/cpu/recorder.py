@@ -9,18 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sagegen.kernels.cpu import records
+from sagegen.kernels.cpu import tape
 from sagegen.kernels.cpu.machine import GROUP, INPUT_GROUP_BYTES
 from sagegen.kernels.cpu.packing import PackedMatrix
+from sagegen.kernels.cpu.replay import REPLAYED
 from sagegen.kernels.interface import Activation, Attention, Heads, Norm, Rotary
 
 _ACTIVATIONS = {
-    "relu": records.RELU,
-    "silu": records.SILU,
-    "gelu": records.GELU,
-    "gelu_tanh": records.GELU_TANH,
+    "relu": tape.RELU,
+    "silu": tape.SILU,
+    "gelu": tape.GELU,
+    "gelu_tanh": tape.GELU_TANH,
 }
-_SEES = {"past": records.SEES_PAST, "all": records.SEES_ALL, "encoder": records.SEES_ENCODER}
+_KINDS = {"causal": tape.CAUSAL, "full": tape.FULL, "cross": tape.CROSS}
 
 
 @dataclass(eq=False)
@@ -40,63 +41,65 @@ class Recorder:
         self._operations: list[dict[str, Any]] = []
         self._spare: dict[int, list[Tensor]] = defaultdict(list)
         self._held: list[Tensor] = []
-        self.embedding: tuple[Tensor, Tensor]  # the table, and the rows to fill from it before a replay
+        self.embedding: tuple[Tensor, ...] = ()  # the table, and the rows to fill from it before a replay
 
-    def tape(self) -> np.ndarray[Any, Any]:
-        names = records.OPERATION.names or ()
-        return np.array(
-            [tuple(op.get(name, 0) for name in names) for op in self._operations], records.OPERATION
-        )
+    def operations(self) -> np.ndarray[Any, Any]:
+        names = tape.OPERATION.names or ()
+        return np.array([tuple(op.get(name, 0) for name in names) for op in self._operations], tape.OPERATION)
 
     def embed(self, table: Tensor) -> Buffer:
+        if self._operations or self.embedding:  # its rows are filled before the tape runs
+            raise NotImplementedError("the CPU tape takes one embedding, as its first operation")
         out = self._buffer(table.shape[1], selected=False)
         self.embedding = table, out.memory[:, : out.width]
         return out
 
     def norm(self, x: Buffer, norm: Norm) -> Buffer:
         out = self._buffer(x.width, x.selected)
-        return self._record(records.NORM, x, out, weight=norm.weight, scalar=norm.eps, flag=norm.centered)
+        return self._record(tape.NORM, x, out, weight=norm.weight, scalar=norm.eps, flag=norm.centered)
 
     def linear(self, x: Buffer, matrix: PackedMatrix, add_to: Buffer | None = None) -> Buffer:
         source = x
-        if matrix.format == records.INT8:
+        if matrix.format == tape.INT8:
             words = -(-x.width // GROUP) * INPUT_GROUP_BYTES // 4
-            source = self._record(records.QUANTIZE, x, self._buffer(words, x.selected))
+            source = self._record(tape.QUANTIZE, x, self._buffer(words, x.selected))
         out = add_to or self._buffer(matrix.outputs, x.selected)
         self._record(
-            records.LINEAR, source, out, variant=matrix.format, x_width=matrix.inputs, weight=matrix.panels,
+            tape.LINEAR, source, out, variant=matrix.format, x_width=matrix.inputs, weight=matrix.panels,
             size=matrix.panels.shape[1], extra=matrix.bias, flag=add_to is not None,
         )  # fmt: skip
         for update in matrix.updates:
             _, rank, width = update.up.shape
             part = Buffer(out.memory[:, update.column :], width, out.selected)
-            self._record(records.LOW_RANK, x, part, weight=update.down, extra=update.up, size=rank)
+            self._record(tape.LOW_RANK, x, part, weight=update.down, extra=update.up, size=rank)
         return out
 
     def activate(self, x: Buffer, activation: Activation, gated: bool, wide: bool = False) -> Buffer:
         out = self._buffer(x.width // 2 if gated else x.width, x.selected)
-        return self._record(records.ACTIVATE, x, out, variant=_ACTIVATIONS[activation], flag=gated)
+        return self._record(tape.ACTIVATE, x, out, variant=_ACTIVATIONS[activation], flag=gated)
 
     def store(self, x: Buffer, layer: int, rotary: Rotary | None = None, clip: float = 0.0) -> None:
         if clip:
-            self._record(records.CLAMP, x, x, scalar=clip)
+            self._record(tape.CLAMP, x, x, scalar=clip)
         if rotary:
             norm = {"extra": rotary.norm.weight, "scalar": rotary.norm.eps} if rotary.norm else {}
-            self._record(records.ROTATE, x, x, weight=rotary.angles, **norm)
+            self._record(tape.ROTATE, x, x, weight=rotary.angles, **norm)
         column = x.width - 2 * self._heads.keys * self._heads.size
-        self._record(records.STORE, x, x, x=x.memory[:, column:], weight=self._cache[layer])
+        self._record(tape.STORE, x, x, x=x.memory[:, column:], weight=self._cache[layer])
 
     def attend(self, x: Buffer, layer: int, attention: Attention) -> Buffer:
+        if attention.heads != self._heads:
+            raise NotImplementedError("the CPU tape takes the same heads in every layer")
         out = self._buffer(attention.heads.queries * attention.heads.size, selected=False)
         reach = 0 if attention.bias is None else attention.bias.shape[1] // 2
         return self._record(
-            records.ATTEND, x, out, variant=_SEES[attention.sees], weight=self._cache[layer],
+            tape.ATTEND, x, out, variant=_KINDS[attention.kind], weight=self._cache[layer],
             extra=attention.bias, size=reach, slopes=attention.slopes, window=attention.window,
             scalar=attention.scale,
         )  # fmt: skip
 
     def outputs(self, x: Buffer) -> Buffer:
-        return self._record(records.SELECT, x, self._buffer(x.width, selected=True))
+        return self._record(tape.SELECT, x, self._buffer(x.width, selected=True))
 
     def _buffer(self, width: int, selected: bool) -> Buffer:
         # Whole groups, which kernels may overrun into, plus a cache line so that rows fall in different sets.
@@ -107,6 +110,8 @@ class Recorder:
         return buffer
 
     def _record(self, kind: int, source: Buffer, out: Buffer, /, **fields: Any) -> Buffer:
+        if kind not in REPLAYED:
+            raise NotImplementedError(f"the CPU tape cannot replay operation {kind}")
         fields = {
             "kind": kind, "selected": out.selected,
             "x": source.memory, "x_stride": 4 * source.memory.stride(0), "x_width": source.width,

@@ -20,7 +20,7 @@ from sagegen.kernels.cpu import attention, int8, rowwise
 from sagegen.kernels.cpu.intrinsics import atomic_load, fetch_add, kernel, pause, yield_core
 from sagegen.kernels.cpu.linear import linear
 from sagegen.kernels.cpu.machine import PANEL
-from sagegen.kernels.cpu.records import (
+from sagegen.kernels.cpu.tape import (
     ACTIVATE,
     ATTEND,
     CLAMP,
@@ -29,6 +29,7 @@ from sagegen.kernels.cpu.records import (
     NORM,
     QUANTIZE,
     ROTATE,
+    SELECT,
     STORE,
     Record,
 )
@@ -36,6 +37,8 @@ from sagegen.kernels.cpu.records import (
 Array = NDArray[Any]
 _LINE = 64  # each counter has a cache line to itself
 _SPINS_BEFORE_YIELD = 1000
+# A kernel cannot raise, so the recorder refuses any other.
+REPLAYED = (NORM, QUANTIZE, LINEAR, LOW_RANK, ACTIVATE, CLAMP, ROTATE, STORE, ATTEND, SELECT)
 
 
 @kernel
@@ -55,7 +58,7 @@ def _run_row(op: Record, row: int, facts: Record, source_row: int) -> None:
         attention.store(op, row, facts.slot)
     elif op.kind == LOW_RANK:
         rowwise.low_rank(op, row, facts.adapter)
-    else:
+    elif op.kind == SELECT:
         rowwise.copy(op.x + source_row * op.x_stride, out, op.x_width, np.float32(1))
 
 

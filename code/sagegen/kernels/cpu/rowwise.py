@@ -9,7 +9,7 @@ from sagegen.kernels.cpu.intrinsics import (
     kernel,
     ordered_kernel,
 )
-from sagegen.kernels.cpu.records import GELU, GELU_TANH, RELU, Record
+from sagegen.kernels.cpu.tape import GELU, GELU_TANH, RELU, Record
 
 f32 = np.float32
 _ZERO, _ONE = f32(0), f32(1)

@@ -31,7 +31,7 @@ def attend(out: Tensor, x: Tensor, cache: Tensor, group: Group, attention: Atten
 def _attend(
     out: Tensor, x: Tensor, cache: Tensor, group: Group, gather: Gather, attention: Attention
 ) -> None:
-    heads, crosses = attention.heads, attention.sees == "encoder"
+    heads, crosses = attention.heads, attention.kind == "cross"
     width = gather.encoder_blocks if crosses else gather.blocks
     query_bytes = heads.queries * width * BLOCK_SIZE * _SCORE_BYTES
     memo = group.memo if len(group.rows) * query_bytes <= _BYTES_AT_ONCE else {}
@@ -79,10 +79,10 @@ def _mask(attention: Attention, rows: Tensor, width: int, dtype: torch.dtype) ->
     """What to add to the scores: [sequences, 1 or heads of keys, sharing heads * queries, width]."""
     keys = torch.arange(width, device=rows.device)
     distances = keys - rows[:, :, POSITION, None]  # [sequences, queries, width]
-    if attention.sees == "past":
+    if attention.kind == "causal":
         seen = distances <= 0
     else:
-        seen = keys < rows[:, :, ENCODER_LENGTH if attention.sees == "encoder" else LENGTH, None]
+        seen = keys < rows[:, :, ENCODER_LENGTH if attention.kind == "cross" else LENGTH, None]
     if attention.window:
         seen &= distances > -attention.window
     if attention.slopes is not None:

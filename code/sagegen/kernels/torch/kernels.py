@@ -107,5 +107,5 @@ class TorchKernels:
     def _clear_new_blocks(self, spans: Sequence[Span]) -> None:
         """torch's attention reads whole blocks, and a mask cannot hide a NaN that an earlier owner left."""
         starts = ((span, -(-span.start // BLOCK_SIZE)) for span in spans)
-        if new := [RESERVED_BLOCKS + block for span, first in starts for block in span.blocks[first:]]:
+        if new := [RESERVED_BLOCKS + block for span, first in starts for block in span.block_table[first:]]:
             self._cache.index_fill_(2, upload(new, self._device), 0)

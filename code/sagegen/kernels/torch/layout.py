@@ -75,7 +75,7 @@ def is_short(span: Span) -> bool:
 
 
 def table_widths(spans: Sequence[Span]) -> tuple[int, int]:
-    return max(len(span.blocks) for span in spans), max(len(span.encoder_blocks) for span in spans)
+    return max(len(span.block_table) for span in spans), max(len(span.encoder_table) for span in spans)
 
 
 def lay_out(spans: Sequence[Span], device: torch.device, padding: Padding | None = None) -> Layout:
@@ -126,14 +126,14 @@ def _describe(spans: Sequence[Span], count: int) -> tuple[list[tuple[int, ...]],
         tables = (
             len(blocks),
             span.start + len(span.tokens),
-            len(blocks) + len(span.blocks),
+            len(blocks) + len(span.block_table),
             span.encoder_length,
         )
         for at, token in enumerate(span.tokens, span.start):
-            slot = (span.blocks[at // BLOCK_SIZE] + RESERVED_BLOCKS) * BLOCK_SIZE + at % BLOCK_SIZE
+            slot = (span.block_table[at // BLOCK_SIZE] + RESERVED_BLOCKS) * BLOCK_SIZE + at % BLOCK_SIZE
             rows.append((token, at, slot, span.adapter, *tables))
-        blocks += span.blocks
-        blocks += span.encoder_blocks
+        blocks += span.block_table
+        blocks += span.encoder_table
     return rows + [_PADDING] * (count - len(rows)), np.array(blocks) + RESERVED_BLOCKS
 
 

@@ -42,8 +42,8 @@ class PagedAttention:
             out, x, cache[0], cache[1], group.spans, group.rows, group.blocks, attention.bias,
             attention.slopes, shares, self._arrivals, attention.scale, tiles,
             X_STRIDE=x.stride(0), KEY_HEADS=heads.keys, SHARING=sharing, SIZE=heads.size,
-            TABLE=layout.ENCODER_TABLE if attention.sees == "encoder" else layout.TABLE,
-            CAUSAL=attention.sees == "past", WINDOW=attention.window,
+            TABLE=layout.ENCODER_TABLE if attention.kind == "cross" else layout.TABLE,
+            CAUSAL=attention.kind == "causal", WINDOW=attention.window,
             REACH=0 if attention.bias is None else attention.bias.shape[1] // 2,
             M=queries, N=keys, D=width, TENSOR_CORES=self._target.has_tensor_cores(x.dtype),
             num_warps=warps, num_stages=stages, maxnreg=255,  # or ptxas may spill to fit more programs

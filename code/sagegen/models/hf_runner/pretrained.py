@@ -11,11 +11,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, BitsAndByt
 from transformers.utils import logging as transformers_logging
 
 from sagegen.errors import LoadError, SagegenError
-from sagegen.models.checkpoint import Checkpoint
 from sagegen.models.config import Config, needs_remote_code
 from sagegen.models.lora import Adapters
-from sagegen.models.placement import Placement, free_memory, require_memory
-from sagegen.models.quantization import import_bitsandbytes, saved_format
+from sagegen.models.plan import Plan
+from sagegen.models.quantization import import_bitsandbytes
 from sagegen.sources import Source
 
 Model = Any  # a PreTrainedModel or a PeftModel
@@ -27,14 +26,10 @@ def adapter_name(number: int) -> str:
 
 
 def load_pretrained(
-    source: Source, config: Config, checkpoint: Checkpoint, adapters: Adapters, placement: Placement,
-    tokenizer_size: int,
-) -> Model:  # fmt: skip
-    options = _quantization(source.settings.quantize, config, placement.dtype)
+    source: Source, config: Config, adapters: Adapters, plan: Plan, tokenizer_size: int
+) -> Model:
+    options = _quantization(source.settings.quantize, config, plan.dtype)
     quantized = bool(options or getattr(config, "quantization_config", None))
-    if placement.device.type == "cpu" and not quantized:
-        needed = checkpoint.parameters * placement.dtype.itemsize
-        require_memory(needed, free_memory(placement.device), checkpoint.parameters)
     if source.weights == source.adapter:
         raise LoadError(
             f"{source.weights} holds both a model and an adapter. Move the adapter to a folder of its own."
@@ -48,8 +43,8 @@ def load_pretrained(
             model, report = auto_class.from_pretrained(
                 source.weights,
                 config=config,
-                dtype=placement.dtype,
-                device_map="balanced" if placement.spread else {"": placement.device},
+                dtype=plan.dtype,
+                device_map="balanced" if plan.spread else {"": plan.device},
                 attn_implementation=None,  # a config could name a kernel to download and run
                 trust_remote_code=needs_remote_code(source.weights),
                 output_loading_info=True,
@@ -84,11 +79,11 @@ def _returning_freed_memory() -> AbstractContextManager[Any]:
     return register_module_parameter_registration_hook(hook)
 
 
-def _quantization(quantize: str, config: Config, dtype: torch.dtype) -> dict[str, Any]:
+def _quantization(quantize: str, config: Config, dtype: str) -> dict[str, Any]:
     if quantize == "none":
         return {}
     import_bitsandbytes(required_by=quantize)
-    if saved_format(config):
+    if getattr(config, "quantization_config", None):
         return {}
     if quantize == "int8":
         return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
@@ -96,7 +91,7 @@ def _quantization(quantize: str, config: Config, dtype: torch.dtype) -> dict[str
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=torch.float16 if dtype == torch.float16 else torch.bfloat16,
+        bnb_4bit_compute_dtype=torch.float16 if dtype == "float16" else torch.bfloat16,
     )
     return {"quantization_config": nf4}
 

@@ -68,9 +68,11 @@ class T5:
         ]
 
         # T5 folds the usual 1 / sqrt(size) of attention into its weights.
-        self._sees_all = Attention(self.heads, 1.0, "all", bias=_position_bias(config, weights, "encoder"))
-        self._sees_past = Attention(self.heads, 1.0, "past", bias=_position_bias(config, weights, "decoder"))
-        self._sees_encoder = Attention(self.heads, 1.0, "encoder")
+        self._bidirectional = Attention(
+            self.heads, 1.0, "full", bias=_position_bias(config, weights, "encoder")
+        )
+        self._causal = Attention(self.heads, 1.0, "causal", bias=_position_bias(config, weights, "decoder"))
+        self._cross = Attention(self.heads, 1.0, "cross")
 
         shared = weights.first("shared", "encoder.embed_tokens", "decoder.embed_tokens", "lm_head")
         self._embedding = weights.table(shared, vocabulary, width)
@@ -83,7 +85,9 @@ class T5:
         """Leaves every decoder layer's cross-attention keys and values in the spans' blocks."""
         x = ops.embed(self._embedding)  # [tokens, width]
         for attention, feed_forward in self._encoder:
-            x = self._self_attention(ops, x, attention, 0, self._sees_all)  # layer 0's cache is scratch here
+            x = self._self_attention(
+                ops, x, attention, 0, self._bidirectional
+            )  # layer 0's cache is scratch here
             x = self._feed_forward(ops, x, feed_forward)
         x = ops.norm(x, self._encoder_norm)
         for number, matrix in enumerate(self._cross_keys_and_values):
@@ -92,9 +96,9 @@ class T5:
     def decode(self, ops: Ops[Rows]) -> Rows:
         x = ops.embed(self._embedding)
         for number, (attention, cross, feed_forward) in enumerate(self._decoder):
-            x = self._self_attention(ops, x, attention, number, self._sees_past)
+            x = self._self_attention(ops, x, attention, number, self._causal)
             queries = ops.linear(ops.norm(x, cross.norm), cross.into)
-            x = ops.linear(ops.attend(queries, number, self._sees_encoder), cross.out, add_to=x)
+            x = ops.linear(ops.attend(queries, number, self._cross), cross.out, add_to=x)
             x = self._feed_forward(ops, x, feed_forward)
         return ops.linear(ops.norm(ops.outputs(x), self._decoder_norm), self._head)
 

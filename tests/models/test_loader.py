@@ -17,7 +17,7 @@ import sagegen
 from sagegen.errors import GenerationError, LoadError, SettingsError
 from sagegen.hooks.pipeline import HookedModel
 from sagegen.kernels.cpu import replay
-from sagegen.models.config import Window, window_of
+from sagegen.models.facts import ModelFacts, Window
 from sagegen.models.hf_runner.calls import BatchedCalls
 from sagegen.settings import Settings
 from support import SMOL, oracle, tiny
@@ -169,7 +169,7 @@ def test_an_end_token_under_config_beats_the_generation_config(tiny_llama):
 def test_an_encoder_and_a_decoder_may_each_have_their_own_window():
     led = LEDConfig(max_encoder_position_embeddings=16384, max_decoder_position_embeddings=1024)
     pair = EncoderDecoderConfig.from_encoder_decoder_configs(BertConfig(), GPT2Config())
-    assert [window_of(config, Settings()) for config in (led, pair)] == [
+    assert [ModelFacts(config.to_dict(), {}).window(Settings()) for config in (led, pair)] == [
         Window(16384, 1024),
         Window(512, 1024),
     ]

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from sagegen.errors import LoadError
 from sagegen.kernels.interface import Span
-from sagegen.models.config import Window
+from sagegen.models.device import free_memory
+from sagegen.models.facts import Window
 from sagegen.models.hf_runner.calls import BatchedCalls, Calls, Past
 from sagegen.models.hf_runner.pretrained import Model
-from sagegen.models.placement import cache_blocks, free_memory
+from sagegen.models.plan import GENERAL_CACHE_COPIES, cache_blocks
 from sagegen.models.runner import Capacity
-from sagegen.models.sizes import GENERAL_CACHE_COPIES
 from sagegen.settings import Settings
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from sagegen.engine.beam_search import BeamStep
 from sagegen.engine.choices import Choices, Turn
 from sagegen.engine.sequence import GenerationOptions, Request, Sampling, Sequence
 from sagegen.kernels.transfer import Download
+from sagegen.models.plan import sampler_bytes
 from sagegen.models.runner import Capacity
-from sagegen.models.sizes import sampler_bytes
 from sagegen.types import Token
 from support.oracle import PROMPTS
 from support.rig import Rig
@@ -98,7 +98,8 @@ def test_overlapping_steps_change_no_answer(tiny_llama, monkeypatch):
         {"max_new_tokens": 30, "stop": "e"},
     ]
     monkeypatch.setattr(
-        "sagegen.models.tuned.Capacity", lambda *sizes, asynchronous: Capacity(*sizes, asynchronous=True)
+        "sagegen.models.tuned_runner.Capacity",
+        lambda *sizes, asynchronous: Capacity(*sizes, asynchronous=True),
     )
     answers = []
     for overlap in (True, False):

@@ -7,7 +7,7 @@ import numpy as np
 NORM, QUANTIZE, LINEAR, LOW_RANK, ACTIVATE, CLAMP, ROTATE, STORE, ATTEND, SELECT = range(10)
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
 RELU, SILU, GELU, GELU_TANH = range(4)
-SEES_PAST, SEES_ALL, SEES_ENCODER = range(3)
+CAUSAL, FULL, CROSS = range(3)
 
 Record = Any  # one element of an array of the types below
 
@@ -19,7 +19,7 @@ def _record(*integers: str, **others: type) -> np.dtype[Any]:
 # Addresses and strides are in bytes. An operation uses the fields that it needs.
 OPERATION = _record(
     "kind",
-    "variant",  # the weights' format, the activation, or what attention sees
+    "variant",  # the weights' format, the activation, or the kind of attention
     "selected",  # it runs on the rows that need logits, not on all
     "x",
     "x_stride",

@@ -1,41 +1,66 @@
-"""The runner for the models that have a file of their own here."""
+"""The runner for the models that have a file in `families/`."""
 
+import os
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from sagegen.errors import LoadError
-from sagegen.kernels.interface import Span
-from sagegen.models import llama, mpt, t5
-from sagegen.models.config import Config, Window
-from sagegen.models.placement import cache_blocks, free_at_peak, free_memory
-from sagegen.models.runner import Capacity
-from sagegen.models.sizes import LLAMA_TYPES, T5_TYPES, sampler_bytes
+from sagegen.kernels.interface import Kernels, Span
+from sagegen.kernels.torch.graphs import CudaCapture
+from sagegen.kernels.torch.kernels import TorchKernels
+from sagegen.models.config import Config
+from sagegen.models.device import free_at_peak, free_memory
+from sagegen.models.plan import Plan, cache_blocks, sampler_bytes
+from sagegen.models.registry import family_of
+from sagegen.models.runner import Capacity, UnsupportedError
 from sagegen.models.weights import Weights
 from sagegen.parameters import MAX_SEQUENCES
 from sagegen.settings import Settings
 
-FAMILIES: dict[str, type[t5.T5 | llama.Llama | mpt.Mpt]] = {
-    **dict.fromkeys(T5_TYPES, t5.T5),
-    **dict.fromkeys(LLAMA_TYPES, llama.Llama),
-    "mpt": mpt.Mpt,
-}
 _GPU_MARGIN = 128 << 20  # for the engine thread's cuBLAS workspace, and kernels that CUDA loads at first use
+
+
+def make_kernels(plan: Plan, settings: Settings, threads: int) -> Kernels:
+    """The plan's kernels, or torch's where those cannot be imported."""
+    device = torch.device(plan.device)
+    new_capture = partial(CudaCapture, device) if settings.cuda_graphs and device.type == "cuda" else None
+    arguments = device, getattr(torch, plan.dtype), settings.max_batch_size, new_capture
+    notes = []
+    if plan.kernels == "triton":
+        try:
+            from sagegen.kernels.triton.kernels import TritonKernels
+        except Exception as error:  # a Triton that does not suit this torch or driver raises many kinds
+            if settings.kernels == "triton":
+                raise LoadError(f'kernels is "triton", but Triton cannot be imported: {error}.') from error
+            notes.append(f"the Triton kernels are off: {error}")
+        else:
+            return TritonKernels(*arguments, required=settings.kernels == "triton")
+    elif plan.kernels == "numba":
+        try:
+            if os.name != "posix":
+                raise ImportError("they need a POSIX system")
+            from sagegen.kernels.cpu.kernels import CpuKernels
+        except ImportError as error:
+            notes.append(f"the CPU kernels are off: {error}")
+            if settings.quantize != "none" and settings.runner != "tuned":  # bitsandbytes is faster there
+                raise UnsupportedError(notes[0]) from None
+        else:
+            return CpuKernels(threads, int8=settings.quantize == "int8")
+    kernels = TorchKernels(*arguments)
+    kernels.notes += notes
+    return kernels
 
 
 class TunedRunner:
     def __init__(
-        self,
-        config: Config,
-        weights: Weights,
-        settings: Settings,
-        window: Window,
-        device: torch.device,
-        threads: int,
+        self, config: Config, weights: Weights, settings: Settings, plan: Plan, threads: int
     ) -> None:
         self._kernels = kernels = weights.kernels
-        self._model = model = FAMILIES[config.model_type](config, weights)
+        self._model = model = family_of(config.model_type)(config, weights)
+        window, device = plan.window, torch.device(plan.device)
         weights.check_adapters_applied()
         self.vocabulary: int = config.vocab_size
         self.notes, self.device = kernels.notes, device
@@ -80,7 +105,7 @@ class TunedRunner:
         kernels, model, rows = self._kernels, self._model, self._step_tokens + self._sequences
         kernels.allocate(model.cache_layers, model.heads, blocks)
         self._encode = None
-        if isinstance(model, t5.T5):
+        if hasattr(model, "encode"):
             longest_step = max(rows, self._window.prompt)
             self._encode = kernels.compile(model.encode, longest_step, self._longest, decodes=False)
         self._decode = kernels.compile(model.decode, rows, self._longest, decodes=True)

@@ -41,10 +41,10 @@ class FakeRunner:
         rows = []
         for span in spans:
             self._write(span)
-            encoded = self._read(span.encoder_blocks, span.encoder_length)
+            encoded = self._read(span.encoder_table, span.encoder_length)
             end = span.start + len(span.tokens)
             for length in range(end - span.outputs + 1, end + 1):
-                seen = encoded + self._read(span.blocks, length)
+                seen = encoded + self._read(span.block_table, length)
                 bits = zlib.crc32(repr(seen).encode())
                 poisoned = any(token == POISON for token, *_ in seen)
                 rows.append(
@@ -58,7 +58,7 @@ class FakeRunner:
     def _write(self, span, salt=()):
         tokens = span.tokens if span.pending is None else [int(span.pending), *span.tokens[1:]]
         for position, token in enumerate(tokens, span.start):
-            self.cache[span.blocks[position // SIZE]][position % SIZE] = (token, span.adapter, salt)
+            self.cache[span.block_table[position // SIZE]][position % SIZE] = (token, span.adapter, salt)
 
     def _read(self, blocks, length):
         return [self.cache[blocks[position // SIZE]][position % SIZE] for position in range(length)]
@@ -221,10 +221,10 @@ def test_padding_counts_against_the_pool_when_sequences_cannot_share_it():
 def test_the_pool_gives_up_the_longest_unused_prefix_first_and_its_audit_finds_a_leak():
     pool = BlockPool(2)
     for key in (b"old", b"new"):
-        block = pool.take()
-        pool.publish(block, key)
-        pool.release([block])
-    pool.take()
+        block = pool.allocate()
+        pool.set_hash(block, key)
+        pool.free([block])
+    pool.allocate()
     assert (pool.find([b"old"]), pool.find([b"new"])) == ([], [block])
     with pytest.raises(RuntimeError, match="1 cache blocks are held"):
         pool.audit()

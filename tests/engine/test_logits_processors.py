@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 from sagegen.engine.logits_processors import process_logits
-from sagegen.engine.sampler import NO_TOKEN, NOT_FINITE, choose, kept_probabilities, top_scores
+from sagegen.engine.sampler import NO_TOKEN, NOT_FINITE, kept_probabilities, sample, top_scores
 from sagegen.engine.sequence import GenerationOptions, Sampling, Sequence
 from sagegen.types import Token
 
@@ -104,7 +104,7 @@ def test_every_sampling_filter_keeps_what_transformers_keeps():
 
 @pytest.fixture(params=["cpu", "gpu"])
 def either_way(request, monkeypatch):
-    """Off the CPU nothing may be read back, so `choose` takes no short cut."""
+    """Off the CPU nothing may be read back, so `sample` takes no short cut."""
     if request.param == "gpu":
         monkeypatch.setattr(torch.Tensor, "is_cpu", False)
 
@@ -115,7 +115,7 @@ def test_a_uniform_number_picks_the_token_at_that_point_of_transformers_distribu
     scores = scores_of(len(SAMPLINGS), 20_011, spread)
     sums = [their_probabilities(row, one).cumsum(0) for row, one in zip(scores, SAMPLINGS, strict=True)]
     for uniform in (0.013, 0.31, 0.5, 0.77, 0.991):
-        ours = choose(scores.clone(), [Sampling(0, **one) for one in SAMPLINGS], [uniform] * len(SAMPLINGS))
+        ours = sample(scores.clone(), [Sampling(0, **one) for one in SAMPLINGS], [uniform] * len(SAMPLINGS))
         assert ours.tolist() == [int(torch.searchsorted(one, 1 - uniform)) for one in sums]
 
 
@@ -123,7 +123,7 @@ def test_a_uniform_number_picks_the_token_at_that_point_of_transformers_distribu
 def test_top_k_keeps_every_token_that_ties_with_its_last():
     scores = torch.zeros(200, 9000)
     scores[:, :40] = 1
-    chosen = choose(scores, [Sampling(0, top_k=2)] * 200, [n / 200 for n in range(200)])
+    chosen = sample(scores, [Sampling(0, top_k=2)] * 200, [n / 200 for n in range(200)])
     assert set(chosen.tolist()) == set(range(40))
 
 
@@ -139,7 +139,7 @@ def test_the_short_cut_to_the_best_scores_equals_topk():
 def test_a_row_without_a_usable_score_is_marked_and_spoils_no_other(sampling):
     scores = torch.zeros(4, WIDTH)
     scores[0, 3], scores[1, 4], scores[2], scores[3, 7] = torch.nan, torch.inf, -torch.inf, 99
-    assert choose(scores, [sampling] * 4, [0.5] * 4).tolist() == [NOT_FINITE, NOT_FINITE, NO_TOKEN, 7]
+    assert sample(scores, [sampling] * 4, [0.5] * 4).tolist() == [NOT_FINITE, NOT_FINITE, NO_TOKEN, 7]
 
 
 def test_whole_generations_under_each_rule_equal_transformers(pair):

@@ -1,0 +1,161 @@
+"""How a model will run on a machine: its runner, kernels, precision, window and memory.
+
+The loader follows this plan, and a deployment sizes instances by it. So it needs no torch.
+"""
+
+from dataclasses import dataclass, replace
+
+from sagegen.errors import LoadError
+from sagegen.models.facts import WINDOW_KEYS, ModelFacts, Window, stored_width
+from sagegen.models.registry import FAMILIES
+from sagegen.settings import Settings
+
+GENERAL_CACHE_COPIES = 3  # a step of the general runner holds the old batch, the regrouped one and the new
+SAMPLER_ROWS = 32  # that are sorted at once, in float64
+_QUANTIZED_BYTES = {"int8": 1.07, "nf4": 0.57}  # a weight, scales included
+_FLOATS = ("F64", "F32", "F16", "BF16")
+_GPU_HEADROOM = 1 << 30  # for activations, graphs and a first cache
+_TYPICAL_NEW_TOKENS = 256
+_TYPICAL_TOKENS = 2048  # the default cache holds a full batch of sequences this long
+
+
+@dataclass(frozen=True)
+class Machine:
+    memory: int
+    gpus: tuple[int, ...] = ()  # the free memory of each; none means that the model runs on the CPU
+    bfloat16: bool = True
+    gpu: int = 0  # the one that this process was given
+
+
+@dataclass(frozen=True)
+class Plan:
+    device: str
+    dtype: str
+    window: Window
+    kernels: str  # the tuned runner's, unless they turn out not to work here
+    why_general: str | None  # None for the tuned runner
+    weight_bytes: int
+    cache_bytes: int  # for one request with the longest prompt, or as `cache_memory` says
+    spread: bool = False  # over every GPU, through accelerate
+
+
+def make_plan(
+    model: ModelFacts, settings: Settings, machine: Machine, why_general: str | None = None
+) -> Plan:
+    """`why_general` is what loading found that the tuned runner lacks."""
+    on_gpu, window = bool(machine.gpus), model.window(settings)
+    dtype: str = settings.dtype
+    if dtype == "auto" and on_gpu:  # LongT5 overflows float16, and transformers keeps none of it wide
+        dtype = "bfloat16" if machine.bfloat16 else "float32" if model.type == "longt5" else "float16"
+    dtype = "float32" if dtype == "auto" else dtype
+
+    kernels: str = settings.kernels
+    if kernels == "auto":
+        kernels = (
+            "triton" if on_gpu else "torch" if model.saved_format or settings.quantize == "nf4" else "numba"
+        )
+    why_general = why_general or _why_general(model, settings, on_gpu or kernels != "torch")
+
+    on_tape, width = kernels == "numba" and not why_general, 4 if dtype == "float32" else 2
+    new_tokens = settings.parameters.max_new_tokens or _TYPICAL_NEW_TOKENS
+    tokens = min(window.prompt + new_tokens, window.decoder + model.seq2seq * window.prompt)
+    cache = tokens * model.cache_numbers * (GENERAL_CACHE_COPIES if why_general else 1)
+    cache *= (2 if settings.quantize == "int8" else 4) if on_tape else width
+    weights = _weight_bytes(model, settings.quantize, dtype, on_tape)
+    device = f"cuda:{machine.gpu}" if on_gpu else "cpu"
+    plan = Plan(device, dtype, window, kernels, why_general, weights, settings.cache_memory or cache)
+
+    if len(machine.gpus) < 2 or ":" in settings.device:
+        return plan
+    # Spreading costs a model the tuned runner, which is worth more than a window that nobody chose.
+    chosen = settings.max_input_tokens or settings.config.keys() & WINDOW_KEYS
+    counts_cache = why_general or (chosen and not settings.demands_tuned_runner())
+    if weights + (plan.cache_bytes if counts_cache else 0) + _GPU_HEADROOM <= machine.gpus[machine.gpu]:
+        return plan
+    if why_general:
+        return replace(plan, spread=True)
+    return make_plan(model, settings, machine, "the model needs several GPUs")
+
+
+def _why_general(model: ModelFacts, settings: Settings, quantizes_well: bool) -> str | None:
+    narrow = model.saved_format or settings.quantize
+    if settings.runner == "general":
+        return 'runner = "general"'
+    if model.type not in FAMILIES:
+        return f"there is none for {model.type}"
+    if narrow not in ("none", "int8", "nf4", "fp4"):
+        return f"the checkpoint is quantized with {narrow}"
+    if narrow != "none" and not quantizes_well and settings.runner != "tuned":
+        return f"{narrow} runs on bitsandbytes here"
+    return None
+
+
+def _weight_bytes(model: ModelFacts, quantize: str, dtype: str, on_tape: bool) -> int:
+    floats = {kind: count for kind, count in model.numbers.items() if kind in _FLOATS}
+    packed = sum(count * stored_width(kind) for kind, count in model.numbers.items() if kind not in _FLOATS)
+    total, plain = sum(floats.values()), 4 if dtype == "float32" else 2
+    narrow = plain if model.saved_format else _QUANTIZED_BYTES.get(quantize, plain)
+    if on_tape:  # weights keep the checkpoint's width, but for those that an adapter is merged into
+        stored = sum(count * min(stored_width(kind), narrow) for kind, count in floats.items())
+        held = total * narrow if model.merges_adapter else stored
+    else:
+        exact = min(model.embedding_numbers, total)
+        wide = min(model.wide_numbers, total - exact)
+        held = (total - exact - wide) * narrow + exact * plain + wide * (4 if dtype == "float16" else plain)
+    return int(packed + held + model.adapter_bytes)
+
+
+def check_fits(model: ModelFacts, machine: Machine, plan: Plan) -> None:
+    """Raises LoadError, with the sizes and the remedies, for weights that cannot fit."""
+    kind, free, needed = "memory", machine.memory, plan.weight_bytes
+    if machine.gpus:
+        gpus = machine.gpus if plan.spread else [machine.gpus[machine.gpu]]
+        kind, free = "GPU memory", sum(memory - _GPU_HEADROOM for memory in gpus)
+    elif not plan.why_general:  # the estimate is an upper bound where an adapter is merged
+        needed = min(needed, _weight_bytes(replace(model, merges_adapter=False), "none", "float32", True))
+    if needed > free:
+        smaller = {name: _weight_bytes(model, name, plan.dtype, False) for name in _QUANTIZED_BYTES}
+        remedies = [f'quantize = "{name}" ({_size(size)})' for name, size in smaller.items() if size <= free]
+        raise LoadError(
+            f"The weights need {_size(needed)}, but {_size(free)} of {kind} is free for them. "
+            f"Use {' or '.join([*remedies, f'a machine with more {kind}'])}."
+        )
+
+
+def sampler_bytes(rows: int, vocabulary: int) -> int:
+    """The most that sampling takes beside the logits."""
+    return (12 * rows + 80 * min(rows, SAMPLER_ROWS)) * vocabulary
+
+
+def cache_blocks(
+    settings: Settings, free: int, block_bytes: int, block_size: int, longest: int, left: int | None = None
+) -> int:
+    """`longest` is the most tokens that one sequence can have in the cache.
+
+    `left` is the memory that the largest step was measured to leave. Without it, a share is kept back.
+    """
+    if settings.cache_memory is None:
+        spare = 2 * settings.max_batch_size  # for blocks that are partly filled
+        rows = settings.max_batch_size
+        batch, window, most = (
+            (tokens // block_size + spare) * block_bytes
+            for tokens in (rows * min(longest, _TYPICAL_TOKENS), longest, rows * longest)
+        )
+        share = int(max(min(batch, 0.6 * free), min(window, 0.9 * free)))
+        budget = share if left is None else min(most, max(left, 0))
+    elif settings.cache_memory > free:
+        raise LoadError(
+            f"cache_memory is {_size(settings.cache_memory)}, but the weights leave {_size(free)} free."
+        )
+    else:
+        budget = settings.cache_memory
+    if budget < 2 * block_bytes:
+        raise LoadError(
+            f"The KV cache has {_size(budget)} and needs at least {_size(2 * block_bytes)}. "
+            "Raise cache_memory, lower max_step_tokens, quantize the model, or find more memory."
+        )
+    return budget // block_bytes
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e8 else f"{count / 1e6:.2f} MB"
