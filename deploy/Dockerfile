@@ -34,6 +34,7 @@ RUN if python3 -c "import triton" 2>/dev/null && command -v apt-get; then \
 RUN python3 -m pip install \
     accelerate==1.16.0 \
     bitsandbytes==0.50.2 \
+    charset-normalizer==3.5.3 \
     fastapi==0.168.4 \
     huggingface_hub==2.8.0 \
     llguidance==1.9.1 \

@@ -1,7 +1,7 @@
 """Generation parameters as a request or a settings table gives them: every one optional."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -65,6 +65,22 @@ _INERT_VALUES: dict[str, tuple[object, ...]] = {
 _ALWAYS_INERT = ("use_cache", "pad_token_id")
 
 
+def normalize_key(key: object) -> str:
+    """`Max new tokens ` and `max-new-tokens` as `max_new_tokens`."""
+    return "_".join(str(key)[:100].lower().replace("-", " ").split())
+
+
+def normalize_keys(*tables: Mapping[str, Any]) -> dict[str, Any]:
+    """The tables as one, with one spelling for each key and no nulls. Raises RequestError."""
+    merged: dict[str, Any] = {}
+    for table in tables:
+        for key, value in table.items():
+            name = normalize_key(key)
+            if value is not None and merged.setdefault(name, value) is not value and merged[name] != value:
+                raise RequestError(f"{quote(name)} is given twice, with different values; keep one.")
+    return merged
+
+
 def _not_a_flag(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("must be a number")
@@ -75,11 +91,13 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str | int) else value
 
 
-def _encodable(text: str) -> str:
+def encodable(text: str, field: str = "") -> str:
+    """Raises RequestError for what JSON can spell but UTF-8 cannot. pydantic names the field itself."""
     try:
         text.encode()
-    except UnicodeEncodeError:
-        raise ValueError("holds half of a surrogate pair, which is not text") from None
+    except UnicodeEncodeError as error:
+        fault = f"character {error.start} is half of a surrogate pair, not text"
+        raise RequestError(f"{field}: {fault}." if field else fault) from None
     return text
 
 
@@ -88,12 +106,12 @@ def _early_stopping(value: object) -> object:
     return flags.get(value.lower(), value) if isinstance(value, str) else value
 
 
-Text = Annotated[str, AfterValidator(_encodable)]
+Text = Annotated[str, AfterValidator(encodable)]
 _Integer = Annotated[int, BeforeValidator(_not_a_flag)]
 _Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_flag)]
 _Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_not_a_flag)]
 _TokenIds = Annotated[list[_Count], Field(max_length=MAX_LISTED_TOKENS), BeforeValidator(_as_list)]
-_Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH), AfterValidator(_encodable)]
+_Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH), AfterValidator(encodable)]
 
 
 class Grammar(BaseModel):
@@ -188,7 +206,7 @@ class Parameters(BaseModel):
             if value is None or key in _ALWAYS_INERT:
                 continue
             if key in _INERT_VALUES:
-                _require_inert(key, value)
+                require_inert(key, value, _INERT_VALUES[key])
                 continue
             name = ALIASES.get(key, key)
             if name in values and values[name] != value:
@@ -209,16 +227,20 @@ class Parameters(BaseModel):
 
 def is_inert(key: str, value: object) -> bool:
     """False for a value that asks for a feature that sagegen lacks."""
-    allowed = _INERT_VALUES.get(key)
-    if allowed is None or value in allowed:
-        return True
-    return isinstance(value, str) and value.lower() in (json.dumps(option) for option in allowed)
+    return key not in _INERT_VALUES or _is_among(value, _INERT_VALUES[key])
 
 
-def _require_inert(key: str, value: object) -> None:
-    if not is_inert(key, value):
-        inert = json.dumps(_INERT_VALUES[key][0])
-        raise RequestError(f"{key}: {quote(value)} is not supported; leave it out or send {inert}.")
+def require_inert(key: str, value: object, inert: Sequence[object]) -> None:
+    """For a feature that sagegen lacks: only null and the values that ask for nothing pass."""
+    if value is not None and not _is_among(value, inert):
+        raise RequestError(
+            f"{key}: {quote(value)} is not supported; leave it out or send {json.dumps(inert[0])}."
+        )
+
+
+def _is_among(value: object, options: Sequence[object]) -> bool:
+    """A table's cell or a variable spells the value as text."""
+    return value in options or (isinstance(value, str) and value.lower() in map(json.dumps, options))
 
 
 PARAMETER_NAMES = frozenset((*Parameters.model_fields, *ALIASES, *_INERT_VALUES, *_ALWAYS_INERT))

@@ -96,6 +96,16 @@ def test_a_spreadsheets_file_is_answered_on_stdout(sagegen, echo, tmp_path):
     assert "Answered 2 records" in done.err
 
 
+def test_a_file_in_another_encoding_needs_the_flag(sagegen, echo, tmp_path):
+    put(tmp_path, {"in.txt": "写一个文章\n".encode("gbk")})
+    assert "--encoding" in sagegen("generate", *echo, "--input=in.txt").err
+    done = sagegen("generate", *echo, "--input=in.txt", "--encoding=GBK")
+    assert json.loads(done.out)["echo"] == "写一个文章"
+    done = sagegen("generate", "no/such-model", "Hello", "--encoding=gkb")
+    assert done.status == 1
+    assert "'gkb' is not known" in done.err
+
+
 def test_an_empty_input_leaves_an_earlier_output_alone(sagegen, echo, tmp_path):
     put(tmp_path, {"in.txt": "\n", "out.jsonl": "earlier"})
     done = sagegen("generate", *echo, "--input=in.txt", "--output=out.jsonl")

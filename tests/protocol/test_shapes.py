@@ -10,7 +10,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from sagegen import RequestError
 from sagegen.protocol import dumps
-from sagegen.protocol.request import steps
+from sagegen.protocol.parsed import streamed_tokens
 from sagegen.protocol.shapes import parse
 from sagegen.settings import load_settings
 from sagegen.types import Completion, ModelInfo, Piece, Token
@@ -38,7 +38,7 @@ def answer(body, info=CAUSAL, sequences=1, reason="eos_token", **settings):
 
 def stream(body, reason="eos_token"):
     events = [Piece(0, 0, TOKENS[0]), completion(reason=reason)]
-    return list(request(body | {"stream": True}).events(steps(events, [1]), 1))
+    return list(request(body | {"stream": True}).events(streamed_tokens(events, [1]), 1))
 
 
 def text(value):
@@ -202,7 +202,9 @@ def test_a_tgi_stream_ends_with_the_text_and_details():
 def test_sequences_that_arrive_whole_are_streamed_token_by_token():
     events = [completion(1, 0), Piece(0, 1, TOKENS[0]), completion(0, 0), completion(0, 1)]
     parsed = request({"inputs": ["Q", "R"], "stream": True})
-    places = [(event["sequence"], event["index"]) for event in parsed.events(steps(events, [2, 1]), 3)]
+    places = [
+        (event["sequence"], event["index"]) for event in parsed.events(streamed_tokens(events, [2, 1]), 3)
+    ]
     assert places == [(2, 1), (2, 2), (1, 1), (0, 1), (0, 2), (1, 2)]
 
 

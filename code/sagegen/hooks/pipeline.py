@@ -11,9 +11,9 @@ from sagegen.hooks.context import Context
 from sagegen.hooks.script import Script, find_script
 from sagegen.hooks.toolkit_adapter import as_bytes, blaming
 from sagegen.protocol import media
+from sagegen.protocol.encode import END_OF_OPENAI_STREAM
 from sagegen.protocol.json_text import dumps
 from sagegen.protocol.shapes import expand
-from sagegen.protocol.writing import END_OF_OPENAI_STREAM
 from sagegen.service.base import Answerer, Service
 from sagegen.service.call import Call, current_call
 

@@ -14,9 +14,9 @@ from sagegen.hooks import defaults
 from sagegen.hooks.context import Context, call_of, end_call, placement_of, take_question
 from sagegen.hooks.request_log import log_request, show_logs
 from sagegen.protocol import attributes, media
+from sagegen.protocol.encode import END_OF_OPENAI_STREAM, encode_error, error_headers, server_sent
 from sagegen.protocol.json_text import dumps
 from sagegen.protocol.records import Records
-from sagegen.protocol.writing import END_OF_OPENAI_STREAM, encode_error, error_headers, server_sent
 from sagegen.service.base import Service
 from sagegen.service.ordered import answer_record
 

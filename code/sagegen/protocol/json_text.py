@@ -1,18 +1,25 @@
-"""One JSON value to and from text, within the limits."""
+"""JSON and JSON Lines to and from text, within the limits."""
 
 import json
 import re
 from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate, chain, islice
 from typing import Any, NoReturn
 
-from sagegen.errors import TooLargeError, UnreadableBodyError, quote
-from sagegen.protocol.limits import MAX_CONTAINERS, MAX_DEPTH
+from sagegen.errors import RequestError, TooLargeError, UnreadableBodyError, quote
+from sagegen.protocol.limits import MAX_CONTAINERS, MAX_DEPTH, max_body_bytes
+from sagegen.protocol.records import peek, split_lines, unreadable
 
 # Skips strings, and never backtracks. The bracket is empty at the end of the text.
 _TO_NEXT_BRACKET = re.compile(r'(?:"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++)*+([\[\]{}]?)', re.DOTALL)
 _STEP = {"[": 1, "{": 1, "]": -1, "}": -1, "": 0}
 # Clients that split with str.splitlines() break a line at the first three, and surrogates have no UTF-8.
 _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
+# A list, or an object whose first line is followed by one of its own keys.
+_DOCUMENT = re.compile(r'\s*(\[|\{(.*[,\[{])?[ \t]*\n\s*"[^"\n]*"\s*:|\{[ \t]*\n)')
+_VALUE_START = re.compile(r"[^\s,]")
+_SCANNER = json.JSONDecoder(strict=False)
 
 
 class SeveralValuesError(UnreadableBodyError):
@@ -42,19 +49,61 @@ def dumps(value: Any) -> str:
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", _ENCODER.encode(value))
 
 
+def json_records(chunks: Iterator[str]) -> Iterator[Any]:
+    """Records from JSON Lines, from a JSON list, or from indented objects one after another."""
+    start, chunks = peek(chunks)
+    return _values(chunks) if _DOCUMENT.match(start) else _lines(chunks)
+
+
+def _lines(chunks: Iterator[str]) -> Iterator[Any]:
+    for number, line in enumerate(split_lines(chunks), start=1):
+        if text := line.rstrip().removesuffix(","):
+            try:
+                yield loads(text, number)
+            except RequestError as error:
+                named = str(error).startswith("Invalid JSON at line")
+                yield unreadable(error if named else f"Line {number}: {error}")
+
+
+def _values(chunks: Iterator[str]) -> Iterator[Any]:
+    """Values may span lines here, so nothing after a broken one can be trusted: it ends the reading."""
+    text, place, line, in_list = "", 0, 1, False
+    for chunk in chain(chunks, [None]):
+        text, place = text[place:] + (chunk or ""), 0
+        while found := _VALUE_START.search(text, place):
+            line, place = line + text.count("\n", place, found.start()), found.start()
+            if text[place] == ("]" if in_list else "["):
+                in_list, place = not in_list, place + 1
+                continue
+            end = _end_of_value(text, place)
+            if end == len(text) and chunk is not None and end - place <= max_body_bytes():
+                break
+            yield loads(text[place:end], line)
+            line, place = line + text.count("\n", place, end), end
+    if in_list:
+        raise UnreadableBodyError(f"The JSON list is cut short at line {line}: its ']' is missing.")
+
+
+def _end_of_value(text: str, start: int) -> int:
+    """The end of the text when the value is unfinished or broken."""
+    try:
+        return _SCANNER.raw_decode(text, start)[1]
+    except (ValueError, RecursionError):
+        return len(text)
+
+
 def _check_structure(text: str) -> None:
-    """Refuses before anything is built. Most bodies have too few brackets to need the scan."""
+    """Refuses before anything is built: `json` has no such limits, and 6 MB of `[],` would take 150 MB."""
     if text.count("[") + text.count("{") <= MAX_DEPTH:
         return
-    depth = 0
-    for count, found in enumerate(_TO_NEXT_BRACKET.finditer(text)):
-        depth += _STEP[found[1]]
-        if depth > MAX_DEPTH:
-            raise UnreadableBodyError(f"The JSON is nested deeper than the limit of {MAX_DEPTH} levels.")
-        if count > 2 * MAX_CONTAINERS + 1:
-            raise TooLargeError(
-                f"The JSON has more than the limit of {MAX_CONTAINERS:,} objects and lists. Split it."
-            )
+    most = 2 * MAX_CONTAINERS + 2
+    steps = [_STEP[found[1]] for found in islice(_TO_NEXT_BRACKET.finditer(text), most + 1)]
+    if max(accumulate(steps)) > MAX_DEPTH:
+        raise UnreadableBodyError(f"The JSON is nested deeper than the limit of {MAX_DEPTH} levels.")
+    if len(steps) > most:
+        raise TooLargeError(
+            f"The JSON has more than the limit of {MAX_CONTAINERS:,} objects and lists. Split it."
+        )
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

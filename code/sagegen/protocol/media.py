@@ -1,9 +1,10 @@
 """The `Content-Type` and `Accept` headers."""
 
-import codecs
+from email.message import Message
 from functools import lru_cache
 
 from sagegen.errors import ContentTypeError, NotAcceptableError, quote
+from sagegen.text.charsets import codec_name
 
 JSON = "application/json"
 JSON_LINES = "application/jsonlines"
@@ -23,8 +24,6 @@ _SPELLINGS = {
     **dict.fromkeys((TEXT, "application/x-text"), TEXT),
 }
 _ALSO_ACCEPTED = {"application/*": JSON, EVENT_STREAM: JSON, "application/vnd.amazon.eventstream": JSON}
-# Codecs that Python has but that are no character sets.
-_NOT_CHARSETS = ("idna", "punycode", "raw-unicode-escape", "undefined", "unicode-escape")
 
 
 @lru_cache(maxsize=64)
@@ -37,7 +36,7 @@ def content_type(header: str | None) -> tuple[str, str | None]:
             f"Content-Type {quote(header)} is not supported. "
             f"Send {JSON}, {JSON_LINES}, {CSV}, {TSV} or {TEXT}."
         )
-    return kind, _charset(options["charset"]) if options.get("charset") else None
+    return kind, codec_name(options["charset"]) if options.get("charset") else None
 
 
 @lru_cache(maxsize=64)
@@ -55,9 +54,11 @@ def response_type(accept: str | None) -> str:
 
 
 def _split(header: str) -> tuple[str, dict[str, str]]:
-    name, *options = header.lower().split(";")
-    pairs = (option.partition("=") for option in options)
-    return name.strip(), {key.strip(): value.strip(" \t\"'") for key, _, value in pairs}
+    name, _, options = header[:1024].lower().partition(";")
+    message = Message()
+    # HTTP has no use for mail's starred parameters, whose parser raises on malformed ones.
+    message["content-type"] = f"type;{options.replace('*', '')}"
+    return name.strip(), dict(message.get_params([])[1:])
 
 
 def _quality(options: dict[str, str]) -> float:
@@ -65,14 +66,3 @@ def _quality(options: dict[str, str]) -> float:
         return float(options.get("q", 1))
     except ValueError:
         return 1.0
-
-
-def _charset(name: str) -> str:
-    try:
-        "".encode(name)  # fails for codecs such as base64 too
-        charset = codecs.lookup(name).name
-    except (LookupError, ValueError):
-        charset = "undefined"
-    if charset in _NOT_CHARSETS:
-        raise ContentTypeError(f"The charset {quote(name)} is not known. Send UTF-8.")
-    return charset

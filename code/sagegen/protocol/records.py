@@ -1,17 +1,43 @@
-"""Many requests in one body or file, each answered by one line."""
+"""Many requests in one body or file, split into lines in bounded memory and each answered by one line."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
-from sagegen.errors import SagegenError, UnreadableBodyError
-from sagegen.protocol.keys import tidy
+from sagegen.errors import SagegenError, TooLargeError, UnreadableBodyError
+from sagegen.parameters import normalize_key
+from sagegen.protocol.limits import max_body_bytes
 
 STREAMING_RECORD = "stream: a record is answered by one line; to stream, send it as a body of its own."
+_PEEK = 1 << 16
 
 
 class Records(list[Any]):
     """A list that came as lines, or that goes out as JSON Lines."""
+
+
+def peek(chunks: Iterator[str]) -> tuple[str, Iterator[str]]:
+    """The start of the text, and all of it again."""
+    start = ""
+    for chunk in chunks:
+        start += chunk
+        if len(start) >= _PEEK:
+            break
+    return start[: 2 * _PEEK], chain([start], chunks)
+
+
+def split_lines(chunks: Iterator[str]) -> Iterator[str]:
+    """Lines without their ends, or the marks that joined files and old editors leave in them."""
+    rest, number, limit = "", 1, max_body_bytes()
+    for chunk in chunks:
+        *lines, rest = (rest + chunk).split("\n") if "\n" in chunk else [rest + chunk]
+        yield from (line.removeprefix("\ufeff") for line in lines)
+        number += len(lines)
+        if len(rest) > limit:
+            raise TooLargeError(f"Line {number} is longer than the limit of {limit:,} characters.")
+    if last := rest.removeprefix("\ufeff").removesuffix("\x1a"):
+        yield last
 
 
 def error_body(error: SagegenError) -> dict[str, Any]:
@@ -43,7 +69,7 @@ def line_for(record: Any, outcome: Any) -> dict[str, Any]:
         outcome = outcome[0]
     line = outcome if isinstance(outcome, dict) else {"results": outcome}
     keys = record.items() if isinstance(record, Mapping) else ()
-    return with_id(line, next((value for key, value in keys if tidy(key) == "id"), None))
+    return with_id(line, next((value for key, value in keys if normalize_key(key) == "id"), None))
 
 
 def with_id(result: dict[str, Any], identifier: object) -> dict[str, Any]:

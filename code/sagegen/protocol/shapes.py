@@ -1,20 +1,18 @@
 """The body's keys choose its shape."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from sagegen.errors import RequestError, UnreadableBodyError, quote, suggest
-from sagegen.protocol.ask import AskRequest
-from sagegen.protocol.chat import ChatRequest
-from sagegen.protocol.completion import CompletionRequest
-from sagegen.protocol.inputs import InputsRequest
-from sagegen.protocol.keys import Keys
+from sagegen.protocol.fields import Fields
+from sagegen.protocol.openai import ChatRequest, CompletionRequest
+from sagegen.protocol.parsed import ParsedBody
 from sagegen.protocol.records import is_unreadable
-from sagegen.protocol.request import ParsedBody
+from sagegen.protocol.tgi import AskRequest, InputsRequest
 from sagegen.settings import Settings
 from sagegen.types import ModelInfo
 
-_SHAPES: dict[str, Callable[[Keys, Settings, ModelInfo], ParsedBody]] = {
+_SHAPES: dict[str, type[ParsedBody]] = {
     "inputs": InputsRequest,
     "ask": AskRequest,
     "messages": ChatRequest,
@@ -36,13 +34,12 @@ def parse(body: Any, settings: Settings, info: ModelInfo) -> ParsedBody:
         raise RequestError(f'A request must be an object such as {{"inputs": "Hello"}}; got {quote(body)}.')
     if is_unreadable(body):
         raise UnreadableBodyError(str(body["error"]))
-    keys = Keys(body)
-    found = [key for key in _SHAPES if key in keys]
+    fields = Fields(body)
+    found = [key for key in _SHAPES if key in fields.left]
     if len(found) > 1:
         raise RequestError(f"The request has both {found[0]} and {found[1]}; send only one.")
     if not found:
-        near = next(
-            (f" It has {quote(key)}.{hint}" for key in keys.names() if (hint := suggest(key, _SHAPES))), ""
-        )
-        raise RequestError(f"The request needs a prompt in inputs, ask, messages or prompt.{near}")
-    return _SHAPES[found[0]](keys, settings, info)
+        near = (f" It has {quote(key)}.{hint}" for key in fields.left if (hint := suggest(key, _SHAPES)))
+        *others, last = _SHAPES
+        raise RequestError(f"The request needs a prompt in {', '.join(others)} or {last}.{next(near, '')}")
+    return _SHAPES[found[0]](fields, settings, info)

@@ -8,10 +8,9 @@ from itertools import chain, islice
 from typing import Any
 
 from sagegen.errors import UnreadableBodyError, quote
-from sagegen.protocol.keys import tidy
+from sagegen.parameters import normalize_key
 from sagegen.protocol.limits import MAX_BATCH_BYTES, MAX_KEYS
-from sagegen.protocol.lines import split_lines
-from sagegen.protocol.records import unreadable
+from sagegen.protocol.records import split_lines, unreadable
 
 _PROMPT_COLUMNS = {"inputs": "inputs", "ask": "ask", "prompt": "inputs"}
 _TEXT_COLUMNS = ("inputs", "ask", "id", "stop", "adapter_id", "model")
@@ -40,15 +39,18 @@ def table_records(chunks: Iterator[str], separator: str) -> Iterator[dict[str, A
     for line, cells in _rows(chain(start[header.line :], lines), header.separator, header.line + 1):
         if cells is None:
             yield unreadable(f'Line {line} has a stray or unclosed quote. Inside quotes, write one as "".')
-        elif any(cells) and not _is_furniture(cells, header):
+        elif any(cells) and not _is_header_row(cells, header) and not _is_code_fence(cells):
             yield _record(line, cells, header)
 
 
-def _is_furniture(cells: list[str], header: _Header) -> bool:
-    """The header again, where files were joined, or the fence around a table pasted from Markdown."""
-    if len(cells) == 1 and _FENCE.fullmatch(cells[0]):
-        return True
+def _is_header_row(cells: list[str], header: _Header) -> bool:
+    """The header row comes again where files were joined."""
     return header.line > 0 and _names(cells) == header.names
+
+
+def _is_code_fence(cells: list[str]) -> bool:
+    """A table pasted from Markdown has one above and below."""
+    return len(cells) == 1 and bool(_FENCE.fullmatch(cells[0]))
 
 
 def _find_header(lines: list[str]) -> _Header | None:
@@ -65,7 +67,7 @@ def _find_header(lines: list[str]) -> _Header | None:
 
 
 def _names(cells: list[str]) -> list[str]:
-    names = [_PROMPT_COLUMNS.get(name, name) for name in map(tidy, cells[:MAX_KEYS])]
+    names = [_PROMPT_COLUMNS.get(name, name) for name in map(normalize_key, cells[:MAX_KEYS])]
     while names and not names[-1]:
         names.pop()
     return names

@@ -1,21 +1,23 @@
-"""What the `inputs` and `ask` shapes share: the details and the stream of Text Generation Inference."""
+"""Text Generation Inference's shapes, `inputs` and `ask`, with their details and their stream."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from sagegen.protocol.keys import Keys
+from sagegen.errors import RequestError, quote
+from sagegen.protocol.fields import Fields, check_chat, check_text
+from sagegen.protocol.limits import check_count
+from sagegen.protocol.parsed import ParsedBody, StreamedToken, logprob
 from sagegen.protocol.records import with_id
-from sagegen.protocol.request import ParsedBody, Step, logprob
 from sagegen.types import Completion, Message, Task, Token
 
 
 class TgiRequest(ParsedBody):
-    def _set_tasks(self, prompts: Sequence[str | list[Message]], keys: Keys, *, full_text: bool) -> None:
+    def _set_tasks(self, prompts: Sequence[str | list[Message]], fields: Fields, *, full_text: bool) -> None:
         """`full_text` is the shape's default, for when neither the request nor the settings say."""
-        keys.take("options")  # the Hub API's wait_for_model and use_cache, which change no answer
-        parameters = self._parameters(keys)
+        fields.take("options")  # the Hub API's wait_for_model and use_cache, which change no answer
+        parameters = self._parameters(fields)
         self.tasks = [Task(prompt, parameters) for prompt in prompts]
-        chosen = self.settings.parameters.given() | parameters.given()
+        chosen = self._with_defaults(parameters)
         self._full_text = chosen.get("return_full_text", full_text)
         self._top_tokens = bool(chosen.get("top_n_tokens"))
         self._details = chosen.get("details", False) or self._top_tokens
@@ -40,21 +42,68 @@ class TgiRequest(ParsedBody):
             result["truncated"] = True
         return with_id(result, self.id)
 
-    def events(self, steps: Iterable[Step], sequences: int) -> Iterator[dict[str, Any]]:
-        for step in steps:
+    def events(self, stream: Iterable[StreamedToken], sequences: int) -> Iterator[dict[str, Any]]:
+        for streamed in stream:
             event: dict[str, Any] = {
-                "index": step.position + 1,
-                "token": _token(step.token),
-                "generated_text": self._text(step.end, step.task) if step.end else None,
-                "details": _summary(step.end) if step.end and self._details else None,
+                "index": streamed.position + 1,
+                "token": _token(streamed.token),
+                "generated_text": self._text(streamed.end, streamed.task) if streamed.end else None,
+                "details": _summary(streamed.end) if streamed.end and self._details else None,
             }
             if self._top_tokens:
-                event["top_tokens"] = list(map(_token, step.token.top))
+                event["top_tokens"] = list(map(_token, streamed.token.top))
             if sequences > 1:
-                event["sequence"] = step.sequence
-            if step.end and step.end.finish_reason == "timeout" and not self._details:
+                event["sequence"] = streamed.sequence
+            if streamed.end and streamed.end.finish_reason == "timeout" and not self._details:
                 event["truncated"] = True
             yield with_id(event, self.id)
+
+
+class InputsRequest(TgiRequest):
+    """`{"inputs": ...}` gives what the transformers pipelines and TGI gave."""
+
+    def _read(self, fields: Fields) -> None:
+        inputs = fields.take("inputs")
+        self._many = isinstance(inputs, list | tuple) and bool(inputs) and not isinstance(inputs[0], Mapping)
+        if self._many:
+            check_count(len(inputs), "prompts in inputs")
+            given = [_prompt(value, f"inputs[{place}]") for place, value in enumerate(inputs)]
+        else:
+            given = [_prompt(inputs, "inputs")]
+        self._set_tasks(given, fields, full_text=not self.info.seq2seq)
+
+    def result(self, completions: Sequence[Sequence[Completion]]) -> list[Any]:
+        groups = [
+            [self._object("generated_text", completion, task) for completion in group]
+            for task, group in enumerate(completions)
+        ]
+        if not self._many:
+            return groups[0]
+        if self.info.seq2seq and all(len(group) == 1 for group in groups):
+            return [group[0] for group in groups]
+        return groups
+
+
+class AskRequest(TgiRequest):
+    """`{"ask": "..."}` gives `{"answer": "..."}`."""
+
+    def _read(self, fields: Fields) -> None:
+        self._set_tasks([check_text(fields.take("ask"), "ask")], fields, full_text=False)
+
+    def result(self, completions: Sequence[Sequence[Completion]]) -> dict[str, Any]:
+        answers = [self._object("answer", completion, 0) for completion in completions[0]]
+        return answers[0] | {"answers": answers} if len(answers) > 1 else answers[0]
+
+
+def _prompt(value: object, field: str) -> str | list[Message]:
+    if isinstance(value, str):
+        return check_text(value, field)
+    if isinstance(value, list | tuple) and value:
+        return check_chat(value, field)
+    raise RequestError(
+        f"{field}: must be text, a list of texts, or a list of objects with role and content; "
+        f"got {quote(value)}."
+    )
 
 
 def _token(token: Token) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from sagegen.errors import SagegenError
 from sagegen.protocol import media
-from sagegen.protocol.writing import encode, encode_error, error_headers, server_sent
+from sagegen.protocol.encode import encode, encode_error, error_headers, server_sent
 
 _EVENT_STREAM = "application/vnd.amazon.eventstream"
 _VARIANT = {"x-amzn-invoked-production-variant": "AllTraffic"}

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from sagegen.errors import SagegenError, quote
 from sagegen.protocol import limits, media
-from sagegen.protocol.writing import encode
+from sagegen.protocol.encode import encode
 from sagegen.server import dialects
 from sagegen.server.api_key import check_key
 from sagegen.server.exchange import Exchange

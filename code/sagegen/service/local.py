@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from sagegen.errors import GenerationError, OverloadedError, RequestError, SagegenError
 from sagegen.protocol.limits import check_count
+from sagegen.protocol.parsed import ParsedBody, streamed_tokens
 from sagegen.protocol.records import STREAMING_RECORD, Records, line_for
-from sagegen.protocol.request import ParsedBody, steps
 from sagegen.protocol.shapes import parse
 from sagegen.service.base import Service
 from sagegen.service.call import Call, current_call
@@ -39,7 +39,7 @@ class LocalService(Service):
         events = self._strict(job, call)
         if not request.stream:
             return _result(request, iter(_by_task(events, len(request.tasks))))
-        stream = request.events(steps(events, job.sequences), sum(job.sequences))
+        stream = request.events(streamed_tokens(events, job.sequences), sum(job.sequences))
         weakref.finalize(stream, job.cancel)  # a stream that is dropped unread never reaches a `finally`
         return stream
 

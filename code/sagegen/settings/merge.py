@@ -9,7 +9,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from sagegen.errors import RequestError, SettingsError, explain, quote, suggest
-from sagegen.parameters import ALIASES, PARAMETER_NAMES, SAME_LIMITS, SAMPLING_NAMES, Parameters
+from sagegen.parameters import (
+    ALIASES,
+    PARAMETER_NAMES,
+    SAME_LIMITS,
+    SAMPLING_NAMES,
+    Parameters,
+    normalize_keys,
+)
 from sagegen.settings.parse import (
     KEYS,
     PREFIX,
@@ -19,7 +26,6 @@ from sagegen.settings.parse import (
     overlay,
     read_file,
     read_variable,
-    spelling,
 )
 from sagegen.settings.schema import Settings
 
@@ -115,19 +121,11 @@ def _implied(layer: Table) -> Table:
 def _checked(given: Mapping[str, Any], origin: str) -> Table:
     """A layer with one spelling for each key, and values of their proper types."""
     try:
-        return {key: _setting(key, value) for key, value in _spelled(given).items()}
+        return {key: _setting(key, value) for key, value in normalize_keys(given).items()}
     except ValidationError as error:
         raise SettingsError(f"{origin}: {explain(error)}") from None
-    except SettingsError as error:
+    except (SettingsError, RequestError) as error:
         raise SettingsError(f"{origin}: {error}") from None
-
-
-def _spelled(given: Mapping[str, Any]) -> Table:
-    table: Table = {}
-    for key, value in given.items():
-        if value is not None and table.setdefault(spelling(key), value) != value:
-            raise SettingsError(f"{quote(spelling(key))} is given twice, with different values.")
-    return table
 
 
 def _setting(key: str, value: Any) -> Any:
@@ -179,7 +177,7 @@ def _table(name: str, value: object) -> Mapping[str, Any]:
 
 
 def _parameters(given: Mapping[str, Any], name: str) -> Table:
-    values = _spelled(given)
+    values = normalize_keys(given)
     table: Table = {}
     if name == "parameters" and "sampling" in values:
         inner = "parameters.sampling"

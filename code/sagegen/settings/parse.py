@@ -1,6 +1,5 @@
 """Turns a file, variables and `KEY=VALUE` flags into tables of the same shape."""
 
-import codecs
 import contextlib
 import json
 import re
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sagegen.errors import SettingsError, quote, suggest
-from sagegen.parameters import PARAMETER_NAMES
+from sagegen.parameters import PARAMETER_NAMES, normalize_key
 from sagegen.settings.schema import Settings
 from sagegen.version import __version__
 
@@ -25,18 +24,6 @@ KEYS = tuple(name for name in Settings.model_fields if name != "sampling")
 TABLES = ("parameters", "config", "adapters")
 
 _VARIABLE_IN_TABLE = re.compile(r"(parameters_+sampling|parameters|config|adapters)(?:_+(.+))?")
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def spelling(key: object) -> str:
-    """`Max-Batch-Size` and `max_batch_size` are one key."""
-    return re.sub(r"[\s-]+", "_", str(key).strip().lower())
 
 
 def read_file(path: Path) -> Table:
@@ -48,7 +35,7 @@ def read_file(path: Path) -> Table:
         raise SettingsError(f"{path} is not valid TOML: {error}.{_advice(text, str(error))}") from None
     if not text.strip():
         raise SettingsError(f"{path} is empty. Restore it, or remove it to use the defaults.")
-    for key in [key for key in table if spelling(key) == "format"]:
+    for key in [key for key in table if normalize_key(key) == "format"]:
         _check_format(path, table.pop(key))
     return table
 
@@ -56,11 +43,9 @@ def read_file(path: Path) -> Table:
 def _decode(path: Path) -> str:
     try:
         data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise SettingsError(f"{path} cannot be read: {error.strerror}.") from None
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         # A guess at a legacy code page could change a prompt without anyone noticing.
         line = data.count(b"\n", 0, error.start) + 1
@@ -84,7 +69,7 @@ def _advice(text: str, complaint: str) -> str:
         remedy = " Text needs quotes, and true and false are lower case."
     else:
         remedy = ""
-    return remedy if "api_key" in spelling(line) else f" The line is {quote(line)}.{remedy}"
+    return remedy if re.search(r"(?i)api[\s_-]+key", line) else f" The line is {quote(line)}.{remedy}"
 
 
 def _check_format(path: Path, value: object) -> None:
@@ -121,7 +106,7 @@ def read_assignments(assignments: Iterable[str]) -> Table:
         if not equals or not key.strip():
             raise SettingsError(f"--set takes KEY=VALUE; got {quote(assignment)}.")
         head, *rest = (part.strip() for part in key.split("."))
-        table = overlay(table, _nest([spelling(head), *rest], text))
+        table = overlay(table, _nest([normalize_key(head), *rest], text))
     return table
 
 

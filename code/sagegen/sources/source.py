@@ -21,7 +21,7 @@ from sagegen.sources.files import (
 )
 from sagegen.sources.folder import Folder
 from sagegen.sources.search import find_model, open_folder, unwrap
-from sagegen.sources.weights import ADAPTER_WEIGHTS, MODEL_WEIGHTS, take_weights
+from sagegen.sources.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, take_weights
 
 logger = logging.getLogger(__name__)
 

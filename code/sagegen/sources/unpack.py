@@ -21,7 +21,6 @@ from sagegen.sources.cache import cache_folder
 
 logger = logging.getLogger(__name__)
 
-_CHUNK = 1 << 20
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError)
 _held: dict[Path, IO[bytes]] = {}  # open for the life of the process: their locks say "in use"
 
@@ -96,48 +95,43 @@ def _fill(home: Path, archive: Path) -> None:
 
 
 def _untar(archive: Path, folder: Path) -> None:
-    """Writes only regular files. With no symbolic link on disk, no later name can lead outside."""
-    links: dict[Path, str] = {}
+    """Links wait until the end and become files. With no symbolic link on disk, no name can lead outside."""
+    links: dict[str, str] = {}
     with tarfile.open(archive) as tar:
         for member in tar:
-            path = _inside(folder, member.name, archive)
+            member.name = _relative(member.name, archive)
             if member.issym():
-                links[path] = posixpath.join(posixpath.dirname(member.name), member.linkname)
+                links[member.name] = posixpath.join(posixpath.dirname(member.name), member.linkname)
             elif member.islnk():
-                links[path] = member.linkname
-            elif content := tar.extractfile(member):
-                _write(content, path)
-            elif not member.isdir():
+                links[member.name] = member.linkname
+            elif member.isdev():
                 raise LoadError(f"{archive} holds {quote(member.name)}, which is a device or a pipe.")
-        while tar.fileobj.read(_CHUNK):  # gzip checks its sum only at the end
+            else:
+                tar.extract(member, folder, set_attrs=False, filter="data")
+        while tar.fileobj.read(1 << 20):  # gzip checks its sum only at the end
             pass
-    for path, target in links.items():
+    for name, target in links.items():
         original = Path(os.path.normpath(folder / target))
         if not original.is_relative_to(folder) or not original.is_file():
             raise LoadError(
-                f"In {archive}, {quote(path.relative_to(folder).as_posix())} is a link to {quote(target)}, "
+                f"In {archive}, {quote(name)} is a link to {quote(target)}, "
                 "which is not a file in the archive. Pack it again with `tar --dereference`."
             )
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.hardlink_to(original)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).hardlink_to(original)
 
 
 def _unzip(archive: Path, folder: Path) -> None:
     with zipfile.ZipFile(archive) as zipped:
         for member in zipped.infolist():
-            if not member.is_dir():
-                with zipped.open(member) as content:
-                    _write(content, _inside(folder, member.filename, archive))
+            if not member.filename.endswith(("/", "\\")):
+                member.filename = _relative(member.filename, archive)
+                zipped.extract(member, folder)
 
 
-def _inside(folder: Path, name: str, archive: Path) -> Path:
+def _relative(name: str, archive: Path) -> str:
+    """The libraries would silently move an absolute name inside, and take a backslash for a letter."""
     path = PureWindowsPath(name)  # which knows both separators, and drives
     if path.anchor or ".." in path.parts:
         raise LoadError(f"{archive} holds {quote(name)}, which would land outside its folder.")
-    return folder.joinpath(*path.parts)
-
-
-def _write(content: IO[bytes], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        shutil.copyfileobj(content, file, _CHUNK)
+    return path.as_posix()

@@ -1,1 +1,1 @@
-"""Text to tokens and back: templates, truncation, incremental decoding, stop strings and grammars."""
+"""Bytes to text, and text to tokens and back: charsets, templates, detokenizing, stop strings, grammars."""

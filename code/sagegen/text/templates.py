@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sagegen.errors import RequestError
+from sagegen.parameters import encodable
 from sagegen.settings import Settings
 from sagegen.text.vocabulary import Vocabulary
 from sagegen.types import Message
@@ -40,7 +41,8 @@ class Prompts:
         # Tokenizing megabytes takes seconds, so read only as much as it takes to pass the limit.
         for size in ((limit + _CUT_MARGIN) * characters for characters in _CHARACTERS_A_TOKEN):
             part = text[-size:] if overflow == "keep_end" else text[:size]
-            before, own, after = self._tokenize(head + part + tail, add_special)
+            whole = encodable(head + part + tail, "prompt")
+            before, own, after = self._vocabulary.encode(whole, add_special)
             count = len(before) + len(own) + len(after)
             if len(part) == len(text) or count > limit + _CUT_MARGIN:
                 break
@@ -59,7 +61,7 @@ class Prompts:
                     "truncation: true to keep its start or truncate: N to keep its last N tokens."
                 )
             limit = cut_to or limit
-            kept_head, kept_tail = (len(self._tokenize(part, False)[1]) for part in (head, tail))
+            kept_head, kept_tail = (len(self._vocabulary.encode(part, False)[1]) for part in (head, tail))
             if count - limit >= len(own) - kept_head - kept_tail:
                 raise RequestError(f"A limit of {limit} tokens leaves no room for the prompt; raise it.")
             cut = kept_head if overflow == "keep_end" else len(own) - kept_tail - (count - limit)
@@ -87,13 +89,6 @@ class Prompts:
             opening, text, closing = _split_chat(plain := _plain_chat(prompt), prompt)
             return head + opening, text, closing + tail.replace("{prompt}", plain), True
         return head, prompt, tail.replace("{prompt}", prompt), True
-
-    def _tokenize(self, text: str, add_special: bool) -> tuple[list[int], list[int], list[int]]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError("The prompt holds half of a surrogate pair, which is not text.") from None
-        return self._vocabulary.encode(text, add_special)
 
     def _unknown_tokens(self, tokens: list[int], text: str) -> list[str]:
         tokenizer = self._vocabulary.tokenizer

@@ -24,7 +24,7 @@ from sagegen.sources.files import (
 )
 from sagegen.sources.folder import Folder
 from sagegen.sources.search import open_folder
-from sagegen.sources.weights import ADAPTER_WEIGHTS, MODEL_WEIGHTS, take_weights
+from sagegen.sources.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, take_weights
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,7 @@
 """A bundle's requirements.txt, and the wheels that let it install with no network."""
 
 import hashlib
+import json
 import logging
 import re
 import subprocess
@@ -60,8 +61,8 @@ def requirements(source: Source, theirs: Path | None) -> str:
 
 def _read(path: Path) -> str:
     data = path.read_bytes()
-    utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")  # what `pip freeze >` writes in PowerShell
-    return data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace").replace("\r\n", "\n")
+    # `pip freeze >` writes UTF-16 in PowerShell. Only a comment can hold bytes that do not decode.
+    return data.decode(json.detect_encoding(data), errors="replace").replace("\r\n", "\n")
 
 
 def _needs_bitsandbytes(source: Source) -> bool:

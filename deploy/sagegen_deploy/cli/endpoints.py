@@ -32,6 +32,7 @@ def invoke(
     body: Annotated[
         str | None, typer.Option(metavar="JSON", help="A whole body to send, in place of a prompt.")
     ] = None,
+    encoding: options.Encoding = None,
     region: options.Region = None,
     profile: options.Profile = None,
     as_json: options.Json = False,
@@ -42,7 +43,7 @@ def invoke(
     endpoint = Endpoint(name, region=region, profile=profile)
     given = {key: _value(text) for key, text in aws.pairs("--parameter", parameters).items()}
     if body is None:
-        text = read_prompt(prompt)
+        text = read_prompt(prompt, encoding)
         inputs: Any = [{"role": "user", "content": text}] if chat else text
     elif prompt is not None or chat:
         raise RequestError("--body is the whole request, so it goes without PROMPT and --chat.")

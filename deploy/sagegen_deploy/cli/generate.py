@@ -44,6 +44,7 @@ def generate(
             help="Where the answers to --input go, one JSON line a record. By default stdout.",
         ),
     ] = None,
+    encoding: options.Encoding = None,
     preset: options.Preset = None,
     sets: options.Sets = None,
     adapters: options.Adapters = None,
@@ -58,11 +59,11 @@ def generate(
     """
     overrides = options.overrides(preset, sets, adapters)
     _check_files(records, output, has_prompt=prompt is not None or chat)
-    text = "" if records else read_prompt(prompt)
+    text = "" if records else read_prompt(prompt, encoding)
     found = local_model(model, region, profile)
     with HookedModel(found, overrides=overrides, code=code) as loaded:
         if records:
-            _answer_file(loaded, records, output)
+            _answer_file(loaded, records, output, encoding)
             return
         body: dict[str, object] = {"inputs": [{"role": "user", "content": text}] if chat else text}
         # A script with a model of its own knows nothing of streams, and any hook may answer without one.
@@ -96,12 +97,12 @@ def _check_files(records: Path | None, output: Path | None, *, has_prompt: bool)
         raise RequestError(f"--output {output}: its folder does not exist or cannot be written.")
 
 
-def read_prompt(given: str | None) -> str:
+def read_prompt(given: str | None, encoding: str | None) -> str:
     """The argument, or else stdin without its last newline."""
     if given is None:
         if sys.stdin.isatty():
             console.print("Type the prompt, then Ctrl-D on a line of its own.", style="dim")
-        given = read_text(sys.stdin.buffer.read()).removesuffix("\n")
+        given = read_text(sys.stdin.buffer.read(), encoding).removesuffix("\n")
     if not given.strip():
         raise RequestError("The prompt is empty. Give it as an argument or on stdin.")
     return given
@@ -117,11 +118,11 @@ def print_pieces(pieces: Iterable[str]) -> None:
         print(flush=True)
 
 
-def _answer_file(model: HookedModel, records: Path, output: Path | None) -> None:
+def _answer_file(model: HookedModel, records: Path, output: Path | None, encoding: str | None) -> None:
     answered, failures, first_failure = 0, 0, ""
     size = records.stat().st_size if records.is_file() else None  # a pipe has none
     with records.open("rb") as file, contextlib.ExitStack() as stack:
-        lines = model.answer_records(read_records(file, records.name))
+        lines = model.answer_records(read_records(file, records.name, encoding))
         advance = stack.enter_context(progress("Answering", size))
         sink: BinaryIO | None = None
         position = 0

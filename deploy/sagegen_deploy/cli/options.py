@@ -10,6 +10,7 @@ import typer
 from sagegen.errors import SettingsError, quote
 from sagegen.settings import PRESETS, read_assignments
 from sagegen.settings.parse import overlay
+from sagegen.text.charsets import codec_name
 
 _PANEL = "Model"
 
@@ -60,6 +61,15 @@ Region = Annotated[
 ]
 Profile = Annotated[
     str | None, typer.Option("--profile", metavar="NAME", help="The AWS profile.", rich_help_panel="AWS")
+]
+Encoding = Annotated[
+    str | None,
+    typer.Option(
+        "--encoding",
+        metavar="NAME",
+        callback=lambda name: name and codec_name(name),
+        help="The input's encoding, such as gbk or cp1250, when it is neither Unicode nor Windows-1252.",
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 

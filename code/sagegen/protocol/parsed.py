@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from sagegen.errors import RequestError, quote
 from sagegen.parameters import Parameters
-from sagegen.protocol.keys import Keys
+from sagegen.protocol.fields import Fields
 from sagegen.protocol.records import is_id
 from sagegen.settings import Settings
 from sagegen.types import Completion, ModelInfo, Piece, Task, Token
@@ -18,7 +19,7 @@ _NO_TOKEN = Token(0, "", special=True)  # carries the end of a sequence that tim
 
 
 @dataclass(frozen=True)
-class Step:
+class StreamedToken:
     """One token of a stream."""
 
     task: int
@@ -29,25 +30,30 @@ class Step:
 
 
 class ParsedBody(ABC):
-    """A validated body. A subclass takes its keys and sets `tasks`; any fault raises RequestError."""
+    """A validated body. Any fault raises RequestError."""
 
     tasks: list[Task]
 
-    def __init__(self, keys: Keys, settings: Settings, info: ModelInfo) -> None:
+    def __init__(self, fields: Fields, settings: Settings, info: ModelInfo) -> None:
         self.settings, self.info = settings, info
-        self.stream = keys.flag("stream")
-        self.id = keys.take("id")
+        self.stream = fields.flag("stream")
+        self.id = fields.take("id")
         if self.id is not None and not is_id(self.id):
             raise RequestError(f"id: must be text or a number; got {quote(self.id)}.")
-        keys.take("sagemaker_base_url")  # LiteLLM leaves its own address option in the body
+        fields.take("sagemaker_base_url")  # LiteLLM leaves its own address option in the body
         # Clients put the endpoint's name or "dummy" here, so only an adapter's name means something.
-        self.model = keys.take("model")
+        self.model = fields.take("model")
         if not isinstance(self.model, str | None):
             raise RequestError(f"model: must be text; got {quote(self.model)}.")
+        self._read(fields)
 
-    def _parameters(self, keys: Keys) -> Parameters:
-        """The keys that are left, so a subclass calls this after taking its own."""
-        parameters = keys.parameters(warn_only=self.settings.unknown_keys == "warn")
+    @abstractmethod
+    def _read(self, fields: Fields) -> None:
+        """Takes the shape's own fields, and sets `tasks`."""
+
+    def _parameters(self, fields: Fields) -> Parameters:
+        """The fields that are left, so a subclass calls this after taking its own."""
+        parameters = fields.parameters(warn_only=self.settings.unknown_keys == "warn")
         if self.model not in self.info.adapters:
             return parameters
         if parameters.adapter_id not in (None, self.model):
@@ -57,31 +63,36 @@ class ParsedBody(ABC):
             )
         return parameters.model_copy(update={"adapter_id": self.model})
 
+    def _with_defaults(self, parameters: Parameters) -> dict[str, Any]:
+        return self.settings.parameters.given() | parameters.given()
+
     @abstractmethod
     def result(self, completions: Sequence[Sequence[Completion]]) -> Any:
         """The response, from each task's completions in order."""
 
     @abstractmethod
-    def events(self, steps: Iterable[Step], sequences: int) -> Iterator[dict[str, Any]]:
+    def events(self, stream: Iterable[StreamedToken], sequences: int) -> Iterator[dict[str, Any]]:
         """The stream's events. `sequences` is how many the whole request returns."""
 
 
-def steps(events: Iterable[Piece | Completion], sequences: Sequence[int]) -> Iterator[Step]:
+def streamed_tokens(
+    events: Iterable[Piece | Completion], sequences: Sequence[int]
+) -> Iterator[StreamedToken]:
     """Every token once, also those that come only with their Completion, as a beam's do."""
-    firsts = [0]
-    for count in sequences:
-        firsts.append(firsts[-1] + count)
+    firsts = list(accumulate(sequences, initial=0))
     sent: Counter[int] = Counter()
     for event in events:
         sequence = firsts[event.task] + event.index
         if isinstance(event, Piece):
-            yield Step(event.task, sequence, sent[sequence], event.token, None)
+            yield StreamedToken(event.task, sequence, sent[sequence], event.token, None)
             sent[sequence] += 1
             continue
         tokens = event.tokens or (_NO_TOKEN,)
         last = len(tokens) - 1
         for position in range(sent[sequence], last + 1):
-            yield Step(event.task, sequence, position, tokens[position], event if position == last else None)
+            yield StreamedToken(
+                event.task, sequence, position, tokens[position], event if position == last else None
+            )
 
 
 def logprob(token: Token) -> float | None:

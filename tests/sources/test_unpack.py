@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,14 @@ def test_nothing_is_unpacked_or_linked_outside(tmp_path, members, message):
         locate(packed(tmp_path, *members))
     assert listing(outside) == ["kept"]
     assert not list(Path(os.environ["XDG_CACHE_HOME"]).rglob("config.json"))
+
+
+def test_a_zip_with_backslashes_unpacks_into_folders(tmp_path):
+    with zipfile.ZipFile(tmp_path / "model.zip", "w") as zipped:
+        zipped.writestr("inner\\", "")
+        for path in model(tmp_path / "model").iterdir():
+            zipped.writestr(f"inner\\{path.name}", path.read_bytes())
+    assert listing(locate(tmp_path / "model.zip").weights) == listing(tmp_path / "model")
 
 
 def test_a_link_within_the_archive_becomes_a_file(tmp_path):

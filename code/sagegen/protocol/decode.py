@@ -7,13 +7,11 @@ from typing import Any, BinaryIO
 
 from sagegen.errors import ContentTypeError, TooLargeError, UnreadableBodyError, quote
 from sagegen.protocol import media
-from sagegen.protocol.charsets import read_chunks, read_text
-from sagegen.protocol.json_records import json_records
-from sagegen.protocol.json_text import SeveralValuesError, loads
+from sagegen.protocol.json_text import SeveralValuesError, json_records, loads
 from sagegen.protocol.limits import MAX_LINES, MAX_WORK, check_body_size, check_count, in_batch_transform
-from sagegen.protocol.lines import peek, split_lines
-from sagegen.protocol.records import Records, unreadable
+from sagegen.protocol.records import Records, peek, split_lines, unreadable
 from sagegen.protocol.tables import table_records
+from sagegen.text.charsets import read_chunks, read_text
 
 _SUFFIXES = {
     ".json": media.JSON_LINES,
@@ -63,12 +61,12 @@ def _decode(text: str, kind: str) -> Any:
     return records
 
 
-def read_records(file: BinaryIO, name: str = "") -> Iterator[Any]:
+def read_records(file: BinaryIO, name: str = "", charset: str | None = None) -> Iterator[Any]:
     """A file's records as they are read, in bounded memory. Plain text gives one prompt a line.
 
     The format comes from the suffix of `name`, or else from the file's start.
     """
-    start, chunks = peek(read_chunks(file))
+    start, chunks = peek(read_chunks(file, charset))
     return _records(chunks, _SUFFIXES.get(PurePath(name).suffix.lower()) or _guess(start))
 
 

@@ -1,0 +1,98 @@
+"""The fields of one body: each shape takes its own, and what is left must be parameters."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from sagegen.errors import RequestError, quote, suggest
+from sagegen.parameters import ALIASES, PARAMETER_NAMES, Parameters, encodable, normalize_keys
+from sagegen.protocol.limits import MAX_KEYS, MAX_MESSAGES
+from sagegen.types import Message
+
+logger = logging.getLogger(__name__)
+
+_FLAG = TypeAdapter(bool)
+_MESSAGE_KEYS = ("role", "content", "name")
+
+
+class Fields:
+    """A body's keys and those of its `parameters` as one set, without the nulls."""
+
+    def __init__(self, body: Mapping[str, Any]) -> None:
+        own = normalize_keys(check_object(body, "The body"))
+        nested = check_object(own.pop("parameters", {}), "parameters")
+        self.left = normalize_keys(own, nested)  # not yet taken
+        self._asked = {"parameters"}
+
+    def take(self, key: str) -> Any:
+        """The key's value or None, which from now on is the caller's to honour."""
+        self._asked.add(key)
+        return self.left.pop(key, None)
+
+    def flag(self, key: str) -> bool:
+        value = self.take(key)
+        try:
+            return value is not None and _FLAG.validate_python(value)
+        except ValidationError:
+            raise RequestError(f"{key}: must be true or false; got {quote(value)}.") from None
+
+    def parameters(self, *, warn_only: bool) -> Parameters:
+        """Everything that was not taken, validated."""
+        for key in [key for key in self.left if key not in PARAMETER_NAMES]:
+            hint = suggest(key, (*Parameters.model_fields, *ALIASES, *self._asked))
+            message = f"{quote(key)} is not a known key.{hint}"
+            if not warn_only:
+                raise RequestError(f'{message} Leave it out, or serve with unknown_keys = "warn".')
+            logger.warning("Ignored: %s", message)
+            del self.left[key]
+        return Parameters.parse(self.left)
+
+
+def check_object(given: object, field: str) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping):
+        raise RequestError(f"{field}: must be an object; got {quote(given)}.")
+    if len(given) > MAX_KEYS:
+        raise RequestError(f"{field} has {len(given):,} keys, over the limit of {MAX_KEYS}.")
+    return given
+
+
+def check_text(value: object, field: str, *, may_be_empty: bool = False) -> str:
+    if not isinstance(value, str):
+        raise RequestError(f"{field}: must be text; got {quote(value)}.")
+    if not value and not may_be_empty:
+        raise RequestError(f"{field}: must not be empty; send the prompt there.")
+    return encodable(value, field)
+
+
+def check_chat(value: object, field: str) -> list[Message]:
+    if not isinstance(value, list | tuple) or not value:
+        raise RequestError(f"{field}: must be a list of objects with role and content; got {quote(value)}.")
+    if len(value) > MAX_MESSAGES:
+        raise RequestError(f"{field}: has {len(value):,} messages, over the limit of {MAX_MESSAGES:,}.")
+    return [_message(message, f"{field}[{place}]") for place, message in enumerate(value)]
+
+
+def _message(given: object, field: str) -> Message:
+    if not isinstance(given, Mapping) or not given.get("role") or "content" not in given:
+        raise RequestError(f"{field}: must be an object with role and content; got {quote(given)}.")
+    for key, value in given.items():
+        # Clients send a reply back as they got it, with its empty `tool_calls` and the like.
+        if value and key not in _MESSAGE_KEYS:
+            raise RequestError(f"{field}: {quote(key)} is not supported; send role and content.")
+    role = check_text(given["role"], f"{field}.role").strip().lower()
+    message = {
+        "role": "system" if role == "developer" else role,
+        "content": _content(given["content"], f"{field}.content"),
+    }
+    return message | {"name": check_text(given["name"], f"{field}.name")} if given.get("name") else message
+
+
+def _content(given: Any, field: str) -> str:
+    if not isinstance(given, list):
+        return check_text(given, field, may_be_empty=True)
+    for part in given:
+        if not isinstance(part, Mapping) or part.get("type") != "text":
+            raise RequestError(f"{field}: only parts of type 'text' are supported; got {quote(part)}.")
+    return "\n".join(check_text(part.get("text"), f"{field}.text", may_be_empty=True) for part in given)
