@@ -98,6 +98,7 @@ def _untar(archive: Path, folder: Path) -> None:
     """Links wait until the end and become files. With no symbolic link on disk, no name can lead outside."""
     links: dict[str, str] = {}
     with tarfile.open(archive) as tar:
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python has none
         for member in tar:
             member.name = _relative(member.name, archive)
             if member.issym():
@@ -107,7 +108,7 @@ def _untar(archive: Path, folder: Path) -> None:
             elif member.isdev():
                 raise LoadError(f"{archive} holds {quote(member.name)}, which is a device or a pipe.")
             else:
-                tar.extract(member, folder, set_attrs=False, filter="data")
+                tar.extract(member, folder, set_attrs=False)
         while tar.fileobj.read(1 << 20):  # gzip checks its sum only at the end
             pass
     for name, target in links.items():
