@@ -34,7 +34,7 @@ ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking for a GPU otherwise starts CUDA, which no fork survives
 }  # fmt: skip
-PRELOADED = ["benchmarks.gpu_jobs", "transformers.modeling_utils", "sagegen.service.generator"]
+PRELOADED = ["benchmarks.gpu_jobs", "transformers.modeling_utils", "sagegen.service.local"]
 
 
 def matching(patterns):

@@ -10,7 +10,8 @@ import torch
 from sagegen.errors import GenerationError, NotReadyError, OverloadedError, RequestError
 from sagegen.models.tuned import TunedRunner
 from sagegen.parameters import Parameters
-from sagegen.service.generator import Generator
+from sagegen.service.call import Call
+from sagegen.service.local import LocalService
 from sagegen.sources import locate
 from sagegen.types import Completion, Failure, Piece, Task
 
@@ -21,7 +22,7 @@ def task(prompt="Hello", tokens=6, **parameters):
 
 @pytest.fixture
 def generator(tiny_llama):
-    generator = Generator(locate(tiny_llama, {"max_batch_size": 2, "max_queue": 2}))
+    generator = LocalService(locate(tiny_llama, {"max_batch_size": 2, "max_queue": 2}))
     yield generator
     generator.close()
 
@@ -76,7 +77,7 @@ def test_a_full_queue_refuses_and_a_cancelled_job_frees_its_place_and_blocks(gen
 
 
 def test_a_time_out_in_the_queue_is_an_overload(generator):
-    (failure,) = generator.submit([task()], timeout=0)
+    (failure,) = generator.submit([task()], Call(hosted=True, arrived=-1e9))
     assert isinstance(failure.error, OverloadedError)
 
 
@@ -109,7 +110,7 @@ def test_a_gpu_that_stays_broken_shows_as_a_problem(generator, monkeypatch):
 
 def test_closing_ends_its_threads_and_leaves_the_caller_s_torch_as_it_was(tiny_llama):
     threads, before = torch.get_num_threads(), set(threading.enumerate())
-    generator = Generator(locate(tiny_llama))
+    generator = LocalService(locate(tiny_llama))
     own = [thread for thread in set(threading.enumerate()) - before if thread.name.startswith("sagegen")]
     generator.close()
     for thread in own:

@@ -4,7 +4,7 @@ import pytest
 
 from sagegen import RequestError
 from sagegen.parameters import Parameters
-from sagegen.service.options import merge
+from sagegen.service.generation_options import merge
 from sagegen.settings import load_settings
 from sagegen.types import Task
 from support.rig import Rig

@@ -11,7 +11,7 @@ import sys
 import torch
 from transformers import AutoTokenizer
 
-from sagegen.service import generator
+from sagegen.service import local
 
 CROWD = 3  # more sequences than any one request of the soak has
 
@@ -53,11 +53,11 @@ class FaultyRunner:
                 self._doomed[span.sequence] = self._words[span.tokens[0]]
 
 
-def _load_faulty(source, *arguments, load=generator.load_model):
+def _load_faulty(source, *arguments, load=local.load_model):
     model = load(source, *arguments)
     return dataclasses.replace(
         model, runner=FaultyRunner(model.runner, AutoTokenizer.from_pretrained(source.tokenizer))
     )
 
 
-generator.load_model = _load_faulty
+local.load_model = _load_faulty

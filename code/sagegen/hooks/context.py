@@ -15,7 +15,7 @@ _CALL = "sagegen_call"
 class Context:
     """The parts of the toolkits' context that scripts use, for one request. `idx` is always 0."""
 
-    placement: HostInfo
+    host: HostInfo
     call: Call = field(default_factory=Call)
     request_headers: Mapping[str, str] = field(default_factory=dict)  # the server's ignore letter case
     status: int = 200
@@ -24,8 +24,8 @@ class Context:
     @property
     def system_properties(self) -> dict[str, Any]:
         return {
-            "model_dir": str(self.placement.model_dir),
-            "gpu_id": self.placement.gpu_id,
+            "model_dir": str(self.host.model_dir),
+            "gpu_id": self.host.gpu_id,
             "batch_size": 1,
             "server_name": "sagegen",
         }
@@ -60,9 +60,9 @@ class Context:
         self.set_response_header(idx, "content-type", value)
 
 
-def placement_of(context: Any) -> HostInfo:
+def host_of(context: Any) -> HostInfo:
     if isinstance(context, Context):
-        return context.placement
+        return context.host
     gpu_id = (getattr(context, "system_properties", None) or {}).get("gpu_id")
     return HostInfo(gpu_id=None if gpu_id is None else int(gpu_id), toolkit=True)
 

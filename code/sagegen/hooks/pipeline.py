@@ -27,9 +27,9 @@ class HookedModel(Answerer):
         self, model: str | Path | Script, *, overrides: Mapping[str, Any] = {}, code: Path | None = None
     ) -> None:
         script = model if isinstance(model, Script) else find_script(model, overrides, code)
-        self.placement = script.placement
+        self.host = script.host
         self._hooks = script.import_hooks()
-        self._model = self._hooks.model_fn(str(self.placement.model_dir), Context(self.placement))
+        self._model = self._hooks.model_fn(str(self.host.model_dir), Context(self.host))
         self.service = self._model if isinstance(self._model, Service) else None
         self.settings = self.service.settings if self.service else script.settings
 
@@ -118,7 +118,7 @@ class HookedModel(Answerer):
             text = dumps(body)
         except (TypeError, ValueError, RecursionError) as error:
             raise RequestError(f"The request must be JSON data: {error}.") from None
-        context = Context(self.placement, call)
+        context = Context(self.host, call)
         output = self.respond(text.encode(), media.JSON, media.JSON, context)
         if context.status >= 400:  # the script set it itself, and there is no response here to carry it
             reason = (output if isinstance(output, bytes) else b"".join(output)).decode(errors="replace")

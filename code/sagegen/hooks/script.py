@@ -23,7 +23,7 @@ class Script:
 
     name: str
     settings: Settings
-    placement: HostInfo
+    host: HostInfo
     folders: Sequence[Path]  # the first has the last word
 
     def import_hooks(self) -> Hooks:

@@ -11,7 +11,7 @@ from typing import Any
 
 from sagegen.errors import GenerationError, LoadError, SagegenError, UnreadableBodyError
 from sagegen.hooks import defaults
-from sagegen.hooks.context import Context, call_of, end_call, placement_of, take_question
+from sagegen.hooks.context import Context, call_of, end_call, host_of, take_question
 from sagegen.hooks.request_log import log_request, show_logs
 from sagegen.protocol import attributes, media
 from sagegen.protocol.json_text import dumps
@@ -79,7 +79,7 @@ class Hooks:
     def model_fn(self, model_dir: str, context: Any = None) -> Any:
         if context is not None:
             show_logs()
-        with nullcontext() if context is None else placement_of(context).current():
+        with nullcontext() if context is None else host_of(context).current():
             model = self._hooks["model_fn"](model_dir, context=context)
         if context is not None:
             self._service = model if isinstance(model, Service) else None

@@ -17,13 +17,13 @@ from sagegen.hooks.pipeline import HookedModel
 from sagegen.hooks.request_log import log_request
 from sagegen.protocol.limits import check_body_size
 from sagegen.server.api_key import check_key
+from sagegen.server.app_state import AppState
 from sagegen.server.dialects import Dialect, Reply
-from sagegen.server.state import ServerState
 from sagegen.service.call import Call
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 60  # with a client that has stopped sending or reading
+_CLIENT_TIMEOUT = 60  # seconds, for a client that has stopped sending or reading
 _CLIENT_LEFT = 499  # nginx's status for it; only the log and the metrics see it
 _ID_HEADERS = ("x-request-id", "x-amzn-sagemaker-inference-id")
 _SAFE_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
@@ -35,12 +35,12 @@ class _End:
 
 
 class Exchange(Response):
-    def __init__(self, request: Request, route: str, dialect: Dialect, state: ServerState) -> None:
+    def __init__(self, request: Request, route: str, dialect: Dialect, state: AppState) -> None:
         super().__init__()
         self._request, self._route, self._dialect, self._state = request, route, dialect, state
-        self._given = request.headers
+        self._headers = request.headers
         self._call = Call(hosted=True, can_stream=dialect.can_stream)
-        ids = (self._given.get(name, "") for name in _ID_HEADERS)
+        ids = (self._headers.get(name, "") for name in _ID_HEADERS)
         self._call.id = next(filter(_SAFE_ID.fullmatch, ids), self._call.id)
         self._loop = asyncio.get_running_loop()
         # Chunks, then an _End or an exception. Unbounded, so a client that stops reading holds no place.
@@ -67,12 +67,14 @@ class Exchange(Response):
             )
 
     async def _serve(self, receive: Receive) -> int:
-        check_key(self._given, self._state.settings)
+        check_key(self._headers, self._state.settings)
         model = self._state.ready()
-        self._state.check_room()
+        self._state.admission.check()  # a full server reads no body
         body = await self._read()
-        context = Context(model.placement, self._call, self._given.mutablecopy())
-        self._state.run(lambda: self._work(model, body, context), self._post)
+        context = Context(model.host, self._call, self._headers.mutablecopy())
+        self._state.admission.acquire()
+        self._call.admitted = True
+        self._state.thread_pool.submit(lambda: self._post(self._work(model, body, context)))
         watcher = asyncio.create_task(self._watch(receive))
         try:
             await self._relay(context)
@@ -81,21 +83,22 @@ class Exchange(Response):
         return context.status
 
     async def _read(self) -> bytes:
-        if (length := self._given.get("content-length", "")).isdecimal():
+        if (length := self._headers.get("content-length", "")).isdecimal():
             check_body_size(int(length))
         body = bytearray()
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(_CLIENT_TIMEOUT):
                 async for chunk in self._request.stream():
                     check_body_size(len(body) + len(chunk))
                     body += chunk
         except TimeoutError:
-            raise UnreadableBodyError(f"The body did not arrive within {_PATIENCE_SECONDS} s.") from None
+            raise UnreadableBodyError(f"The body did not arrive within {_CLIENT_TIMEOUT} s.") from None
         return bytes(body)
 
     def _work(self, model: HookedModel, body: bytes, context: Context) -> object:
         """In the request's thread. Posts a stream's chunks, and returns what ends the response."""
-        content_type, accept = self._given.get("content-type"), self._given.get(self._dialect.accept_header)
+        content_type = self._headers.get("content-type")
+        accept = self._headers.get(self._dialect.accept_header)
         try:
             output = model.respond(body, content_type, accept, context, stream=self._dialect.always_streams)
             if isinstance(output, bytes):
@@ -112,6 +115,8 @@ class Exchange(Response):
         except BaseException as error:  # such as a script's sys.exit(); the client must still hear
             logger.exception("Request %s failed", self._call.id)
             return GenerationError(f"The request failed with {type(error).__name__}; see the server's log.")
+        finally:  # before the response ends, or a client's next request could find its own place taken
+            self._state.admission.release()
 
     def _post(self, item: object) -> None:
         with suppress(RuntimeError):  # the loop has closed, and the client is gone with it
@@ -170,7 +175,7 @@ class Exchange(Response):
 
     async def _deliver(self, message: Message) -> None:
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(_CLIENT_TIMEOUT):
                 await self._send(message)
         except (TimeoutError, OSError):
             raise ClientDisconnect from None

@@ -14,9 +14,9 @@ from sagegen.protocol import limits, media
 from sagegen.protocol.writing import encode
 from sagegen.server import dialects
 from sagegen.server.api_key import check_key
+from sagegen.server.app_state import AppState
 from sagegen.server.exchange import Exchange
 from sagegen.server.openapi import describe
-from sagegen.server.state import ServerState
 from sagegen.version import __version__
 
 _ANY_SHAPE = ("inputs", "ask", "messages", "prompt")
@@ -55,7 +55,7 @@ class MethodError(SagegenError):
     error_type = "method_not_allowed"
 
 
-def build_app(state: ServerState) -> FastAPI:
+def build_app(state: AppState) -> FastAPI:
     # The documentation's routes are added below, behind the API key.
     app = FastAPI(title="sagegen", version=__version__, openapi_url=None, redirect_slashes=False)
     app.add_exception_handler(SagegenError, _refuse)
@@ -77,7 +77,7 @@ def build_app(state: ServerState) -> FastAPI:
 
 def _add_generation(
     app: FastAPI,
-    state: ServerState,
+    state: AppState,
     path: str,
     dialect: dialects.Dialect,
     summary: str,
@@ -90,7 +90,7 @@ def _add_generation(
     app.post(path, summary=summary, tags=["generation"], openapi_extra=extra)(generate)
 
 
-def _facts(app: FastAPI, state: ServerState) -> APIRouter:
+def _facts(app: FastAPI, state: AppState) -> APIRouter:
     async def guard(request: Request) -> None:
         check_key(request.headers, state.settings)
 

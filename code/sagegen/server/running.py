@@ -15,8 +15,8 @@ from sagegen.errors import SagegenError
 from sagegen.hooks.pipeline import HookedModel
 from sagegen.hooks.request_log import show_logs
 from sagegen.hooks.script import find_script
+from sagegen.server.app_state import AppState
 from sagegen.server.routes import build_app
-from sagegen.server.state import ServerState
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def serve(
     show_logs()
     with _bind(host, port) as listener:
         script = find_script(model, overrides, code)
-        with closing(ServerState(script.name, script.settings)) as state:
+        with closing(AppState(script.name, script.settings)) as state:
             config = uvicorn.Config(
                 build_app(state),
                 lifespan="off",
@@ -63,7 +63,8 @@ def serve(
             finally:
                 state.stopping = server.should_exit = True
                 thread.join(DRAIN_SECONDS)
-                state.abort()
+                for abort in list(state.aborters):
+                    abort()
                 thread.join()
 
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Self
 
 from sagegen.protocol import limits
 from sagegen.settings import Settings
-from sagegen.types import Completion
 
 
 @dataclass
@@ -27,14 +27,15 @@ class Usage:
     finish_reasons: dict[str, int] = field(default_factory=dict)
     failed_records: int = 0
 
-    def add(self, completion: Completion) -> None:
-        self.prompt_tokens += completion.prompt_tokens if completion.index == 0 else 0
-        self.generated_tokens += len(completion.tokens)
-        if self.first_token_seconds is None or completion.first_token_seconds < self.first_token_seconds:
-            self.queue_seconds = completion.queue_seconds
-            self.first_token_seconds = completion.first_token_seconds
-        reason = completion.finish_reason
-        self.finish_reasons[reason] = self.finish_reasons.get(reason, 0) + 1
+    def add(self, part: Self) -> None:
+        self.prompt_tokens += part.prompt_tokens
+        self.generated_tokens += part.generated_tokens
+        self.failed_records += part.failed_records
+        first = part.first_token_seconds
+        if first is not None and (self.first_token_seconds is None or first < self.first_token_seconds):
+            self.queue_seconds, self.first_token_seconds = part.queue_seconds, first
+        for reason, count in part.finish_reasons.items():
+            self.finish_reasons[reason] = self.finish_reasons.get(reason, 0) + count
 
 
 @dataclass
@@ -43,6 +44,7 @@ class Call:
     arrived: float = field(default_factory=time.monotonic)
     hosted: bool = False  # it came through an endpoint, which will not wait for ever
     can_stream: bool = False  # the host sends events as they come
+    admitted: bool = False  # the host has counted it, so the service does not
     usage: Usage = field(default_factory=Usage)
 
     def __post_init__(self) -> None:

@@ -7,17 +7,20 @@ from collections.abc import Callable, Iterator
 
 from sagegen.engine.sequence import Request
 from sagegen.errors import SagegenError
+from sagegen.service.admission import Admission
 from sagegen.types import Completion, Event, Failure
 
 
 class Job:
-    """Iterate once for the events. The engine never waits for the reader."""
+    """Holds a place in `admission` until it ends. Iterate once for the events; the engine never waits."""
 
     def __init__(
-        self, sequences: list[int], submit: Callable[[Request], None], on_end: Callable[[], None]
+        self, sequences: list[int], submit: Callable[[Request], None], admission: Admission | None
     ) -> None:
+        if admission:
+            admission.acquire()
         self.sequences = sequences  # how many completions each task gives
-        self._submit, self._on_end = submit, on_end
+        self._submit, self._admission = submit, admission
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()  # None is the end
         self._lock = threading.Lock()
         self._owed = dict(enumerate(sequences))  # by task, until it ends
@@ -76,5 +79,6 @@ class Job:
             if self._ended:
                 return
             self._ended = True
-        self._on_end()
+        if self._admission:
+            self._admission.release()
         self._events.put(None)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from sagegen.service.base import Service
-from sagegen.service.local import LocalService
 from sagegen.settings.parse import overlay
 from sagegen.sources import Source, locate
 
@@ -43,25 +42,20 @@ class HostInfo:
         return locate(self.model, overlay(settings, self.overrides))  # flags beat the script
 
 
-_CURRENT: ContextVar[HostInfo] = ContextVar("sagegen_placement")
+_CURRENT: ContextVar[HostInfo] = ContextVar("sagegen_host")
 
 
 def load(model: str | Path, **settings: Any) -> Service:
     """Starts the engine on a Hub id, a folder or an archive. `settings` override the model's own."""
-    placement = _CURRENT.get(HostInfo())
-    source = placement.locate(model, settings)
-    if placement.toolkit and source.settings.api_key:
+    host = _CURRENT.get(HostInfo())
+    source = host.locate(model, settings)
+    if host.toolkit and source.settings.api_key:
         logger.warning("api_key guards nothing under a toolkit, which has the routes; only IAM does there.")
-    if placement.toolkit and source.settings.shared_engine:
+    if host.toolkit and source.settings.shared_engine:
         from sagegen.service import remote  # needs Unix, as the toolkits do
 
-        if remote.has_several_workers(placement.gpu_id):
-            return remote.attach(source, placement.gpu_id)
-    return start(source, gpu_id=placement.gpu_id)
+        if remote.has_several_workers(host.gpu_id):
+            return remote.attach(source, host.gpu_id)
+    from sagegen.service.local import LocalService  # brings in torch
 
-
-def start(source: Source, *, gpu_id: int | None = None) -> LocalService:
-    """An engine in this process."""
-    from sagegen.service.generator import Generator  # brings in torch
-
-    return LocalService(Generator(source, gpu_id=gpu_id))
+    return LocalService(source, host.gpu_id)

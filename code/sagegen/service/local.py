@@ -1,45 +1,73 @@
-"""The service with its engine in this process."""
+"""The service with its engine in this process: validate a body, submit its tasks, shape the result."""
 
 import logging
+import time
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
-from sagegen.errors import GenerationError, OverloadedError, RequestError, SagegenError
-from sagegen.protocol.limits import check_count
+from sagegen.engine.engine import Engine
+from sagegen.errors import LoadError, NotReadyError, RequestError, SagegenError
+from sagegen.models.loader import load_model
+from sagegen.parameters import Parameters
+from sagegen.protocol.limits import MAX_WORK, check_count
 from sagegen.protocol.records import STREAMING_RECORD, Records, line_for
 from sagegen.protocol.request import ParsedBody, steps
 from sagegen.protocol.shapes import parse
+from sagegen.service.admission import Admission
 from sagegen.service.base import Service
 from sagegen.service.call import Call, current_call
-from sagegen.types import Completion, EngineStats, Event, Failure, Piece, Task
-
-if TYPE_CHECKING:
-    from sagegen.service.generator import Generator
-    from sagegen.service.job import Job
+from sagegen.service.job import Job
+from sagegen.service.results import accounted, all_or_nothing, results_of
+from sagegen.service.validation import Validator, width_of
+from sagegen.sources import Source
+from sagegen.text.vocabulary import Vocabulary
+from sagegen.types import EngineStats, Failure, ModelInfo, Task
 
 logger = logging.getLogger(__name__)
 
-Outcome = list[Completion] | SagegenError  # of one task
+_WARM_UP = Task("Hello", Parameters(max_new_tokens=2, truncation=True))
 
 
 class LocalService(Service):
-    def __init__(self, generator: "Generator") -> None:
-        self._generator = generator
-        self.settings, self.info = generator.settings, generator.info
+    def __init__(self, source: Source, gpu_id: int | None = None) -> None:
+        self.settings = settings = source.settings
+        vocabulary = Vocabulary.load(source.tokenizer, settings.trust_remote_code)
+        model = load_model(source, len(vocabulary), gpu_id)
+        self._validator = Validator(model, vocabulary, settings)
+        self._engine = Engine(model.runner, vocabulary, settings)
+        self._admission = Admission(settings.max_batch_size, settings.max_queue)
+        self._warm_up(source.name)
+
+        capacity = model.runner.capacity
+        self.info = ModelInfo(
+            name=source.name,
+            architecture=model.architecture,
+            seq2seq=model.defaults.decoder_start is not None,
+            runner=model.runner.name,
+            device=model.device,
+            precision=model.precision,
+            threads=model.threads,
+            max_input_tokens=model.window.prompt,
+            max_total_tokens=model.window.decoder,
+            max_batch_size=settings.max_batch_size if capacity.batches else 1,
+            cache_tokens=capacity.blocks * capacity.block_size,
+            adapters=tuple(model.adapter_numbers),
+            notes=tuple(model.runner.notes),
+        )
+        logger.info("%s", self.info)
 
     def answer(self, body: Any) -> Any:
         call = current_call()
         if isinstance(body, list):
             lines = self._answer_records(body, call)
             return Records(lines) if isinstance(body, Records) else lines
-        request = parse(body, self.settings, self.info)
-        job = self._submit(request.tasks, call, stream=request.stream)
-        events = self._strict(job, call)
-        if not request.stream:
-            return _result(request, iter(_by_task(events, len(request.tasks))))
-        stream = request.events(steps(events, job.sequences), sum(job.sequences))
+        parsed = parse(body, self.settings, self.info)
+        job = self.submit(parsed.tasks, call, stream=parsed.stream)
+        events = all_or_nothing(accounted(job, call, self.settings), job)
+        if not parsed.stream:
+            return results_of([parsed], events)[0]
+        stream = parsed.events(steps(events, job.sequences), sum(job.sequences))
         weakref.finalize(stream, job.cancel)  # a stream that is dropped unread never reaches a `finally`
         return stream
 
@@ -48,22 +76,21 @@ class LocalService(Service):
         if not records and not isinstance(records, Records):
             raise RequestError("The list holds no records. Send at least one object with a prompt.")
         check_count(len(records), "records")
-        requests: list[ParsedBody | SagegenError] = []
+        bodies: list[ParsedBody | SagegenError] = []
         tasks: list[Task] = []
         for record in records:
             try:
-                request = parse(record, self.settings, self.info)
-                if request.stream:
+                parsed = parse(record, self.settings, self.info)
+                if parsed.stream:
                     raise RequestError(STREAMING_RECORD)
             except RequestError as error:
-                requests.append(error)
+                bodies.append(error)
                 continue
-            requests.append(request)
-            tasks += request.tasks
+            bodies.append(parsed)
+            tasks += parsed.tasks
             check_count(len(tasks), "prompts")
-        events = self._watched(self._submit(tasks, call, keep_going=True), call) if tasks else ()
-        outcomes = iter(_by_task(events, len(tasks)))
-        results = [_result(item, outcomes) if isinstance(item, ParsedBody) else item for item in requests]
+        events = accounted(self.submit(tasks, call, keep_going=True), call, self.settings) if tasks else ()
+        results = results_of(bodies, events)
         failures = [result for result in results if isinstance(result, SagegenError)]
         call.usage.failed_records += len(failures)
         # When the fault is the server's and nothing was answered, the status says so and the client retries.
@@ -71,76 +98,68 @@ class LocalService(Service):
             raise fault
         return list(map(line_for, records, results))
 
-    def _submit(
-        self, tasks: Sequence[Task], call: Call, *, stream: bool = False, keep_going: bool = False
-    ) -> "Job":
-        timeout = call.seconds_left(self.settings, stream=stream)
-        job = self._generator.submit(tasks, stream=stream, timeout=timeout, keep_going=keep_going)
-        call.on_cancel(job.cancel)
-        if self.settings.log_text:
-            for task in tasks:
+    def submit(
+        self,
+        tasks: Sequence[Task],
+        call: Call | None = None,
+        *,
+        stream: bool = False,
+        keep_going: bool = False,
+    ) -> Job:
+        """Starts the tasks as one job, which ends with `call`: when that is cancelled, or its time is up.
+
+        A bad task raises RequestError before any starts, or with `keep_going` becomes a Failure.
+        """
+        now, timeout = time.monotonic(), call.seconds_left(self.settings, stream=stream) if call else None
+        if problem := self.problem():
+            raise NotReadyError(problem)
+        merged = [self._validator.parameters(task) for task in tasks]
+        if (work := sum(map(width_of, merged))) > MAX_WORK:
+            raise RequestError(
+                f"The request asks for {work:,} sequences (prompts x sequences or beams), and the limit is "
+                f"{MAX_WORK:,}. Split it."
+            )
+        admission = None if call and call.admitted else self._admission
+        job = Job([one.num_return_sequences or 1 for one in merged], self._engine.submit, admission)
+        requests = []
+        try:
+            for number, task in enumerate(tasks):
+                try:
+                    requests.append(self._validator.request(number, task, merged[number], job.receive))
+                except RequestError as error:
+                    if not keep_going:
+                        raise
+                    job.receive(Failure(number, error))
+        except BaseException:
+            job.cancel()
+            raise
+        for request in requests:
+            request.stream, request.submitted = stream, now
+            request.deadline = request.deadline if timeout is None else now + timeout
+        job.start(requests, self.settings.max_batch_size)
+        if call:
+            call.on_cancel(job.cancel)
+            for task in tasks if self.settings.log_text else ():
                 logger.info("Request %s asks %r", call.id, task.prompt)
         return job
 
-    def _watched(self, job: "Job", call: Call) -> Iterator[Event]:
-        """The job's events, accounted to the call."""
-        for event in job:
-            if isinstance(event, Completion):
-                call.usage.add(event)
-                for warning in event.warnings if event.index == 0 else ():
-                    logger.warning("Request %s: %s", call.id, warning)
-                if self.settings.log_text:
-                    logger.info("Request %s is answered %r", call.id, event.text)
-            yield event
-        if call.cancelled:
-            raise GenerationError("The request was cancelled before its answer was complete.")
-
-    def _strict(self, job: "Job", call: Call) -> Iterator[Piece | Completion]:
-        """For a single body, which fails as a whole. But a time-out keeps the text that some prompts have."""
-        late: list[Failure] = []
-        try:
-            for event in self._watched(job, call):
-                if not isinstance(event, Failure):
-                    yield event
-                elif isinstance(event.error, OverloadedError) and len(late) + 1 < len(job.sequences):
-                    late.append(event)
-                else:
-                    raise event.error
-            for task in (failure.task for failure in late):
-                yield from (
-                    Completion(task, index, "", (), "timeout", 0) for index in range(job.sequences[task])
-                )
-        finally:
-            job.cancel()
-
     def problem(self) -> str | None:
-        return self._generator.problem()
+        return self._engine.problem()
 
     def stats(self) -> EngineStats:
-        return self._generator.stats()
+        return self._engine.stats()
 
     def close(self) -> None:
-        self._generator.close()
+        self._engine.close()
 
-
-def _by_task(events: Iterable[Event], count: int) -> list[Outcome]:
-    completions: list[list[Completion]] = [[] for _ in range(count)]
-    errors: dict[int, SagegenError] = {}
-    for event in events:
-        if isinstance(event, Completion):
-            completions[event.task].append(event)
-        elif isinstance(event, Failure):
-            errors[event.task] = event.error
-    return [
-        errors.get(task) or sorted(group, key=lambda end: end.index) for task, group in enumerate(completions)
-    ]
-
-
-def _result(request: ParsedBody, outcomes: Iterator[Outcome]) -> Any:
-    """The result from the request's share of `outcomes`, or the first error among them."""
-    groups = []
-    for outcome in list(islice(outcomes, len(request.tasks))):
-        if isinstance(outcome, SagegenError):
-            return outcome
-        groups.append(outcome)
-    return request.result(groups)
+    def _warm_up(self, name: str) -> None:
+        """A real generation with the settings' parameters: it compiles the kernels and proves the model."""
+        try:
+            for event in self.submit([_WARM_UP]):
+                if isinstance(event, Failure):
+                    raise event.error
+        except BaseException as error:
+            self.close()
+            if isinstance(error, Exception):
+                raise LoadError(f"{name} loaded, but cannot generate: {error}") from error
+            raise

@@ -25,7 +25,7 @@ def answer_in_order(answer: Callable[[Any], Any], records: Iterable[Any], width:
             try:
                 for record in records:
                     call = Call()
-                    window.append((call, pool.submit(_patiently, answer, record, call)))
+                    window.append((call, pool.submit(_answer_with_retry, answer, record, call)))
                     while window and (len(window) >= width * _LOOKAHEAD or window[0][1].done()):
                         yield window[0][1].result()
                         window.popleft()
@@ -57,7 +57,7 @@ def answer_record(answer: Callable[[Any], Any], record: Any) -> Line:
     return line_for(record, result)
 
 
-def _patiently(answer: Callable[[Any], Any], record: Any, call: Call) -> Line:
+def _answer_with_retry(answer: Callable[[Any], Any], record: Any, call: Call) -> Line:
     """A file has no client to try again, so a full queue means waiting."""
     with call.current():
         while True:

@@ -8,7 +8,7 @@ from sagegen.engine.sequence import Request, Sequence
 from sagegen.errors import RequestError, quote, suggest
 from sagegen.models.loader import LoadedModel
 from sagegen.parameters import Parameters
-from sagegen.service.options import DEFAULT_NEW_TOKENS, merge, new_token_range, to_options
+from sagegen.service.generation_options import DEFAULT_NEW_TOKENS, merge, new_token_range, to_options
 from sagegen.settings import Settings
 from sagegen.text.detokenizer import Detokenizer
 from sagegen.text.grammar import Grammars

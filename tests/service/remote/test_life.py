@@ -19,7 +19,7 @@ from sagegen.errors import LoadError, NotReadyError
 from sagegen.service import remote
 from sagegen.service.call import Call
 from sagegen.service.local import LocalService
-from sagegen.service.remote.client import SharedService
+from sagegen.service.remote.client import RemoteService
 from support import tiny
 from support.server import wait_for
 from support.toolkit import ENDLESS, engine_prelude, has_torch, running
@@ -33,7 +33,7 @@ for prompt in sys.stdin:
     print(repr(model.generate(prompt, max_new_tokens=4)), flush=True)
 """
 NEVER_LOADS = (
-    "import sagegen.service.loading, time; sagegen.service.loading.start = lambda *a, **k: time.sleep(600)"
+    "import time; from sagegen.service.remote import launch; launch.read_source = lambda _: time.sleep(600)"
 )
 
 
@@ -230,9 +230,9 @@ def test_there_is_one_engine_a_gpu_when_the_model_fits_one(
     """The engines run on the CPU, and only report the device that a GPU host would give them."""
     prelude = f"""
         import dataclasses
-        from sagegen.service import generator
-        load = generator.load_model
-        generator.load_model = lambda source, size, gpu: dataclasses.replace(
+        from sagegen.service import local
+        load = local.load_model
+        local.load_model = lambda source, size, gpu: dataclasses.replace(
             load(source, size, None), device={device!r}.format(gpu=gpu)
         )
     """
@@ -241,7 +241,7 @@ def test_there_is_one_engine_a_gpu_when_the_model_fits_one(
         services = list(
             map(stack.enter_context, pool.map(lambda gpu: model_fn(model, gpu_id=gpu), [0, 1] * 2))
         )
-        assert all(isinstance(service, SharedService) for service in services)
+        assert all(isinstance(service, RemoteService) for service in services)
         assert [service.info.device for service in services] == expected
         assert len(engines()) == len(set(expected))
 

@@ -1,12 +1,11 @@
-"""The engine's process. It gets a listening socket's descriptor as its argument and its order on stdin."""
+"""The engine's process. Its arguments are a listening socket's descriptor and a GPU; stdin has the source."""
 
 import logging
 import socket
 import sys
 
-from sagegen.service.remote.host import Host
-from sagegen.service.remote.launch import ORDERS
+from sagegen.service.remote.engine_process import EngineProcess
 
 logging.basicConfig(stream=sys.stdout, format="%(message)s")  # a toolkit logs stderr as warnings
 logging.getLogger("sagegen").setLevel(logging.INFO)
-Host(socket.socket(fileno=int(sys.argv[1]))).run(ORDERS.validate_json(sys.stdin.buffer.read()))
+EngineProcess(socket.socket(fileno=int(sys.argv[1]))).run(sys.stdin.buffer.read(), int(sys.argv[2]))

@@ -19,7 +19,7 @@ _RETRY_SECONDS = 0.05
 _SHORTEST_WAIT = 1.0  # lets a running engine greet a request whose time has all but run out
 
 
-class SharedService(Service):
+class RemoteService(Service):
     def __init__(self, launcher: Launcher) -> None:
         self._launcher, self._lease = launcher, Lease(launcher)
         self.settings, self.info = launcher.settings, self._lease.info
@@ -48,11 +48,14 @@ class SharedService(Service):
         """The engine's replies. Closing this early cancels the request."""
         with closing(self._connect(call)) as connection:
             try:
-                _send(connection, request)
+                try:
+                    connection.send(request)
+                except (TypeError, ValueError) as error:  # a script's own hook can put anything in a request
+                    raise RequestError(f"The request must be JSON data, but {error}.") from None
                 while True:
                     frame = connection.receive()
                     if "usage" in frame:
-                        _account(call.usage, Usage(**frame["usage"]))
+                        call.usage.add(Usage(**frame["usage"]))
                     yield wire.raise_any_error(frame)
                     if "usage" in frame:
                         return
@@ -84,21 +87,3 @@ class SharedService(Service):
             connection.close()
             raise
         return connection
-
-
-def _send(connection: Connection, request: Frame) -> None:
-    try:
-        connection.send(request)
-    except (TypeError, ValueError) as error:  # a script's own hook can put anything in a request
-        raise RequestError(f"The request must be JSON data, but {error}.") from None
-
-
-def _account(total: Usage, part: Usage) -> None:
-    """A script may ask several times in one request."""
-    total.prompt_tokens += part.prompt_tokens
-    total.generated_tokens += part.generated_tokens
-    total.failed_records += part.failed_records
-    if total.first_token_seconds is None:
-        total.queue_seconds, total.first_token_seconds = part.queue_seconds, part.first_token_seconds
-    for reason, count in part.finish_reasons.items():
-        total.finish_reasons[reason] = total.finish_reasons.get(reason, 0) + count

@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import json
 import logging
 import os
 import socket
@@ -10,11 +11,9 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -26,38 +25,22 @@ from sagegen.sources import Source
 logger = logging.getLogger(__name__)
 
 _LONGEST_TEMP = 60  # bytes; a socket's whole path may have about 100
+_SOURCE = TypeAdapter(Source)
 
 
-@dataclass(frozen=True)
-class Order:
-    """What an engine process is to load: a Source, with its settings as they were chosen, and a GPU."""
-
-    name: str
-    root: Path
-    weights: Path
-    tokenizer: Path
-    adapter: Path | None
-    adapters: Mapping[str, Path]
-    code: Path | None
-    chosen: Mapping[str, Any]
-    gpu_id: int
-
-    def source(self) -> Source:
-        fields = {name: value for name, value in vars(self).items() if name != "gpu_id"}
-        return Source(**fields, settings=resolve(self.chosen))
-
-
-ORDERS = TypeAdapter(Order)
+def read_source(text: bytes) -> Source:
+    """In the engine's process: what its Launcher sent."""
+    fields = json.loads(text)
+    return _SOURCE.validate_python(fields | {"settings": resolve(fields["chosen"])})
 
 
 class Launcher:
     """Workers that ask for the same model, settings and GPU meet at the same socket."""
 
     def __init__(self, source: Source, gpu_id: int) -> None:
-        self.settings = source.settings
-        fields = {name: value for name, value in vars(source).items() if name != "settings"}
-        self._order = ORDERS.dump_json(Order(**fields, gpu_id=gpu_id))
-        digest = hashlib.sha256(self._order + os.fsencode(__file__)).hexdigest()
+        self.settings, self._gpu_id = source.settings, gpu_id
+        self._source = _SOURCE.dump_json(source, exclude={"settings"})  # they follow from `chosen`
+        digest = hashlib.sha256(self._source + os.fsencode(f"{gpu_id}{__file__}")).hexdigest()
         self._path = _folder() / f"{digest[:16]}.sock"
 
     def connect(self) -> Connection:
@@ -90,12 +73,12 @@ class Launcher:
             del variables["OMP_NUM_THREADS"]
         # glibc gives each request's thread its own heap, and every one keeps its largest prompt's memory.
         variables.setdefault("MALLOC_ARENA_MAX", "2")
-        with tempfile.TemporaryFile(dir=self._path.parent) as order:
-            order.write(self._order)
-            order.seek(0)
+        with tempfile.TemporaryFile(dir=self._path.parent) as source:
+            source.write(self._source)
+            source.seek(0)
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __package__, str(listener.fileno())],
-                stdin=order,
+                [sys.executable, "-P", "-m", __package__, str(listener.fileno()), str(self._gpu_id)],
+                stdin=source,
                 pass_fds=[listener.fileno()],
                 env=variables,
             )

@@ -4,9 +4,11 @@ import logging
 import threading
 from contextlib import suppress
 
+from pydantic import TypeAdapter
+
 from sagegen.errors import LoadError, SagegenError
 from sagegen.service.remote.launch import Launcher
-from sagegen.service.remote.wire import Connection, unpack_info
+from sagegen.service.remote.wire import Connection, raise_any_error
 from sagegen.types import ModelInfo
 
 logger = logging.getLogger(__name__)
@@ -37,7 +39,8 @@ class Lease:
                 self._connection.close()
                 break
             try:
-                return unpack_info(self._connection.receive())
+                greeting = raise_any_error(self._connection.receive())
+                return TypeAdapter(ModelInfo).validate_python(greeting["ready"])
             except BaseException as error:
                 self._connection.close()
                 if not isinstance(error, ConnectionError) or self._released.is_set():

@@ -8,13 +8,11 @@ import json
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 from sagegen import errors
 from sagegen.protocol.json_text import dumps
 from sagegen.protocol.records import Records
-from sagegen.types import ModelInfo
 
 Frame = dict[str, Any]
 
@@ -73,12 +71,3 @@ def raise_any_error(frame: Frame) -> Frame:
     if "error" in frame:
         raise _ERRORS[frame["kind"]](frame["error"])
     return frame
-
-
-def pack_info(info: ModelInfo) -> Frame:
-    return {"ready": asdict(info)}
-
-
-def unpack_info(frame: Frame) -> ModelInfo:
-    fields = raise_any_error(frame)["ready"]
-    return ModelInfo(**fields | {name: tuple(fields[name]) for name in ("adapters", "notes")})

@@ -16,9 +16,8 @@ from typing import NoReturn
 from sagegen.errors import GenerationError, LoadError, SagegenError
 from sagegen.service.base import Service
 from sagegen.service.call import Call
-from sagegen.service.loading import start
 from sagegen.service.remote import wire
-from sagegen.service.remote.launch import Order
+from sagegen.service.remote.launch import read_source
 from sagegen.service.remote.wire import Connection, Frame
 
 logger = logging.getLogger(__name__)
@@ -26,18 +25,20 @@ logger = logging.getLogger(__name__)
 _CHECK_SECONDS = 0.2
 
 
-class Host:
+class EngineProcess:
     def __init__(self, listener: socket.socket) -> None:
         self._listener = listener
         self._loaded: Future[Service] = Future()
         self._lock = threading.Lock()
         self._connections = 0
 
-    def run(self, order: Order) -> NoReturn:
+    def run(self, source: bytes, gpu_id: int) -> NoReturn:
         # Accepting comes first, so that workers which die during a long load are missed at once.
         threading.Thread(target=self._accept, name="sagegen-accept", daemon=True).start()
         try:
-            service = start(order.source(), gpu_id=order.gpu_id)
+            from sagegen.service.local import LocalService  # torch takes seconds to import
+
+            service = LocalService(read_source(source), gpu_id)
         except Exception as error:
             self._loaded.set_exception(_explained(error, LoadError, "Loading the model"))
             while True:  # until every worker has read the error and left
@@ -84,7 +85,7 @@ class Host:
                     connection.send(wire.pack_error(error))
                     return
                 service = self._loaded.result()
-                connection.send(wire.pack_info(service.info))
+                connection.send({"ready": asdict(service.info)})
                 with closing(_replies(service, connection.receive(), call)) as replies:
                     for reply in replies:
                         connection.send(reply)

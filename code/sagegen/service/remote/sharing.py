@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from sagegen.service.remote.client import SharedService
+from sagegen.service.remote.client import RemoteService
 from sagegen.service.remote.launch import Launcher
 from sagegen.sources import Source
 
@@ -24,14 +24,14 @@ def has_several_workers(gpu_id: int | None) -> bool:
     return (os.cpu_count() if gpu_id is None else len(list(Path("/dev").glob("nvidia[0-9]*")))) != 1
 
 
-def attach(source: Source, gpu_id: int | None) -> SharedService:
+def attach(source: Source, gpu_id: int | None) -> RemoteService:
     """Waits for the engine that serves a worker on `gpu_id`, and starts it if no other worker has.
 
     Only an engine can tell whether the model fits one GPU, so every worker asks the first GPU's. When the
     model is spread over several, on the CPU, or pinned by the `device` setting, that one serves them all.
     """
-    first = SharedService(Launcher(source, gpu_id=0))
+    first = RemoteService(Launcher(source, gpu_id=0))
     if not gpu_id or first.info.device != "cuda:0" or source.settings.device == "cuda:0":
         return first
     with first:
-        return SharedService(Launcher(source, gpu_id))
+        return RemoteService(Launcher(source, gpu_id))

@@ -1,0 +1,43 @@
+"""What the routes share: the model once it is loaded, and the requests under way."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from sagegen.errors import NotReadyError
+from sagegen.hooks.pipeline import HookedModel
+from sagegen.server.metrics import Metrics
+from sagegen.service.admission import Admission
+from sagegen.service.base import Service
+from sagegen.settings import Settings
+
+
+class AppState:
+    def __init__(self, name: str, settings: Settings) -> None:
+        self.name, self.settings = name, settings
+        self.stopping = False
+        self.aborters: set[Callable[[], None]] = set()  # each ends one request with a 503
+        self.service: Service | None = None  # None while loading, and for a script with a model of its own
+        self.admission = Admission(0, 0)
+        self.metrics = Metrics(lambda: self.service, lambda: self.admission.in_flight)
+        self._model: HookedModel | None = None
+
+    def begin(self, model: HookedModel) -> None:
+        self.admission = Admission(model.concurrency, model.settings.max_queue)
+        # Hooks block, so each request has a thread. With one for every place, none waits for a thread.
+        self.thread_pool = ThreadPoolExecutor(self.admission.limit, thread_name_prefix="sagegen-request")
+        self.settings, self.service, self._model = model.settings, model.service, model
+
+    def ready(self) -> HookedModel:
+        """Raises NotReadyError with the reason."""
+        if self._model is None:
+            raise NotReadyError("The model is still loading. Try again shortly.")
+        if self.stopping:
+            raise NotReadyError("The server is stopping. Try again shortly.")
+        if self.service and (problem := self.service.problem()):
+            raise NotReadyError(problem)
+        return self._model
+
+    def close(self) -> None:
+        if self._model:
+            self.thread_pool.shutdown(wait=False)
+            self._model.close()

@@ -1,0 +1,68 @@
+"""From a job's events to results, on the caller's thread."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import count, islice
+from typing import Any
+
+from sagegen.errors import GenerationError, OverloadedError, SagegenError
+from sagegen.protocol.request import ParsedBody
+from sagegen.service.call import Call, Usage
+from sagegen.service.job import Job
+from sagegen.settings import Settings
+from sagegen.types import Completion, Event, Failure, Piece
+
+logger = logging.getLogger(__name__)
+
+
+def accounted(job: Job, call: Call, settings: Settings) -> Iterator[Event]:
+    """The job's events, each added to the call's usage and the log."""
+    for event in job:
+        if isinstance(event, Completion):
+            prompt_tokens = event.prompt_tokens if event.index == 0 else 0
+            seconds = event.queue_seconds, event.first_token_seconds
+            call.usage.add(Usage(prompt_tokens, len(event.tokens), *seconds, {event.finish_reason: 1}))
+            for warning in event.warnings if event.index == 0 else ():
+                logger.warning("Request %s: %s", call.id, warning)
+            if settings.log_text:
+                logger.info("Request %s is answered %r", call.id, event.text)
+        yield event
+    if call.cancelled:
+        raise GenerationError("The request was cancelled before its answer was complete.")
+
+
+def all_or_nothing(events: Iterable[Event], job: Job) -> Iterator[Piece | Completion]:
+    """For a single body, which fails as a whole. But a time-out keeps the text that some prompts have."""
+    late: list[int] = []
+    try:
+        for event in events:
+            if not isinstance(event, Failure):
+                yield event
+            elif isinstance(event.error, OverloadedError) and len(late) + 1 < len(job.sequences):
+                late.append(event.task)
+            else:
+                raise event.error
+        for task in late:
+            yield from (Completion(task, index, "", (), "timeout", 0) for index in range(job.sequences[task]))
+    finally:
+        job.cancel()
+
+
+def results_of(bodies: Iterable[ParsedBody | SagegenError], events: Iterable[Event]) -> list[Any]:
+    """Each body's result, or its first error. Their tasks are numbered in one run."""
+    completions: defaultdict[int, list[Completion]] = defaultdict(list)
+    errors: dict[int, SagegenError] = {}
+    for event in events:
+        if isinstance(event, Completion):
+            completions[event.task].append(event)
+        elif isinstance(event, Failure):
+            errors[event.task] = event.error
+    numbers = count()
+
+    def result(body: ParsedBody) -> Any:
+        tasks = list(islice(numbers, len(body.tasks)))
+        error = next((errors[task] for task in tasks if task in errors), None)
+        return error or body.result([sorted(completions[task], key=lambda end: end.index) for task in tasks])
+
+    return [result(body) if isinstance(body, ParsedBody) else body for body in bodies]
