@@ -7,8 +7,7 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE))  # a host imports this file by its path, which leaves its neighbours unknown
 
-from sagegen.hooks.pipeline import HookedModel, as_data  # noqa: E402
-from sagegen.service.call import Call  # noqa: E402
+from sagegen.hooks import HookedModel  # noqa: E402
 
 
 class EndpointHandler:
@@ -18,5 +17,4 @@ class EndpointHandler:
 
     def __call__(self, data: dict[str, Any]) -> Any:
         """The result as JSON data; a stream's events come as one text. A bad request raises RequestError."""
-        output = self.model.send(data, Call(hosted=True))
-        return as_data(output) if isinstance(output, bytes) else b"".join(output).decode()
+        return self.model.invoke(data)

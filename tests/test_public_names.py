@@ -9,6 +9,7 @@ import typer.main
 
 import sagegen
 import sagegen_deploy
+from sagegen import hooks, protocol
 from sagegen.parameters import PARAMETER_NAMES
 from sagegen.server.routes import build_app
 from sagegen.settings import Settings
@@ -23,12 +24,18 @@ def public():
     commands = typer.main.get_command(app).commands
     functions = {
         "sagegen.load": sagegen.load,
+        "sagegen.protocol.decode": protocol.decode,
+        "sagegen.protocol.encode": protocol.encode,
+        **{f"sagegen.hooks.{name}": vars(hooks)[name] for name in hooks.__all__ if name != "FOOTER"},
         "sagegen_deploy.deploy": sagegen_deploy.deploy,
         "sagegen_deploy.transform": sagegen_deploy.transform,
     }
     classes = {"sagegen.Service": sagegen.Service, "sagegen_deploy.Endpoint": sagegen_deploy.Endpoint}
     return {
         "sagegen": set(sagegen.__all__),
+        "sagegen.hooks": set(hooks.__all__),
+        "HookedModel": {key for key in dir(hooks.HookedModel) if key[0] != "_"},
+        "Hooks": {key for key in dir(hooks.Hooks) if key[0] != "_"},
         "sagegen_deploy": set(sagegen_deploy.__all__),
         **{name: arguments(function) for name, function in functions.items()},
         **{name: {key for key in dir(kind) if key[0] != "_"} for name, kind in classes.items()},

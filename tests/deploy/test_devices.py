@@ -56,6 +56,14 @@ def test_only_a_gpu_instance_with_no_device_of_the_users_requires_cuda(deploy, f
     assert model["PrimaryContainer"]["Environment"].get("SAGEGEN_DEVICE") == device
 
 
+def test_the_container_is_told_to_check_a_model_fn_that_should_share_the_engine(tiny_t5, tmp_path, cloud):
+    flags = code(tmp_path, "import sagegen as sg\ndef model_fn(folder): return sg.load(folder)")
+    model = run("deploy", tiny_t5, *DEMO, *GPU, *flags, "--dry-run", "--json").planned("CreateModel")
+    variables = model["PrimaryContainer"]["Environment"]
+    assert variables["SAGEMAKER_MODEL_SERVER_WORKERS"] == "32"
+    assert variables["EXPECT_SAGEGEN_SHARED_ENGINE"] == "1"
+
+
 def test_an_update_to_a_gpu_that_does_not_work_says_why_and_is_rolled_back(deploy, tiny_t5):
     reason = why_not_cuda(tiny_t5)
     assert "Served by: the script's own model" in deploy("v1").err

@@ -13,9 +13,9 @@ from sagegen.sources import locate
 from sagegen_deploy.aws import instances
 from sagegen_deploy.aws.errors import DeployError
 from sagegen_deploy.aws.footprint import Footprint
-from sagegen_deploy.aws.release import holds_a_copy_a_worker
 from sagegen_deploy.aws.sizing import Sizer
 from sagegen_deploy.bundle import plan
+from sagegen_deploy.bundle.sharing import holds_a_copy_a_worker
 from support import checkpoints, tiny
 from support.cloud import ROLE
 from support.cloud.commands import run

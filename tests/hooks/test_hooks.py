@@ -279,7 +279,7 @@ def test_flags_reach_a_model_fn_and_beat_its_own_settings(tiny_t5, tmp_path):
 def test_handler_runs_an_edited_hook_and_leaves_the_dict_alone(llama, tiny_llama, tmp_path):
     bundle = shutil.copytree(tiny_llama, tmp_path / "bundle")
     stock = (CODE / "inference.py").read_text()
-    edited = stock.replace("return model.answer(data)", 'return model.answer(data | {"max_new_tokens": 2})')
+    edited = stock.replace("hooks.predict_fn(data, model)", 'model.answer(data | {"max_new_tokens": 2})')
     shutil.copy(CODE / "handler.py", code_folder(bundle / "code", edited))
     handler = runpy.run_path(str(bundle / "code/handler.py"))["EndpointHandler"](str(bundle))
     with handler.model:

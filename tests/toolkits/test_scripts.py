@@ -84,6 +84,13 @@ def test_an_existing_script_with_its_own_model_works_as_it_stands(name, tiny_t5,
         assert not toolkit.engines()
 
 
+def test_its_own_model_is_refused_where_deploy_expected_the_shared_engine(tiny_t5, tmp_path, monkeypatch):
+    monkeypatch.setenv("EXPECT_SAGEGEN_SHARED_ENGINE", "1")
+    model_dir = bundle_with(tiny_t5, tmp_path, inference="def model_fn(model_dir): return 'mine'")
+    with running_toolkit("generic", model_dir, workers=2, wait=False) as toolkit:
+        toolkit.wait_for_log(r"LoadError: model_fn did not use .* shared_engine=false", count=2)
+
+
 def test_a_single_worker_holds_the_engine_itself(tiny_t5, tmp_path, alone):
     with running_toolkit(
         "generic", unpacked_bundle(tiny_t5, tmp_path, overrides=SETTINGS), workers=1

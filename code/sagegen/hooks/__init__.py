@@ -2,6 +2,6 @@
 
 from sagegen.hooks.defaults import input_fn, model_fn, output_fn, predict_fn
 from sagegen.hooks.pipeline import HookedModel
-from sagegen.hooks.toolkit_adapter import FOOTER, complete
+from sagegen.hooks.toolkit_adapter import FOOTER, Hooks, complete
 
-__all__ = ["FOOTER", "HookedModel", "complete", "input_fn", "model_fn", "output_fn", "predict_fn"]
+__all__ = ["FOOTER", "HookedModel", "Hooks", "complete", "input_fn", "model_fn", "output_fn", "predict_fn"]

@@ -88,10 +88,3 @@ def take_question(context: Any) -> bool:
             del headers[name]
             return True
     return False
-
-
-def end_call(context: Any) -> Call:
-    """Takes the call off a toolkit's context."""
-    call = call_of(context)
-    setattr(context, _CALL, None)
-    return call

@@ -1,6 +1,6 @@
 """The hooks that a script gets when it has none of its own. A script's hooks may call them too.
 
-They take `context` so that a script can pass it on; `complete` has already acted on it.
+They take `context` so that a script can pass it on; the adapter has already acted on it.
 """
 
 from collections.abc import Mapping

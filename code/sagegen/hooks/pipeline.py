@@ -32,16 +32,8 @@ class HookedModel(Answerer):
         self._model = self._hooks.model_fn(str(self.host.model_dir), Context(self.host))
         self.service = self._model if isinstance(self._model, Service) else None
         self.settings = self.service.settings if self.service else script.settings
-
-    @property
-    def own_model(self) -> bool:
-        """The script's model_fn returned a model of its own, so its bodies are its own too."""
-        return self.service is None
-
-    @property
-    def concurrency(self) -> int:
-        """How many requests can run at once."""
-        return self.service.info.max_batch_size if self.service else 1
+        self.own_model = self.service is None  # then its bodies are the script's own too
+        self.concurrency = self.service.info.max_batch_size if self.service else 1
 
     def respond(
         self,
@@ -57,7 +49,7 @@ class HookedModel(Answerer):
         `stream` asks for a stream whatever the body says. The content type is left in `context`.
         """
         accept = media.JSON if accept in (None, "", "*/*") else accept
-        with self._turn(context.call):
+        with self._exclusive(context.call):
             output = self._run(_as_toolkits_pass(body, content_type), content_type, accept, context, stream)
         if isinstance(output, SagegenError):
             raise output
@@ -85,8 +77,8 @@ class HookedModel(Answerer):
         return hooks.output_fn(hooks.predict_fn(data, self._model, context), accept, context)
 
     def _chunks(self, output: Iterator[Any], call: Call) -> Iterator[bytes]:
-        """A script's generator runs only now, so it needs the turn again, and the call at each step."""
-        with self._turn(call, stream=True), blaming("A hook of the stream"):
+        """A script's generator runs only now, so it needs the lock again, and the call at each step."""
+        with self._exclusive(call, stream=True), blaming("A hook of the stream"):
             while True:
                 with call.current():
                     chunk = next(output, _END)
@@ -95,13 +87,13 @@ class HookedModel(Answerer):
                 yield as_bytes(chunk)
 
     @contextmanager
-    def _turn(self, call: Call, *, stream: bool = False) -> Iterator[None]:
+    def _exclusive(self, call: Call, *, stream: bool = False) -> Iterator[None]:
         """A script with its own model was written for one request at a time, in all of its hooks."""
         if self.service:
             yield
             return
         seconds = call.seconds_left(self.settings, stream=stream)
-        if not self._hooks.turn.acquire(timeout=-1 if seconds is None else seconds):
+        if not self._hooks.model_lock.acquire(timeout=-1 if seconds is None else seconds):
             raise OverloadedError(
                 "The request's time ran out while it waited for the model. Try again later."
             )
@@ -110,7 +102,7 @@ class HookedModel(Answerer):
                 raise GenerationError("The request was cancelled while it waited for the model.")
             yield
         finally:
-            self._hooks.turn.release()
+            self._hooks.model_lock.release()
 
     def send(self, body: Any, call: Call) -> bytes | Iterator[bytes]:
         """`respond`, for a body that is JSON data already."""
@@ -124,6 +116,11 @@ class HookedModel(Answerer):
             reason = (output if isinstance(output, bytes) else b"".join(output)).decode(errors="replace")
             raise (RequestError if context.status < 500 else GenerationError)(reason.strip())
         return output
+
+    def invoke(self, body: Any) -> Any:
+        """`answer`, for a host that cannot stream: it has an endpoint's time-out, and events are one text."""
+        output = self.send(body, Call(hosted=True))
+        return as_data(output) if isinstance(output, bytes) else b"".join(output).decode()
 
     def answer(self, body: Any) -> Any:
         output = self.send(body, current_call())

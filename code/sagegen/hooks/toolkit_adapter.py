@@ -1,4 +1,4 @@
-"""Gives a script's hooks the manners that every host needs, whoever wrote them."""
+"""Wraps a script's hooks for every host: errors become statuses, and events become a stream."""
 
 import inspect
 import logging
@@ -11,7 +11,7 @@ from typing import Any
 
 from sagegen.errors import GenerationError, LoadError, SagegenError, UnreadableBodyError
 from sagegen.hooks import defaults
-from sagegen.hooks.context import Context, call_of, end_call, host_of, take_question
+from sagegen.hooks.context import Context, call_of, host_of, take_question
 from sagegen.hooks.request_log import log_request, show_logs
 from sagegen.protocol import attributes, media
 from sagegen.protocol.json_text import dumps
@@ -30,59 +30,65 @@ from sagegen.hooks import complete as _complete_hooks  # noqa: E402
 _complete_hooks(globals())
 """
 
-_KEY = "__sagegen_hooks__"
 _ARGUMENTS = {"model_fn": 1, "input_fn": 2, "predict_fn": 2, "output_fn": 2, "transform_fn": 4}
 _STEPS = ("input_fn", "predict_fn", "output_fn")
+
+Hook = Callable[..., Any]
 
 
 def complete(namespace: dict[str, Any]) -> None:
     """Fills in the hooks that a module lacks and wraps those that it has. Call it last, with `globals()`."""
     hooks = hooks_of(namespace)
-    for name in hooks.given:
+    for name in ("model_fn", "transform_fn") if "transform_fn" in hooks.own else ("model_fn", *_STEPS):
         namespace[name] = getattr(hooks, name)
 
 
 def hooks_of(namespace: dict[str, Any]) -> "Hooks":
-    """A module's hooks. Those that an earlier `complete` put there are not wrapped again."""
-    earlier: Hooks | None = namespace.get(_KEY)
-    own = {}
+    """A module's hooks. Those that are wrapped already are not wrapped again."""
+    earlier, own = Hooks(), {}
     for name in _ARGUMENTS:
         hook = namespace.get(name)
-        if earlier and hook == getattr(earlier, name):
-            hook = earlier.own.get(name)
+        if isinstance(owner := getattr(hook, "__self__", None), Hooks):
+            earlier, hook = owner, owner.own.get(name)
         if hook is not None:
             own[name] = hook
-    if earlier is None or own != earlier.own:
-        for name in _STEPS if "transform_fn" in own else ():
-            namespace.pop(name, None)  # a toolkit refuses these beside transform_fn, even when they are ours
-        earlier = namespace[_KEY] = Hooks(own)
-    return earlier
+    if own == earlier.own:
+        return earlier
+    for name in _STEPS if "transform_fn" in own else ():
+        namespace.pop(name, None)  # a toolkit refuses these beside transform_fn, even when they are ours
+    return Hooks(**own)
 
 
 class Hooks:
-    """With a context, an error skips the remaining hooks as a value and ends as a status and a JSON body.
+    """A script's hooks over the defaults. Its methods of the same names are what a host calls.
 
+    With a context, an error skips the remaining hooks as a value and ends as a status and a JSON body.
     Without one it is raised.
     """
 
-    def __init__(self, own: dict[str, Callable[..., Any]]) -> None:
-        self.own = own
-        if "transform_fn" in own and (beside := [name for name in _STEPS if name in own]):
-            raise LoadError(f"inference.py has both transform_fn and {beside[0]}; a toolkit takes only one.")
-        self.given = ("model_fn", "transform_fn") if "transform_fn" in own else ("model_fn", *_STEPS)
-        self._hooks = {
-            name: _with_context(name, own.get(name) or getattr(defaults, name)) for name in self.given
-        }
-        self.turn = threading.RLock()  # a model of the script's own is called by one thread at a time
+    def __init__(self, **own: Hook) -> None:
+        self.own: dict[str, Hook] = {}
+        self.model_lock = threading.RLock()  # a model of the script's own is called by one thread at a time
+        self._hooks = {name: _with_context(name, getattr(defaults, name)) for name in ("model_fn", *_STEPS)}
         self._service: Service | None = None
+        for name, function in own.items():
+            self.hook(function, name)
+
+    def hook(self, function: Hook, name: str | None = None) -> Hook:
+        """A decorator: takes `function` as the hook of its name, and gives it back wrapped."""
+        name = name or function.__name__
+        self._hooks[name], self.own[name] = _with_context(name, function), function
+        if "transform_fn" in self.own and (beside := [step for step in _STEPS if step in self.own]):
+            raise LoadError(f"inference.py has both transform_fn and {beside[0]}; a toolkit takes only one.")
+        wrapped: Hook = getattr(self, name)
+        return wrapped
 
     def model_fn(self, model_dir: str, context: Any = None) -> Any:
-        if context is not None:
-            show_logs()
-        with nullcontext() if context is None else host_of(context).current():
-            model = self._hooks["model_fn"](model_dir, context=context)
-        if context is not None:
-            self._service = model if isinstance(model, Service) else None
+        if context is None:
+            return self._hooks["model_fn"](model_dir, context=None)
+        show_logs()
+        model = host_of(context).run(lambda: self._hooks["model_fn"](model_dir, context=context))
+        self._service = model if isinstance(model, Service) else None
         return model
 
     def input_fn(self, body: Any, content_type: str | None, context: Any = None) -> Any:
@@ -105,7 +111,7 @@ class Hooks:
         self, model: Any, body: Any, content_type: str | None, accept: str | None, context: Any = None
     ) -> Any:
         def transform() -> Any:
-            with nullcontext() if isinstance(model, Service) else self.turn:
+            with nullcontext() if isinstance(model, Service) else self.model_lock:
                 return self._hooks["transform_fn"](model, body, content_type, accept, context=context)
 
         self._begin(context)
@@ -122,16 +128,12 @@ class Hooks:
         def predict(data: Any) -> Any:
             return self._hooks["predict_fn"](data, model, context=context)
 
-        def predict_record(record: Any) -> Any:
-            with blaming("predict_fn"):
-                return predict(record)
-
         if isinstance(model, Service):
             result = predict(data)
             return Records(result) if isinstance(data, Records) and isinstance(result, list) else result
-        with self.turn:
+        with self.model_lock:
             if isinstance(data, Records):  # the script was written for one request
-                return Records(answer_record(predict_record, record) for record in data)
+                return Records(answer_record(blaming("predict_fn")(predict), record) for record in data)
             return predict(data)
 
     def _output(self, prediction: Any, accept: str | None, context: Any) -> Any:
@@ -202,9 +204,9 @@ def _finish(output: Any, context: Any) -> Any:
             "Send fewer records, or leave out details and the full text."
         )
     if not isinstance(output, SagegenError):
-        log_request(end_call(context), 200, None)
+        log_request(call_of(context), 200, None)
         return output
-    log_request(end_call(context), output.status, output.error_type)
+    log_request(call_of(context), output.status, output.error_type)
     # The phrase must be fixed ASCII, or the worker dies.
     context.set_response_status(code=output.status, phrase=HTTPStatus(output.status).phrase)
     for name, value in error_headers(output).items():
@@ -218,8 +220,10 @@ def _max_toolkit_response() -> int:
     return int(size) if size.isdecimal() else 6_553_500
 
 
-def _with_context(name: str, hook: Callable[..., Any]) -> Callable[..., Any]:
+def _with_context(name: str, hook: Hook) -> Hook:
     """As in the toolkits, a hook gets the context when it has exactly one more parameter."""
+    if name not in _ARGUMENTS:
+        raise LoadError(f"{name} is not the name of a hook. They are {', '.join(_ARGUMENTS)}.")
     if not callable(hook):
         raise LoadError(f"{name} in inference.py must be a function; it is a {type(hook).__name__}.")
     signature = inspect.signature(hook)

@@ -22,13 +22,14 @@ class Reply:
     body: bytes = b""
 
 
+@dataclass(frozen=True)
 class Dialect:
     """Plain HTTP, as `/invocations` speaks it. The others change parts of it."""
 
+    always_streams: bool = False
+    openai_errors: bool = False
     can_stream = True
-    always_streams = False
     accept_header = "accept"
-    openai_errors = False
 
     def whole(self, reply: Reply) -> Reply:
         return reply
@@ -50,10 +51,6 @@ class Dialect:
         return server_sent(encode_error(error, openai=self.openai_errors)).encode()
 
 
-class OpenAI(Dialect):
-    openai_errors = True
-
-
 class Generate(Dialect):
     """TGI's `/generate` gives the object, where its `/` gives a list of one."""
 
@@ -62,10 +59,6 @@ class Generate(Dialect):
             if isinstance(result := json.loads(reply.body), list) and len(result) == 1:
                 return Reply(reply.status, reply.headers, encode(result[0]).encode())
         return reply
-
-
-class GenerateStream(Dialect):
-    always_streams = True
 
 
 class Runtime(Dialect):

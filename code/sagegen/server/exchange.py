@@ -5,7 +5,6 @@ import logging
 import re
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -27,23 +26,18 @@ _CLIENT_TIMEOUT = 60  # seconds, for a client that has stopped sending or readin
 _CLIENT_LEFT = 499  # nginx's status for it; only the log and the metrics see it
 _ID_HEADERS = ("x-request-id", "x-amzn-sagemaker-inference-id")
 _SAFE_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
-
-
-@dataclass(frozen=True)
-class _End:
-    body: bytes | None  # None after a stream's chunks
+_END = object()  # follows a stream's chunks
 
 
 class Exchange(Response):
     def __init__(self, request: Request, route: str, dialect: Dialect, state: AppState) -> None:
         super().__init__()
         self._request, self._route, self._dialect, self._state = request, route, dialect, state
-        self._headers = request.headers
         self._call = Call(hosted=True, can_stream=dialect.can_stream)
-        ids = (self._headers.get(name, "") for name in _ID_HEADERS)
+        ids = (request.headers.get(name, "") for name in _ID_HEADERS)
         self._call.id = next(filter(_SAFE_ID.fullmatch, ids), self._call.id)
         self._loop = asyncio.get_running_loop()
-        # Chunks, then an _End or an exception. Unbounded, so a client that stops reading holds no place.
+        # A Reply, or chunks and _END, or an error. Unbounded, so a client that stops reading holds no place.
         self._inbox: asyncio.Queue[object] = asyncio.Queue()
         self._streaming = False
 
@@ -67,11 +61,11 @@ class Exchange(Response):
             )
 
     async def _serve(self, receive: Receive) -> int:
-        check_key(self._headers, self._state.settings)
+        check_key(self._request.headers, self._state.settings)
         model = self._state.ready()
         self._state.admission.check()  # a full server reads no body
         body = await self._read()
-        context = Context(model.host, self._call, self._headers.mutablecopy())
+        context = Context(model.host, self._call, self._request.headers.mutablecopy())
         self._state.admission.acquire()
         self._call.admitted = True
         self._state.thread_pool.submit(lambda: self._post(self._work(model, body, context)))
@@ -83,7 +77,7 @@ class Exchange(Response):
         return context.status
 
     async def _read(self) -> bytes:
-        if (length := self._headers.get("content-length", "")).isdecimal():
+        if (length := self._request.headers.get("content-length", "")).isdecimal():
             check_body_size(int(length))
         body = bytearray()
         try:
@@ -97,19 +91,18 @@ class Exchange(Response):
 
     def _work(self, model: HookedModel, body: bytes, context: Context) -> object:
         """In the request's thread. Posts a stream's chunks, and returns what ends the response."""
-        content_type = self._headers.get("content-type")
-        accept = self._headers.get(self._dialect.accept_header)
+        content_type = self._request.headers.get("content-type")
+        accept = self._request.headers.get(self._dialect.accept_header)
         try:
             output = model.respond(body, content_type, accept, context, stream=self._dialect.always_streams)
-            if isinstance(output, bytes):
-                return _End(output)
-            if not self._dialect.can_stream or context.status != 200:
-                return _End(b"".join(output))
+            if isinstance(output, bytes) or not self._dialect.can_stream or context.status != 200:
+                whole = output if isinstance(output, bytes) else b"".join(output)
+                return Reply(context.status, context.response_headers, whole)
             for chunk in output:
                 if self._call.cancelled:
                     break
                 self._post(self._dialect.chunk(chunk))
-            return _End(None)
+            return _END
         except SagegenError as error:
             return error
         except BaseException as error:  # such as a script's sys.exit(); the client must still hear
@@ -141,14 +134,13 @@ class Exchange(Response):
             while isinstance(item, bytes):  # all that has piled up goes out in one write
                 chunks.append(item)
                 item = None if self._inbox.empty() else self._inbox.get_nowait()
-            if isinstance(item, _End) and item.body is not None:
-                reply = Reply(context.status, context.response_headers, item.body)
-                return await self._send_whole(self._dialect.whole(reply))
-            if not self._streaming and (chunks or isinstance(item, _End)):
+            if isinstance(item, Reply):
+                return await self._send_whole(self._dialect.whole(item))
+            if not self._streaming and (chunks or item is _END):
                 await self._start(200, self._dialect.stream_headers(context.response_headers))
                 self._streaming = True
             if self._streaming:
-                await self._write(b"".join(chunks), last=isinstance(item, _End))
+                await self._write(b"".join(chunks), last=item is _END)
             if isinstance(item, Exception):
                 raise item
             if item is not None:

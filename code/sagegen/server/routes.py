@@ -1,6 +1,7 @@
 """The routes. All are coroutines that never wait for the model, so `/ping` answers under any load."""
 
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -32,9 +33,9 @@ _GENERATION = (
     ("/invocations-response-stream", dialects.RuntimeStream(), "The same, without a name", _ANY_SHAPE),
     ("/", dialects.Dialect(), "TGI: a list, or a stream", ("inputs",)),
     ("/generate", dialects.Generate(), "TGI: one object", ("inputs",)),
-    ("/generate_stream", dialects.GenerateStream(), "TGI: a stream", ("inputs",)),
-    ("/v1/chat/completions", dialects.OpenAI(), "OpenAI: chat", ("messages",)),
-    ("/v1/completions", dialects.OpenAI(), "OpenAI: completion", ("prompt",)),
+    ("/generate_stream", dialects.Dialect(always_streams=True), "TGI: a stream", ("inputs",)),
+    ("/v1/chat/completions", dialects.Dialect(openai_errors=True), "OpenAI: chat", ("messages",)),
+    ("/v1/completions", dialects.Dialect(openai_errors=True), "OpenAI: completion", ("prompt",)),
 )
 _NAME = {
     "name": "name",
@@ -61,7 +62,9 @@ def build_app(state: AppState) -> FastAPI:
     app.add_exception_handler(SagegenError, _refuse)
     app.add_exception_handler(HTTPException, _refuse)
     for path, dialect, summary, shapes in _GENERATION:
-        _add_generation(app, state, path, dialect, summary, describe(*shapes))
+        extra = describe(*shapes) | ({"parameters": [_NAME]} if "{name}" in path else {})
+        route = app.post(path, summary=summary, tags=["generation"], openapi_extra=extra)
+        route(_generation(path, dialect, state))
 
     @app.get("/ping", tags=["health"])
     @app.post("/ping", include_in_schema=False)
@@ -75,19 +78,11 @@ def build_app(state: AppState) -> FastAPI:
     return app
 
 
-def _add_generation(
-    app: FastAPI,
-    state: AppState,
-    path: str,
-    dialect: dialects.Dialect,
-    summary: str,
-    extra: dict[str, Any],
-) -> None:
+def _generation(path: str, dialect: dialects.Dialect, state: AppState) -> Callable[[Request], Any]:
     async def generate(request: Request) -> Response:
         return Exchange(request, path, dialect, state)
 
-    extra = extra | {"parameters": [_NAME]} if "{name}" in path else extra
-    app.post(path, summary=summary, tags=["generation"], openapi_extra=extra)(generate)
+    return generate
 
 
 def _facts(app: FastAPI, state: AppState) -> APIRouter:
@@ -157,7 +152,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if not isinstance(error, SagegenError):
         wrong = MethodError if "Allow" in headers else NotFoundError
         error = wrong(f"There is no route {request.method} {quote(path)}. /docs lists the routes.")
-    reply = (dialects.OpenAI() if path.startswith("/v1/") else dialects.Dialect()).error(error)
+    reply = dialects.Dialect(openai_errors=path.startswith("/v1/")).error(error)
     return Response(reply.body, reply.status, reply.headers | headers)
 
 

@@ -1,4 +1,4 @@
-"""Admission control. A request takes one place: at the HTTP server if it came that way, else at the service."""
+"""A request takes one place in the queue: at the HTTP server if it came that way, else at the service."""
 
 import threading
 

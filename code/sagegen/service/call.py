@@ -3,10 +3,10 @@
 It lives in a context variable, so it reaches the service through hooks that know nothing of it.
 """
 
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -46,11 +46,11 @@ class Call:
     can_stream: bool = False  # the host sends events as they come
     admitted: bool = False  # the host has counted it, so the service does not
     usage: Usage = field(default_factory=Usage)
+    _cancellation: Future[None] = field(default_factory=Future)
 
-    def __post_init__(self) -> None:
-        self.cancelled = False
-        self._cancellers: list[Callable[[], None]] = []
-        self._lock = threading.Lock()
+    @property
+    def cancelled(self) -> bool:
+        return self._cancellation.cancelled()
 
     def seconds_left(self, settings: Settings, *, stream: bool = False) -> float | None:
         """What remains of the time-out, which began on arrival. None is no limit."""
@@ -66,19 +66,11 @@ class Call:
 
     def on_cancel(self, cancel: Callable[[], None]) -> None:
         """Runs `cancel` when the caller goes away, or now if it has gone."""
-        with self._lock:
-            if not self.cancelled:
-                self._cancellers.append(cancel)
-                return
-        cancel()
+        self._cancellation.add_done_callback(lambda _: cancel())
 
     def cancel(self) -> None:
         """From any thread."""
-        with self._lock:
-            self.cancelled = True
-            cancellers, self._cancellers = self._cancellers, []
-        for cancel in cancellers:
-            cancel()
+        self._cancellation.cancel()
 
     @contextmanager
     def current(self) -> Iterator[None]:

@@ -1,8 +1,8 @@
 """`sagegen.load`, and what a host tells it while a `model_fn` runs."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import os
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,9 @@ from sagegen.settings.parse import overlay
 from sagegen.sources import Source, locate
 
 logger = logging.getLogger(__name__)
+
+# `sagegen deploy` sets this variable when it has counted workers on the belief that they share an engine.
+EXPECT_SHARED_ENGINE = "EXPECT_SAGEGEN_SHARED_ENGINE"
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,15 @@ class HostInfo:
     gpu_id: int | None = None
     toolkit: bool = False  # this process is one of a SageMaker toolkit's workers
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def run(self, model_fn: Callable[[], Any]) -> Any:
+        """Calls `model_fn`, in which `load` knows this host."""
         token = _CURRENT.set(self)
         try:
-            yield
+            if not (self.toolkit and os.environ.get(EXPECT_SHARED_ENGINE)):
+                return model_fn()
+            from sagegen.service import remote
+
+            return remote.require_attach(model_fn, self.gpu_id)
         finally:
             _CURRENT.reset(token)
 

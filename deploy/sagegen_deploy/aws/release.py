@@ -1,6 +1,5 @@
 """What endpoints and batch jobs share: a bundle, an image, and the SageMaker model that joins them."""
 
-import ast
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +21,7 @@ from sagegen_deploy.aws.sizing import Placement, Sizer
 from sagegen_deploy.aws.state import describe
 from sagegen_deploy.bundle import Bundle, local_model, plan, with_wheels
 from sagegen_deploy.bundle.requirements import STOCK_IMAGE
+from sagegen_deploy.bundle.sharing import holds_a_copy_a_worker, sharing_check
 from sagegen_deploy.terminal import console
 
 
@@ -52,29 +52,6 @@ def package(
 
 def _on_gpu(placement: Placement) -> bool:
     return placement.instance_type is not None and has_gpu(placement.instance_type)
-
-
-def holds_a_copy_a_worker(bundle: Bundle) -> bool:
-    return not bundle.source.settings.shared_engine or _loads_own_model(bundle)
-
-
-def _loads_own_model(bundle: Bundle) -> bool:
-    """Whether the bundle's script has a model_fn that does not get its model from sagegen."""
-    entry = next(entry for entry in bundle.entries if entry.name == "code/inference.py")
-    nodes = list(ast.walk(ast.parse(entry.read())))
-    ours = {"sagegen"}
-    for node in nodes:
-        if isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] == "sagegen":
-            ours.update(alias.asname or alias.name for alias in node.names)
-    for node in nodes:
-        if isinstance(node, ast.FunctionDef) and node.name == "model_fn":
-            calls = (ast.unparse(inner.func) for inner in ast.walk(node) if isinstance(inner, ast.Call))
-            return not any(
-                called.partition(".")[0] in ours and not called.endswith("Error") for called in calls
-            )
-    bound = {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
-    bound |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    return "model_fn" in bound - ours
 
 
 @dataclass(frozen=True)
@@ -116,7 +93,8 @@ class Release:
     @cached_property
     def model(self) -> Call:
         options = self.options
-        variables = environment(self.serving, self.bundle.source.settings, options.env, gpu=self.gpu)
+        given = sharing_check(self.bundle) | options.env
+        variables = environment(self.serving, self.bundle.source.settings, given, gpu=self.gpu)
         params: Json = {
             "ExecutionRoleArn": self.site.role,
             "PrimaryContainer": {"Image": self.image, **self.artifact.location(), "Environment": variables},

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from sagegen.errors import LoadError
-from sagegen_deploy.bundle.manifest import Bundle, Entry
+from sagegen_deploy.bundle.entry import Entry
+from sagegen_deploy.bundle.manifest import Bundle
 from sagegen_deploy.terminal import progress
 
 _CHUNK = 2 << 20

@@ -10,6 +10,7 @@ from sagegen.errors import LoadError
 from sagegen.hooks import FOOTER
 from sagegen.settings import SETTINGS_FILE
 from sagegen.sources import Source
+from sagegen_deploy.bundle.entry import Entry
 from sagegen_deploy.bundle.model import Files
 from sagegen_deploy.bundle.shipped import data_file, runtime_files
 
@@ -20,6 +21,14 @@ WHEELS = "vendored"
 
 _TRAINING_FILES = ("checkpoint-*", "*.safetensors", "*.bin", "*.pt", "*.pth")
 _COMPLETED = re.compile(rb"^[\w.]*complete\w*\(globals\(\)\).*\Z", re.MULTILINE)
+
+# The SHA-256 of every inference.py and handler.py that sagegen has shipped. Add to it; never take away.
+SHIPPED_DIGESTS = {
+    "82e97dde9f3665afd85aca1fa9855c71139fd352e1fc522dfa481657f3b1eb52": "inference.py",
+    "dc3bb7d29cd8408be21a673a2107adef959b186d85e9c77768906b0c6474f860": "handler.py",
+    "06e74245c64fa33015976aa37f1dc4274bf2df7787dafa58beb7e31ecfcb29ab": "inference.py",
+    "8b20f88dee330aa9d83018fa73622f9d985c8e7f9ba8340d91c503f2504e9bfb": "handler.py",
+}
 
 # Hugging Face Inference Endpoints reads only the root of a repository.
 ENDPOINT_HANDLER = b'''"""Where Inference Endpoints looks. The handler itself is code/handler.py."""
@@ -44,8 +53,19 @@ def user_files(source: Source, code: Path | None, *, bundled: Iterable[Path | by
     if source.code:
         # An earlier bundle's copy of sagegen, and its wheels, give way to this version's.
         files |= _walk(source.code, [source.code / "sagegen", source.code / WHEELS])
-    if code is None:
-        return files
+    if code is not None:
+        files |= _given_files(source, code, bundled)
+    return {name: path for name, path in files.items() if not _is_unedited(name, path)}
+
+
+def _is_unedited(name: str, path: Path) -> bool:
+    """A file that sagegen wrote gives way to this version's."""
+    if name not in SHIPPED_DIGESTS.values():
+        return False
+    return SHIPPED_DIGESTS.get(Entry.of(name, path).digest()) == name
+
+
+def _given_files(source: Source, code: Path, bundled: Iterable[Path | bytes]) -> dict[str, Path]:
     if not code.is_dir():
         raise LoadError(f"--code takes a folder, and {code} is not one.")
     # `--code .` often holds the model too, or is its folder, with all that training left there.
@@ -58,7 +78,7 @@ def user_files(source: Source, code: Path | None, *, bundled: Iterable[Path | by
         logger.warning("%s is left out: settings are read from the model's folder, not from --code.", stray)
     if not given:
         raise LoadError(f"--code {code} holds no files.")
-    return files | given
+    return given
 
 
 def code_files(theirs: dict[str, Path]) -> Files:

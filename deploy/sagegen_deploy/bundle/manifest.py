@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -14,8 +14,6 @@ from sagegen_deploy.bundle.entry import Entry
 from sagegen_deploy.bundle.model import model_files
 from sagegen_deploy.bundle.secrets import without_tokens
 
-__all__ = ["Bundle", "Entry", "Target", "local_model", "plan", "with_wheels"]
-
 Target = Literal["sagemaker", "hf-endpoint"]
 
 
@@ -25,6 +23,7 @@ class Bundle:
 
     source: Source
     entries: tuple[Entry, ...]  # sorted by name
+    user_code: tuple[str, ...] = ()  # the names of the user's Python files
 
     @property
     def size(self) -> int:
@@ -66,7 +65,8 @@ def plan(
     files |= {f"code/{name}": content for name, content in inside.items()}
     if target == "hf-endpoint":
         files |= {"handler.py": ENDPOINT_HANDLER, REQUIREMENTS: inside[REQUIREMENTS]}
-    bundle = Bundle(source, tuple(without_tokens(Entry.of(name, files[name])) for name in sorted(files)))
+    entries = tuple(without_tokens(Entry.of(name, files[name])) for name in sorted(files))
+    bundle = Bundle(source, entries, tuple(f"code/{name}" for name in theirs if name.endswith(".py")))
     return with_wheels(bundle, requirements.STOCK_IMAGE) if vendor else bundle
 
 
@@ -80,4 +80,4 @@ def with_wheels(bundle: Bundle, image: requirements.Image) -> Bundle:
     added = [Entry.of(f"code/{WHEELS}/{wheel.name}", wheel) for wheel in wheels]
     added.append(Entry.of(listing, f"{text}--no-index\n--find-links {WHEELS}\n".encode()))
     entries |= {entry.name: without_tokens(entry) for entry in added}
-    return Bundle(bundle.source, tuple(entries[name] for name in sorted(entries)))
+    return replace(bundle, entries=tuple(entries[name] for name in sorted(entries)))

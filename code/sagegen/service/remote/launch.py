@@ -41,7 +41,7 @@ class Launcher:
         self.settings, self._gpu_id = source.settings, gpu_id
         self._source = _SOURCE.dump_json(source, exclude={"settings"})  # they follow from `chosen`
         digest = hashlib.sha256(self._source + os.fsencode(f"{gpu_id}{__file__}")).hexdigest()
-        self._path = _folder() / f"{digest[:16]}.sock"
+        self._path = socket_folder() / f"{digest[:16]}.sock"
 
     def connect(self) -> Connection:
         """Raises ConnectionError when no engine is running or loading."""
@@ -54,7 +54,7 @@ class Launcher:
         return Connection(link)
 
     def connect_or_start(self) -> Connection:
-        with _locked(self._path.parent):
+        with locked(self._path.parent):
             with suppress(ConnectionError):
                 return self.connect()
             self._path.unlink(missing_ok=True)  # a killed engine leaves it behind
@@ -92,13 +92,13 @@ def _reap(process: subprocess.Popen[bytes]) -> None:
         logger.error("The shared engine, process %d, %s.", process.pid, how)
 
 
-def _folder() -> Path:
+def socket_folder() -> Path:
     temp = tempfile.gettempdir()
     return Path(temp if len(os.fsencode(temp)) <= _LONGEST_TEMP else "/tmp", f"sagegen-engines-{os.getuid()}")
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     """Makes the folder that keeps other users from the sockets, and lets in one worker at a time."""
     try:
         folder.mkdir(mode=0o700, exist_ok=True)

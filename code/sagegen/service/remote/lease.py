@@ -13,7 +13,7 @@ from sagegen.types import ModelInfo
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_PAUSE = 60.0  # seconds between attempts at a model that no longer loads
+_MAX_BACKOFF = 60.0  # seconds between attempts at a model that no longer loads
 
 
 class Lease:
@@ -56,10 +56,10 @@ class Lease:
                 self._connection.receive()  # nothing more comes, so this waits for the end
             self._connection.close()
             self.restarting = True
-            self._take_again()
+            self._retry()
             self.restarting = False
 
-    def _take_again(self) -> None:
+    def _retry(self) -> None:
         pause = 0.0
         while not self._released.wait(pause):
             try:
@@ -73,4 +73,4 @@ class Lease:
             if refusal is None:
                 return
             logger.error("%s", refusal)
-            pause = min(2 * pause or 1.0, _LONGEST_PAUSE)
+            pause = min(2 * pause or 1.0, _MAX_BACKOFF)

@@ -1,10 +1,15 @@
 """Whether a toolkit's worker shares an engine, and which one."""
 
 import os
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
+from sagegen.errors import LoadError
+from sagegen.service.base import Service
 from sagegen.service.remote.client import RemoteService
-from sagegen.service.remote.launch import Launcher
+from sagegen.service.remote.launch import Launcher, locked, socket_folder
 from sagegen.sources import Source
 
 _WORKER_COUNTS = (
@@ -13,6 +18,7 @@ _WORKER_COUNTS = (
     "MMS_DEFAULT_WORKERS_PER_MODEL",
     "TS_DEFAULT_WORKERS_PER_MODEL",
 )
+_unattached: list[ExitStack] = []  # holds the lock of `require_attach` until `attach` is called
 
 
 def has_several_workers(gpu_id: int | None) -> bool:
@@ -30,8 +36,32 @@ def attach(source: Source, gpu_id: int | None) -> RemoteService:
     Only an engine can tell whether the model fits one GPU, so every worker asks the first GPU's. When the
     model is spread over several, on the CPU, or pinned by the `device` setting, that one serves them all.
     """
+    while _unattached:
+        _unattached.pop().close()
     first = RemoteService(Launcher(source, gpu_id=0))
     if not gpu_id or first.info.device != "cuda:0" or source.settings.device == "cuda:0":
         return first
     with first:
         return RemoteService(Launcher(source, gpu_id))
+
+
+def require_attach(model_fn: Callable[[], Any], gpu_id: int | None) -> Any:
+    """Runs a `model_fn` that is expected to call `attach`, and refuses one that does not.
+
+    Until it does, it may be loading a copy of its own, so only one worker at a time gets that far.
+    """
+    if not has_several_workers(gpu_id):
+        return model_fn()
+    with ExitStack() as lock:
+        lock.enter_context(locked(Path(f"{socket_folder()}-model_fn")))
+        _unattached[:] = [lock]
+        model = model_fn()
+        if not _unattached:
+            return model
+        if isinstance(model, Service):
+            model.close()
+        del model  # the traceback would keep it
+    raise LoadError(
+        "model_fn did not use sagegen's shared engine, but the workers were counted for one, and each would "
+        "hold a copy of the model. Deploy again with --set shared_engine=false."
+    )

@@ -16,12 +16,6 @@ from sagegen.protocol.records import Records
 
 Frame = dict[str, Any]
 
-_ERRORS = {
-    name: kind
-    for name, kind in vars(errors).items()
-    if isinstance(kind, type) and issubclass(kind, errors.SagegenError)
-}
-
 
 class Connection:
     """`send` and `receive` raise ConnectionError when the other end has gone."""
@@ -63,11 +57,11 @@ def unpack(key: str, frame: Frame) -> Any:
 
 
 def pack_error(error: errors.SagegenError) -> Frame:
-    kind = next(kind for kind in type(error).__mro__ if kind in _ERRORS.values())
+    kind = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
     return {"error": str(error), "kind": kind.__name__}
 
 
 def raise_any_error(frame: Frame) -> Frame:
     if "error" in frame:
-        raise _ERRORS[frame["kind"]](frame["error"])
+        raise getattr(errors, frame["kind"])(frame["error"])
     return frame

@@ -1,0 +1,84 @@
+"""A bundle of an earlier release gives the same answers, as it is and once it is packaged again."""
+
+import hashlib
+import json
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import httpx
+import pytest
+
+from sagegen_deploy.bundle import archive, plan
+from sagegen_deploy.bundle.code import SHIPPED_DIGESTS
+from sagegen_deploy.bundle.sharing import holds_a_copy_a_worker
+from support import ROOT
+from support.server import running_server
+
+SHIPPED = ("inference.py", "handler.py")
+BODIES = [{"inputs": "one"}, {"inputs": "two", "parameters": {"adapter_id": "tuned"}}]
+ANSWERS = [
+    [{"generated_text": "one moon sun cat four one moon"}],
+    [{"generated_text": "two red moon one sun sun sea"}],
+]
+# In a process of its own, so that `sagegen` is the bundle's copy.
+THROUGH_HANDLER = """
+import json, runpy, sys
+handler = runpy.run_path("code/handler.py")["EndpointHandler"](".")
+assert sys.modules["sagegen"].__file__.startswith(sys.argv[1])
+print(json.dumps([handler(body) for body in json.load(sys.stdin)]))
+"""
+
+
+@pytest.fixture
+def old(tmp_path):
+    with tarfile.open(Path(__file__).with_name("format1.tgz")) as tar:
+        tar.extractall(tmp_path / "old", filter="data")
+    return tmp_path / "old"
+
+
+def edit(path, before, after):
+    assert before in path.read_text()
+    path.write_text(path.read_text().replace(before, after))
+
+
+def served(folder):
+    with running_server(folder) as url:
+        return [httpx.post(f"{url}/invocations", json=body, timeout=120).json() for body in BODIES]
+
+
+def repackaged(old):
+    bundle = plan(old)
+    assert not holds_a_copy_a_worker(bundle)
+    archive.write_folder(bundle, old.with_name("new"))
+    return old.with_name("new")
+
+
+def handled(folder):
+    command = [sys.executable, "-c", THROUGH_HANDLER, folder]
+    return json.loads(subprocess.check_output(command, input=json.dumps(BODIES), cwd=folder, text=True))
+
+
+def scripts(folder):
+    return [(folder / "code" / name).read_bytes() for name in SHIPPED]
+
+
+def test_files_that_sagegen_wrote_are_replaced(old):
+    new = repackaged(old)
+    assert scripts(new) == scripts(ROOT) != scripts(old)
+    assert served(old) == handled(new) == ANSWERS
+
+
+def test_edited_files_are_kept_and_still_work(old):
+    edit(old / "code/inference.py", "model.answer(data)", '[*model.answer(data), "hook"]')
+    edit(old / "code/handler.py", "return as_data(output)", 'return [*as_data(output), "handler"]')
+    new = repackaged(old)
+    assert scripts(new) == scripts(old)
+    assert served(old) == [[*answer, "hook"] for answer in ANSWERS]
+    assert handled(new) == [[*answer, "hook", "handler"] for answer in ANSWERS]
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_the_next_release_will_know_this_one_s_files(name):
+    assert SHIPPED_DIGESTS[hashlib.sha256((ROOT / "code" / name).read_bytes()).hexdigest()] == name
