@@ -1,5 +1,6 @@
 """Whether a toolkit's worker shares an engine, and which one."""
 
+import gc
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -61,6 +62,7 @@ def require_attach(model_fn: Callable[[], Any], gpu_id: int | None) -> Any:
         if isinstance(model, Service):
             model.close()
         del model  # the traceback would keep it
+        gc.collect()
     raise LoadError(
         "model_fn did not use sagegen's shared engine, but the workers were counted for one, and each would "
         "hold a copy of the model. Deploy again with --set shared_engine=false."
