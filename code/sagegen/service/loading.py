@@ -1,19 +1,21 @@
 """`sagegen.load`, and what a host tells it while a `model_fn` runs."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import os
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sagegen.service.base import Service
-from sagegen.service.local import LocalService
 from sagegen.settings.parse import overlay
 from sagegen.sources import Source, locate
 
 logger = logging.getLogger(__name__)
+
+# `sagegen deploy` sets this variable when it has counted workers on the belief that they share an engine.
+EXPECT_SHARED_ENGINE = "EXPECT_SAGEGEN_SHARED_ENGINE"
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,15 @@ class HostInfo:
     gpu_id: int | None = None
     toolkit: bool = False  # this process is one of a SageMaker toolkit's workers
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def run(self, model_fn: Callable[[], Any]) -> Any:
+        """Calls `model_fn`, in which `load` knows this host."""
         token = _CURRENT.set(self)
         try:
-            yield
+            if not (self.toolkit and os.environ.get(EXPECT_SHARED_ENGINE)):
+                return model_fn()
+            from sagegen.service import remote
+
+            return remote.require_attach(model_fn, self.gpu_id)
         finally:
             _CURRENT.reset(token)
 
@@ -43,25 +49,20 @@ class HostInfo:
         return locate(self.model, overlay(settings, self.overrides))  # flags beat the script
 
 
-_CURRENT: ContextVar[HostInfo] = ContextVar("sagegen_placement")
+_CURRENT: ContextVar[HostInfo] = ContextVar("sagegen_host")
 
 
 def load(model: str | Path, **settings: Any) -> Service:
     """Starts the engine on a Hub id, a folder or an archive. `settings` override the model's own."""
-    placement = _CURRENT.get(HostInfo())
-    source = placement.locate(model, settings)
-    if placement.toolkit and source.settings.api_key:
+    host = _CURRENT.get(HostInfo())
+    source = host.locate(model, settings)
+    if host.toolkit and source.settings.api_key:
         logger.warning("api_key guards nothing under a toolkit, which has the routes; only IAM does there.")
-    if placement.toolkit and source.settings.shared_engine:
+    if host.toolkit and source.settings.shared_engine:
         from sagegen.service import remote  # needs Unix, as the toolkits do
 
-        if remote.has_several_workers(placement.gpu_id):
-            return remote.attach(source, placement.gpu_id)
-    return start(source, gpu_id=placement.gpu_id)
+        if remote.has_several_workers(host.gpu_id):
+            return remote.attach(source, host.gpu_id)
+    from sagegen.service.local import LocalService  # brings in torch
 
-
-def start(source: Source, *, gpu_id: int | None = None) -> LocalService:
-    """An engine in this process."""
-    from sagegen.service.generator import Generator  # brings in torch
-
-    return LocalService(Generator(source, gpu_id=gpu_id))
+    return LocalService(source, host.gpu_id)

@@ -4,14 +4,16 @@ import logging
 import threading
 from contextlib import suppress
 
+from pydantic import TypeAdapter
+
 from sagegen.errors import LoadError, SagegenError
 from sagegen.service.remote.launch import Launcher
-from sagegen.service.remote.wire import Connection, unpack_info
+from sagegen.service.remote.wire import Connection, raise_any_error
 from sagegen.types import ModelInfo
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_PAUSE = 60.0  # seconds between attempts at a model that no longer loads
+_MAX_BACKOFF = 60.0  # seconds between attempts at a model that no longer loads
 
 
 class Lease:
@@ -37,7 +39,8 @@ class Lease:
                 self._connection.close()
                 break
             try:
-                return unpack_info(self._connection.receive())
+                greeting = raise_any_error(self._connection.receive())
+                return TypeAdapter(ModelInfo).validate_python(greeting["ready"])
             except BaseException as error:
                 self._connection.close()
                 if not isinstance(error, ConnectionError) or self._released.is_set():
@@ -53,10 +56,10 @@ class Lease:
                 self._connection.receive()  # nothing more comes, so this waits for the end
             self._connection.close()
             self.restarting = True
-            self._take_again()
+            self._retry()
             self.restarting = False
 
-    def _take_again(self) -> None:
+    def _retry(self) -> None:
         pause = 0.0
         while not self._released.wait(pause):
             try:
@@ -70,4 +73,4 @@ class Lease:
             if refusal is None:
                 return
             logger.error("%s", refusal)
-            pause = min(2 * pause or 1.0, _LONGEST_PAUSE)
+            pause = min(2 * pause or 1.0, _MAX_BACKOFF)

@@ -8,21 +8,13 @@ import json
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 from sagegen import errors
 from sagegen.protocol.json_text import dumps
 from sagegen.protocol.records import Records
-from sagegen.types import ModelInfo
 
 Frame = dict[str, Any]
-
-_ERRORS = {
-    name: kind
-    for name, kind in vars(errors).items()
-    if isinstance(kind, type) and issubclass(kind, errors.SagegenError)
-}
 
 
 class Connection:
@@ -65,20 +57,11 @@ def unpack(key: str, frame: Frame) -> Any:
 
 
 def pack_error(error: errors.SagegenError) -> Frame:
-    kind = next(kind for kind in type(error).__mro__ if kind in _ERRORS.values())
+    kind = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
     return {"error": str(error), "kind": kind.__name__}
 
 
 def raise_any_error(frame: Frame) -> Frame:
     if "error" in frame:
-        raise _ERRORS[frame["kind"]](frame["error"])
+        raise getattr(errors, frame["kind"])(frame["error"])
     return frame
-
-
-def pack_info(info: ModelInfo) -> Frame:
-    return {"ready": asdict(info)}
-
-
-def unpack_info(frame: Frame) -> ModelInfo:
-    fields = raise_any_error(frame)["ready"]
-    return ModelInfo(**fields | {name: tuple(fields[name]) for name in ("adapters", "notes")})
