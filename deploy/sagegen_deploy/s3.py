@@ -6,8 +6,8 @@ from pathlib import Path
 from botocore.exceptions import ClientError
 
 from sagegen.sources.cache import cache_folder
-from sagegen_deploy.aws.account import Account
-from sagegen_deploy.aws.errors import DeployError, explained, is_missing
+from sagegen_deploy.aws.client.account import Account
+from sagegen_deploy.aws.client.exceptions import DeployError, explained, is_missing
 from sagegen_deploy.terminal import progress
 
 

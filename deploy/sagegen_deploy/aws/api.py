@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from sagegen.settings import Settings
-from sagegen_deploy.aws.batch import Batch, BatchResult
-from sagegen_deploy.aws.blueprint import Blueprint
-from sagegen_deploy.aws.endpoint import Endpoint
-from sagegen_deploy.aws.errors import DeployError, explained
-from sagegen_deploy.aws.options import BatchOptions, EndpointOptions
-from sagegen_deploy.aws.rollout import Rollout
+from sagegen_deploy.aws.arguments import BatchOptions, EndpointOptions
+from sagegen_deploy.aws.batch.transform_job import Batch, BatchResult
+from sagegen_deploy.aws.client.exceptions import DeployError, explained
+from sagegen_deploy.aws.endpoint.create_or_update import Rollout
+from sagegen_deploy.aws.endpoint.endpoint_config import Blueprint
+from sagegen_deploy.aws.predictor import Endpoint
 
 __all__ = ["BatchResult", "DeployError", "Endpoint", "deploy", "transform"]
 

@@ -13,8 +13,8 @@ from sagegen_deploy.cli import endpoints, options
 from sagegen_deploy.terminal import console
 
 if TYPE_CHECKING:
-    from sagegen_deploy.aws.account import Call
-    from sagegen_deploy.aws.release import Release
+    from sagegen_deploy.aws.client.account import Call
+    from sagegen_deploy.aws.model.sagemaker_model import Release
 
 
 def deploy(
@@ -60,12 +60,12 @@ def deploy(
 
     An update keeps the endpoint's capacity, role, bucket and security, unless a flag changes them.
     """
-    from sagegen_deploy.aws import survey
-    from sagegen_deploy.aws.blueprint import Blueprint
-    from sagegen_deploy.aws.errors import explained
-    from sagegen_deploy.aws.options import EndpointOptions
-    from sagegen_deploy.aws.rollout import Rollout
-    from sagegen_deploy.aws.snippet import snippet
+    from sagegen_deploy.aws import status as survey
+    from sagegen_deploy.aws.arguments import EndpointOptions
+    from sagegen_deploy.aws.client.exceptions import explained
+    from sagegen_deploy.aws.endpoint.create_or_update import Rollout
+    from sagegen_deploy.aws.endpoint.endpoint_config import Blueprint
+    from sagegen_deploy.aws.endpoint.snippet import snippet
 
     asked = EndpointOptions.parse(
         model=model, name=name, settings=options.overrides(preset, sets, adapters), code=code, vendor=vendor,
@@ -120,9 +120,9 @@ def transform(
     as_json: options.Json = False,
 ) -> None:
     """Answer every record of some files in S3, with Batch Transform."""
-    from sagegen_deploy.aws.batch import Batch
-    from sagegen_deploy.aws.errors import explained
-    from sagegen_deploy.aws.options import BatchOptions
+    from sagegen_deploy.aws.arguments import BatchOptions
+    from sagegen_deploy.aws.batch.transform_job import Batch
+    from sagegen_deploy.aws.client.exceptions import explained
 
     asked = BatchOptions.parse(
         model=model, settings=options.overrides(preset, sets, adapters), code=code, vendor=vendor,
@@ -153,7 +153,7 @@ def delete(
     as_json: options.Json = False,
 ) -> None:
     """Delete an endpoint, or stop a batch job, with all that sagegen made for it."""
-    from sagegen_deploy.aws import removal
+    from sagegen_deploy.aws.endpoint import delete as removal
 
     with endpoints.account_for(name, region, profile) as account:
         done = removal.delete(account, name, bucket=bucket, keep_logs=keep_logs)

@@ -15,7 +15,7 @@ from sagegen_deploy.cli.generate import print_pieces, read_prompt
 from sagegen_deploy.terminal import console, harmless
 
 if TYPE_CHECKING:
-    from sagegen_deploy.aws.account import Account
+    from sagegen_deploy.aws.client.account import Account
 
 
 def invoke(
@@ -37,7 +37,7 @@ def invoke(
     as_json: options.Json = False,
 ) -> None:
     """Send a prompt to an endpoint, and print the answer."""
-    from sagegen_deploy.aws.endpoint import Endpoint, body_for
+    from sagegen_deploy.aws.predictor import Endpoint, body_for
 
     endpoint = Endpoint(name, region=region, profile=profile)
     given = {key: _value(text) for key, text in aws.pairs("--parameter", parameters).items()}
@@ -66,7 +66,7 @@ def list_(
     region: options.Region = None, profile: options.Profile = None, as_json: options.Json = False
 ) -> None:
     """List sagegen's endpoints, running batch jobs and stored batch bundles."""
-    from sagegen_deploy.aws import survey
+    from sagegen_deploy.aws import status as survey
 
     with account_for(None, region, profile) as account:
         rows = survey.everything(account)
@@ -87,7 +87,7 @@ def status(
     as_json: options.Json = False,
 ) -> None:
     """Show an endpoint or a batch job."""
-    from sagegen_deploy.aws import survey
+    from sagegen_deploy.aws import status as survey
 
     with account_for(name, region, profile) as account:
         facts = survey.status(account, name)
@@ -110,7 +110,7 @@ def logs(
     as_json: options.Json = False,
 ) -> None:
     """Print the CloudWatch log of an endpoint or a batch job."""
-    from sagegen_deploy.aws import survey
+    from sagegen_deploy.aws import status as survey
 
     with account_for(name, region, profile) as account, suppress(KeyboardInterrupt):
         log = survey.log_of(account, name)
@@ -124,9 +124,9 @@ def logs(
 @contextmanager
 def account_for(name: str | None, region: str | None, profile: str | None) -> Iterator["Account"]:
     """Checks `name`, and rewords the AWS errors of the block."""
-    from sagegen_deploy.aws.account import Account
-    from sagegen_deploy.aws.errors import explained
-    from sagegen_deploy.aws.options import check_name
+    from sagegen_deploy.aws.arguments import check_name
+    from sagegen_deploy.aws.client.account import Account
+    from sagegen_deploy.aws.client.exceptions import explained
 
     if name is not None:
         check_name(name)

@@ -1,0 +1,1 @@
+"""Batch Transform: CreateTransformJob, and the checks of its input."""

@@ -1,0 +1,90 @@
+"""The CloudWatch log of an endpoint or a batch job."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Self
+
+from sagegen_deploy.aws.client.account import Account, Json
+from sagegen_deploy.aws.client.exceptions import AWS_ERRORS, describe, ignoring_missing
+
+_STREAMS = 10  # an instance has one each; the most recently written are read
+_FOLLOW_SECONDS = 2
+_PAGE = 10_000  # the most events that one call returns
+_LATE_SECONDS = 60  # instances deliver their lines out of order
+_TAIL_LINES = 40
+
+
+def endpoint_group(name: str) -> str:
+    return f"/aws/sagemaker/Endpoints/{name}"
+
+
+@dataclass(frozen=True)
+class Log:
+    account: Account
+    group: str
+    stream_prefix: str | None = None
+
+    @classmethod
+    def of_endpoint(cls, account: Account, name: str) -> Self:
+        return cls(account, endpoint_group(name))
+
+    @classmethod
+    def of_job(cls, account: Account, job: str) -> Self:
+        return cls(account, "/aws/sagemaker/TransformJobs", f"{job}/")
+
+    def tail(self, lines: int, since: float = 0) -> list[Json]:
+        """The last events, oldest first. `since` is in seconds of the epoch."""
+        events: list[Json] = []
+        order: Json = {"orderBy": "LastEventTime", "descending": True}
+        choice = {"logStreamNamePrefix": self.stream_prefix} if self.stream_prefix else order
+        with ignoring_missing():
+            streams = self.account.items(
+                "logs", "DescribeLogStreams", "logStreams", logGroupName=self.group, **choice
+            )
+            for stream in islice(streams, _STREAMS):
+                events += self._end_of(stream["logStreamName"], lines, since)
+        return sorted(events, key=lambda event: event["timestamp"])[-lines:]
+
+    def _end_of(self, stream: str, lines: int, since: float) -> list[Json]:
+        """CloudWatch may return a short or empty page before the end; the token repeats only at the end."""
+        query = {"logGroupName": self.group, "logStreamName": stream, "startTime": int(since * 1000)}
+        events: list[Json] = []
+        token: Json = {}
+        while len(events) < lines:
+            page = self.account.client("logs").get_log_events(**query, **token, limit=min(lines, _PAGE))
+            events[:0] = [event | {"logStreamName": stream} for event in page["events"]]
+            if page["nextBackwardToken"] == token.get("nextToken"):
+                break
+            token = {"nextToken": page["nextBackwardToken"]}
+        return events
+
+    def follow(self, lines: int) -> Iterator[Json]:
+        """The last events, then each new one as it arrives. Never ends."""
+        recent = self.tail(_PAGE, time.time() - _LATE_SECONDS)
+        ending = self.tail(lines)
+        yield from ending
+        seen = {_identity(event) for event in (*recent, *ending)}
+        while True:
+            since = time.time() - _LATE_SECONDS
+            time.sleep(_FOLLOW_SECONDS)
+            recent = self.tail(_PAGE, since)
+            yield from (event for event in recent if _identity(event) not in seen)
+            seen = {_identity(event) for event in recent}
+
+    def ending(self, since: float) -> str:
+        """The end of the log, for the report of a failure, which an unreadable log must not hide."""
+        try:
+            events = self.tail(_TAIL_LINES, since)
+        except AWS_ERRORS as error:
+            return f"The log {self.group} could not be read. {describe(error)}"
+        if not events:
+            return f"The log {self.group} has no lines from this run: the container may never have started."
+        return "\n".join(
+            [f"The end of {self.group}:", *(f"  {event['message'].rstrip()}" for event in events)]
+        )
+
+
+def _identity(event: Json) -> tuple[object, ...]:
+    return event["logStreamName"], event["timestamp"], event["message"]

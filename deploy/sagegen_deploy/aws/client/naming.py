@@ -1,0 +1,66 @@
+"""The names and tags by which sagegen knows what it made."""
+
+import re
+
+from sagegen_deploy.aws.client.account import Account, Json, fingerprint
+
+OWNER = "sagegen:name"  # on every model, config, endpoint and job: the name that it was made for
+VENDORED = "sagegen:vendored"  # on a model that was made with --vendor
+# On an endpoint:
+PROVEN = "sagegen:proven"  # the last config that answered a request, and so the way back
+ADOPTED = "sagegen:adopted-from"  # its config before --adopt; on its later configs too, which outlive it
+INSTANCES = "sagegen:instances"  # "1-4": outlives the scalable target, which some updates must drop
+
+BATCH = "sagegen-batch-"  # how the name of a batch bundle starts
+BUNDLES = "sagegen/bundles/"
+REQUESTS = "sagegen-input/"  # beside an async endpoint's output; a name that no other caller would choose
+_STEM = 50  # leaves room for a fingerprint in 63 characters
+
+
+def versioned(name: str, content: object) -> str:
+    """The same content always gets the same name, which is what lets a rerun carry on."""
+    return f"{stem(name)}-{fingerprint([name, content])}"
+
+
+def stem(name: str) -> str:
+    return name[:_STEM].rstrip("-")
+
+
+def is_version_of(name: str, candidate: str) -> bool:
+    """A batch job's name also ends in the time, since no job's name can be used twice."""
+    return re.fullmatch(re.escape(stem(name)) + r"-[0-9a-f]{12}(-\d+)?", candidate) is not None
+
+
+def tag_list(tags: dict[str, str]) -> list[Json]:
+    return [{"Key": key, "Value": value} for key, value in sorted(tags.items())]
+
+
+def read_tags(account: Account, arn: str) -> dict[str, str]:
+    return {
+        tag["Key"]: tag["Value"] for tag in account.items("sagemaker", "ListTags", "Tags", ResourceArn=arn)
+    }
+
+
+def bundles_prefix(name: str) -> str:
+    return f"{BUNDLES}{name}/"
+
+
+def async_prefix(name: str) -> str:
+    return f"sagegen/async/{name}/"
+
+
+def async_results(bucket: str, name: str) -> dict[str, str]:
+    """Where an async endpoint's answers go, in the words of its OutputConfig."""
+    home = f"s3://{bucket}/{async_prefix(name)}"
+    return {"S3OutputPath": f"{home}output/", "S3FailurePath": f"{home}failure/"}
+
+
+def owned(account: Account, kind: str, name: str, **filters: str) -> list[str]:
+    """The names of the Models, EndpointConfigs or TransformJobs that sagegen made for `name`."""
+    key = "TransformJobSummaries" if kind == "TransformJob" else f"{kind}s"
+    return [
+        item[f"{kind}Name"]
+        for item in account.items("sagemaker", f"List{kind}s", key, NameContains=stem(name), **filters)
+        if is_version_of(name, item[f"{kind}Name"])
+        and read_tags(account, item[f"{kind}Arn"]).get(OWNER) == name
+    ]

@@ -1,0 +1,1 @@
+"""CreateEndpointConfig, CreateEndpoint, UpdateEndpoint, InvokeEndpoint and DeleteEndpoint."""

@@ -1,0 +1,141 @@
+"""The handle to an endpoint."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from botocore.exceptions import ClientError
+
+from sagegen.errors import GenerationError, RequestError, quote
+from sagegen_deploy.aws import status as survey
+from sagegen_deploy.aws.arguments import check_name
+from sagegen_deploy.aws.client.account import Account, Json
+from sagegen_deploy.aws.client.exceptions import explained, is_denied
+from sagegen_deploy.aws.endpoint import delete as removal
+from sagegen_deploy.aws.endpoint import description as state
+from sagegen_deploy.aws.endpoint import invoke as runtime
+
+Messages = Sequence[Mapping[str, str]]
+
+
+class Endpoint:
+    """A SageMaker endpoint that serves a sagegen bundle, in any mode.
+
+    A request that the endpoint refuses raises `sagegen.RequestError`. Used in a `with` statement, the
+    endpoint is deleted at its end.
+    """
+
+    def __init__(self, name: str, *, region: str | None = None, profile: str | None = None) -> None:
+        self.name = check_name(name)
+        self._account = Account(region, profile)
+        self.region = self._account.region
+
+    def __repr__(self) -> str:
+        return f"Endpoint({self.name!r}, region={self.region!r})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.delete()
+
+    def predict(self, inputs: str | Sequence[str] | Messages | Mapping[str, Any], **parameters: Any) -> Any:
+        """The new text for a prompt or a chat; a list for several prompts or sequences.
+
+        A dict is a whole body, in any shape that the endpoint takes, and gets its JSON answer as it is.
+        """
+        answer = self._send(body_for(inputs, parameters))
+        try:
+            result = json.loads(answer)
+        except ValueError:  # a script's own output_fn, or a stream that was asked for in the body
+            return answer.decode()
+        if isinstance(inputs, Mapping):
+            return result
+        texts = _texts(result)
+        one_prompt = isinstance(inputs, str) or isinstance(inputs[0], Mapping)
+        return texts[0] if one_prompt and isinstance(texts, list) and len(texts) == 1 else texts
+
+    def stream(self, inputs: str | Messages, **parameters: Any) -> Iterator[str]:
+        """The new text, piece by piece. Unless deployed with `streaming`, the pieces all come at the end."""
+        for event in self.events(body_for(inputs, parameters)):
+            if "sequence" in event:
+                raise RequestError("stream() gives one text. For several, use predict() or events().")
+            if text := event.get("token", {}).get("text"):
+                yield text
+
+    def status(self) -> Json:
+        with explained():
+            return survey.status(self._account, self.name)
+
+    def delete(self) -> None:
+        """Deletes the endpoint and all that sagegen made for it."""
+        with explained():
+            removal.delete(self._account, self.name)
+
+    def _send(self, body: object) -> bytes:
+        queue = self._description.get("AsyncInferenceConfig")
+        return runtime.send(self._account, self.name, body, queue).body
+
+    def events(self, body: Mapping[str, Any]) -> Iterator[Json]:
+        """Asks for `body` as a stream, and yields its events."""
+        body = {**body, "stream": True}
+        variants = self._description.get("ProductionVariants", [])
+        if "AsyncInferenceConfig" in self._description or any(
+            "CurrentServerlessConfig" in each for each in variants
+        ):
+            parts: Iterable[bytes] = [self._send(body)]
+        else:
+            parts = runtime.invoke_streaming(self._account, self.name, json.dumps(body).encode())
+        for line in _lines(parts):
+            if line and not line.startswith((b"data:", b"event:", b":")):
+                raise GenerationError(f"{self.name} answered a streaming request with {quote(line)}.")
+            if line.startswith(b"data:") and (data := line[5:].strip().decode()) != "[DONE]":
+                event = json.loads(data)
+                if "error" in event:
+                    raise runtime.answer_error(None, data)
+                yield event
+
+    @cached_property
+    def _description(self) -> Json:
+        """Empty, which stands for real-time, for `sagegen serve` and for a caller who may only invoke."""
+        url, control = (
+            self._account.client(service).meta.endpoint_url for service in ("sagemaker-runtime", "sagemaker")
+        )
+        if url != control and urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1"):
+            return {}
+        with explained():
+            try:
+                return state.describe(self._account, "Endpoint", self.name) or state.missing(
+                    self._account, self.name
+                )
+            except ClientError as error:
+                if is_denied(error):
+                    return {}
+                raise
+
+
+def body_for(inputs: object, parameters: Mapping[str, Any]) -> Json:
+    if isinstance(inputs, Mapping):
+        return {**inputs, **parameters}
+    full_text = {} if "return_text" in parameters else {"return_full_text": False}
+    return {"inputs": inputs, "parameters": {**full_text, **parameters}}
+
+
+def _texts(result: Any) -> Any:
+    if isinstance(result, list):
+        texts = [_texts(item) for item in result]
+        # A causal model gives each prompt a list, even of one sequence.
+        return [text[0] if isinstance(text, list) and len(text) == 1 else text for text in texts]
+    if isinstance(result, dict) and "details" not in result:
+        return result.get("generated_text", result)
+    return result
+
+
+def _lines(parts: Iterable[bytes]) -> Iterator[bytes]:
+    rest = b""
+    for part in parts:
+        *lines, rest = (rest + part).split(b"\n")
+        yield from (line.strip() for line in lines)
+    yield rest.strip()

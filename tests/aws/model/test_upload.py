@@ -1,0 +1,86 @@
+"""What goes up, and that nothing goes up twice."""
+
+import pytest
+
+from sagegen_deploy import s3
+from sagegen_deploy.aws.endpoint import endpoint_config as blueprint
+from support.cloud import BUCKET, ROLE
+from support.cloud.commands import echo, run
+
+WEIGHTS = 5_000_000  # 20 MB, which is two parts
+
+
+def sent(cloud):
+    return sum(call.params["bytes"] for call in cloud.calls if call.operation in ("PutObject", "UploadPart"))
+
+
+def deploy_large(cloud, tmp_path, version, name="demo", *flags):
+    cloud.calls.clear()
+    return run("deploy", echo(tmp_path, version, weights=WEIGHTS), "--name", name, "--role", ROLE, *flags)
+
+
+@pytest.mark.integration
+def test_a_large_model_is_a_prefix_and_a_change_of_code_moves_only_the_code(cloud, tmp_path, monkeypatch):
+    monkeypatch.setattr(blueprint, "UNCOMPRESSED_ABOVE", WEIGHTS)
+    deploy_large(cloud, tmp_path, "v1")
+    assert sent(cloud) > 4 * WEIGHTS and cloud.changes(s3=True).count("UploadPart") == 2
+    first = cloud.params("CreateModel")["PrimaryContainer"]["ModelDataSource"]["S3DataSource"]
+    assert (first["S3DataType"], first["CompressionType"]) == ("S3Prefix", "None")
+
+    assert "copied 20.0 MB that the bucket already had" in deploy_large(cloud, tmp_path, "v2").err
+    assert sent(cloud) < 1_000_000
+    assert run("invoke", "demo", "hi").out == "v2 hi\n"
+    assert not any(each.startswith(first["S3Uri"]) for each in cloud.everything())
+
+    deploy_large(cloud, tmp_path, "v1")  # a copy can be copied again
+    assert sent(cloud) < 1_000_000
+    weights = (tmp_path / "v1/model.safetensors").read_bytes()
+    assert cloud.endpoint("demo").container.files["model.safetensors"] == weights
+
+
+@pytest.mark.integration
+def test_other_weights_of_the_same_size_are_not_taken_for_a_copy(cloud, tmp_path):
+    deploy_large(cloud, tmp_path, "v1", "demo", "--uncompressed")
+    path = tmp_path / "v1/model.safetensors"
+    path.write_bytes(changed := path.read_bytes()[:-1] + b"\x00")
+    run("deploy", path.parent, "--name", "demo", "--uncompressed")
+    assert cloud.endpoint("demo").container.files["model.safetensors"] == changed
+
+
+def test_a_second_name_copies_the_archive_and_outlives_the_first(cloud, deploy):
+    deploy(name="one")
+    cloud.calls.clear()
+    deploy(name="two")
+    assert sent(cloud) == 0
+    run("delete", "one")
+    assert f"s3://{BUCKET}/sagegen/bundles/two/" in run("status", "two", "--json").json["bundle"]
+    assert run("status", "two", "--json").json["bundle"] in cloud.everything()
+
+
+def test_a_kms_key_covers_the_bundle_the_volume_and_the_results(cloud, deploy):
+    deploy("v1", "--kms-key", "alias/models", "--mode", "async")
+    bucket, key = s3.split(cloud.params("CreateModel")["PrimaryContainer"]["ModelDataUrl"])
+    assert cloud.client("s3").head_object(Bucket=bucket, Key=key)["SSEKMSKeyId"] == "alias/models"
+    config = cloud.params("CreateEndpointConfig")
+    assert config["KmsKeyId"] == config["AsyncInferenceConfig"]["OutputConfig"]["KmsKeyId"] == "alias/models"
+
+
+@pytest.mark.integration
+def test_the_model_may_be_an_archive_in_s3(cloud, tmp_path):
+    uri = "s3://training/job/output/model.tar.gz"
+    cloud.client("s3").create_bucket(Bucket="training")
+    assert "does not exist" in run("deploy", uri, "--name", "demo", "--role", ROLE, status=1).err
+    assert (
+        "names no file" in run("deploy", "s3://training/job/", "--name", "demo", "--role", ROLE, status=1).err
+    )
+    for version in ("v1", "v2"):
+        run("package", echo(tmp_path, version), "-o", tmp_path / "model.tar.gz")
+        cloud.client("s3").upload_file(str(tmp_path / "model.tar.gz"), *s3.split(uri))
+        run("deploy", uri, "--name", "demo", "--role", ROLE)
+        assert run("invoke", "demo", "hi").out == f"{version} hi\n"
+
+    cloud.calls.clear()
+    assert list(s3.fetch(uri).parent.iterdir()) == [s3.fetch(uri)]
+    assert "GetObject" not in [call.operation for call in cloud.calls]
+    run("delete", "demo")
+    assert cloud.everything() == [uri]
