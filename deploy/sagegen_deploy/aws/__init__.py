@@ -1,5 +1,5 @@
-"""Everything that talks to AWS, with boto3 alone.
+"""Everything that talks to AWS, with boto3 alone. `api.py` is the way in.
 
-`options` is what the user asked for. `release` turns it into a sized bundle, an image and a model.
-`rollout` puts a release behind an endpoint, `batch` runs one over files, and `removal` takes it all away.
+An endpoint is created or updated in `endpoint/create_or_update.py`, and called in `endpoint/invoke.py`.
+Imports go one way: endpoint | batch -> model -> sizing -> arguments -> client.
 """

@@ -5,10 +5,10 @@ from typing import Any
 
 from sagegen.settings import Settings
 from sagegen_deploy.aws.arguments import BatchOptions, EndpointOptions
-from sagegen_deploy.aws.batch.transform_job import Batch, BatchResult
-from sagegen_deploy.aws.client.exceptions import DeployError, explained
-from sagegen_deploy.aws.endpoint.create_or_update import Rollout
-from sagegen_deploy.aws.endpoint.endpoint_config import Blueprint
+from sagegen_deploy.aws.batch.transform_job import BatchResult, TransformJob
+from sagegen_deploy.aws.client import DeployError, explained
+from sagegen_deploy.aws.endpoint.create_or_update import Deployment
+from sagegen_deploy.aws.endpoint.endpoint_config import EndpointConfig
 from sagegen_deploy.aws.predictor import Endpoint
 
 __all__ = ["BatchResult", "DeployError", "Endpoint", "deploy", "transform"]
@@ -23,7 +23,7 @@ def deploy(model: str | Path, name: str, **options: Any) -> Endpoint:
     """
     parsed = EndpointOptions.parse(model=model, name=name, **_with_settings(options))
     with explained():
-        Rollout(Blueprint.draw(parsed)).run()
+        Deployment(EndpointConfig.from_options(parsed)).run()
     return Endpoint(name, region=parsed.region, profile=parsed.profile)
 
 
@@ -31,7 +31,7 @@ def transform(model: str | Path, input: str, output: str, **options: Any) -> Bat
     """Runs `model` over the files under the S3 prefix `input`, and waits for the results in `output`."""
     parsed = BatchOptions.parse(model=model, input=input, output=output, **_with_settings(options))
     with explained():
-        return Batch.draw(parsed).run()
+        return TransformJob.from_options(parsed).run()
 
 
 def _with_settings(options: dict[str, Any]) -> dict[str, Any]:

@@ -2,12 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from sagegen.errors import explain, quote, suggest
-from sagegen_deploy.aws.client.exceptions import DeployError
+from sagegen_deploy.aws.client import DeployError
 
 Mode = Literal["realtime", "serverless", "async"]
 InputFormat = Literal["jsonl", "csv", "text"]
@@ -73,7 +73,7 @@ def _environment(variables: dict[str, str]) -> dict[str, str]:
 _S3Uri = Annotated[str, Field(pattern=r"^s3://[^/]+(/.*)?$")]
 
 
-class Options(BaseModel):
+class ModelOptions(BaseModel):
     """What endpoints and batch jobs have in common."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -115,7 +115,7 @@ class Options(BaseModel):
         return self
 
 
-class EndpointOptions(Options):
+class EndpointOptions(ModelOptions):
     """None, or an empty list, leaves the choice to a running endpoint and then to the default."""
 
     name: Annotated[str, AfterValidator(check_name)]
@@ -130,7 +130,7 @@ class EndpointOptions(Options):
     test_body: Any = None
 
     @model_validator(mode="after")
-    def _check_capacity(self) -> Self:
+    def _check_together(self) -> Self:
         if (self.min_instances or 0) > (self.max_instances or float("inf")):
             raise ValueError(
                 f"--min-instances {self.min_instances} is above --max-instances {self.max_instances}"
@@ -139,10 +139,6 @@ class EndpointOptions(Options):
             raise ValueError(f"--memory must be one of {SERVERLESS_MEMORY} (MB); got {self.memory}")
         if self.streaming and self.image_uri:
             raise ValueError("--streaming builds an image and --image-uri names one; give only one of them")
-        return self
-
-    @model_validator(mode="after")
-    def _check_zones(self) -> Self:
         if len(set(self.subnets)) == 1:
             raise ValueError(
                 "An endpoint needs subnets in two availability zones, even for one instance. "
@@ -184,11 +180,16 @@ class EndpointOptions(Options):
         return fewest, self.max_instances or max(fewest, 1)
 
 
-class BatchOptions(Options):
+class BatchOptions(ModelOptions):
     input: _S3Uri
     output: _S3Uri
     instances: int = Field(1, ge=1)
     format: InputFormat | None = None
+
+    # What an endpoint chooses, and a job cannot.
+    mode: ClassVar[str] = "batch"
+    streaming: ClassVar[bool] = False
+    uncompressed: ClassVar[bool] = False
 
     @model_validator(mode="after")
     def _check_places(self) -> Self:
@@ -199,3 +200,6 @@ class BatchOptions(Options):
                 "--input is a prefix of --output, so a later job would read these results as input"
             )
         return self
+
+
+AnyOptions = EndpointOptions | BatchOptions

@@ -1,4 +1,4 @@
-"""The handle to an endpoint."""
+"""`Endpoint`, which calls a deployed model as the sagemaker SDK's Predictor does."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -6,16 +6,15 @@ from functools import cached_property
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from botocore.exceptions import ClientError
-
-from sagegen.errors import GenerationError, RequestError, quote
-from sagegen_deploy.aws import status as survey
+from sagegen.errors import RequestError
 from sagegen_deploy.aws.arguments import check_name
-from sagegen_deploy.aws.client.account import Account, Json
-from sagegen_deploy.aws.client.exceptions import explained, is_denied
-from sagegen_deploy.aws.endpoint import delete as removal
-from sagegen_deploy.aws.endpoint import description as state
-from sagegen_deploy.aws.endpoint import invoke as runtime
+from sagegen_deploy.aws.client import Account, Json, explained
+from sagegen_deploy.aws.client.exceptions import ignoring, is_denied
+from sagegen_deploy.aws.endpoint import invoke
+from sagegen_deploy.aws.endpoint.delete import delete_all
+from sagegen_deploy.aws.endpoint.description import no_such_endpoint
+from sagegen_deploy.aws.endpoint.events import read_events
+from sagegen_deploy.aws.status import status_of
 
 Messages = Sequence[Mapping[str, str]]
 
@@ -67,16 +66,16 @@ class Endpoint:
 
     def status(self) -> Json:
         with explained():
-            return survey.status(self._account, self.name)
+            return status_of(self._account, self.name)
 
     def delete(self) -> None:
         """Deletes the endpoint and all that sagegen made for it."""
         with explained():
-            removal.delete(self._account, self.name)
+            delete_all(self._account, self.name)
 
     def _send(self, body: object) -> bytes:
         queue = self._description.get("AsyncInferenceConfig")
-        return runtime.send(self._account, self.name, body, queue).body
+        return invoke.send(self._account, self.name, body, queue).body
 
     def events(self, body: Mapping[str, Any]) -> Iterator[Json]:
         """Asks for `body` as a stream, and yields its events."""
@@ -87,15 +86,8 @@ class Endpoint:
         ):
             parts: Iterable[bytes] = [self._send(body)]
         else:
-            parts = runtime.invoke_streaming(self._account, self.name, json.dumps(body).encode())
-        for line in _lines(parts):
-            if line and not line.startswith((b"data:", b"event:", b":")):
-                raise GenerationError(f"{self.name} answered a streaming request with {quote(line)}.")
-            if line.startswith(b"data:") and (data := line[5:].strip().decode()) != "[DONE]":
-                event = json.loads(data)
-                if "error" in event:
-                    raise runtime.answer_error(None, data)
-                yield event
+            parts = invoke.invoke_streaming(self._account, self.name, json.dumps(body).encode())
+        yield from read_events(parts)
 
     @cached_property
     def _description(self) -> Json:
@@ -105,15 +97,9 @@ class Endpoint:
         )
         if url != control and urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1"):
             return {}
-        with explained():
-            try:
-                return state.describe(self._account, "Endpoint", self.name) or state.missing(
-                    self._account, self.name
-                )
-            except ClientError as error:
-                if is_denied(error):
-                    return {}
-                raise
+        with explained(), ignoring(is_denied):
+            return self._account.describe("Endpoint", self.name) or no_such_endpoint(self._account, self.name)
+        return {}
 
 
 def body_for(inputs: object, parameters: Mapping[str, Any]) -> Json:
@@ -131,11 +117,3 @@ def _texts(result: Any) -> Any:
     if isinstance(result, dict) and "details" not in result:
         return result.get("generated_text", result)
     return result
-
-
-def _lines(parts: Iterable[bytes]) -> Iterator[bytes]:
-    rest = b""
-    for part in parts:
-        *lines, rest = (rest + part).split(b"\n")
-        yield from (line.strip() for line in lines)
-    yield rest.strip()

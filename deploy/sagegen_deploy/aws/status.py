@@ -1,70 +1,76 @@
 """What is running: the facts behind `sagegen list` and `sagegen status`."""
 
-from sagegen_deploy.aws.client import naming
-from sagegen_deploy.aws.client.account import Account, Json
+from sagegen_deploy.aws.client import Account, Json, ignoring_missing, naming
 from sagegen_deploy.aws.client.cloudwatch import Log
-from sagegen_deploy.aws.client.exceptions import ignoring_missing
-from sagegen_deploy.aws.endpoint import description as state
-from sagegen_deploy.aws.endpoint.autoscaling import Scaling
-from sagegen_deploy.aws.endpoint.description import State
+from sagegen_deploy.aws.endpoint.autoscaling import Autoscaling
+from sagegen_deploy.aws.endpoint.description import (
+    EndpointDescription,
+    image_of,
+    mode_of,
+    model_data_of,
+    no_such_endpoint,
+    read_endpoint,
+    variant_of,
+)
 
 
-def everything(account: Account) -> list[Json]:
+def list_all(account: Account) -> list[Json]:
     """sagegen's endpoints, its batch jobs that are still running, and the bundles that ended jobs left."""
     rows = []
-    for item in account.items("sagemaker", "ListEndpoints", "Endpoints"):
+    for item in account.items("sagemaker", "ListEndpoints"):
         with ignoring_missing():
-            if naming.OWNER in naming.read_tags(account, item["EndpointArn"]):
-                found = state.read(account, item["EndpointName"])
-                rows += [_summary(found, _config(account, found))] if found and found.ours else []
-    for item in account.items(
-        "sagemaker", "ListTransformJobs", "TransformJobSummaries", StatusEquals="InProgress"
-    ):
-        if name := naming.read_tags(account, item["TransformJobArn"]).get(naming.OWNER):
+            if naming.OWNER in account.tags(item["EndpointArn"]):
+                found = read_endpoint(account, item["EndpointName"])
+                if found and found.ours:
+                    rows.append(_summary(found, account.describe("EndpointConfig", found.config)))
+    for item in account.items("sagemaker", "ListTransformJobs", StatusEquals="InProgress"):
+        if name := account.tags(item["TransformJobArn"]).get(naming.OWNER):
             rows.append(_job(account, name, item["TransformJobName"]))
     rows += _stored(account, {row["name"] for row in rows})
     columns = ("name", "status", "mode", "hardware", "instances", "created")
     return sorted(({key: row[key] for key in columns} for row in rows), key=lambda row: row["name"])
 
 
-def status(account: Account, name: str) -> Json:
+def status_of(account: Account, name: str) -> Json:
     """Of the endpoint `name`, or else of the last batch job under that name."""
-    found = state.read(account, name)
+    found = read_endpoint(account, name)
     if found is None:
         job = _last_job(account, name)
-        return _job(account, name, job) if job else state.missing(account, name)
-    config = _config(account, found)
-    variant = config["ProductionVariants"][0]
-    model = state.describe(account, "Model", variant["ModelName"]) if "ModelName" in variant else None
-    bounds = Scaling.read(account, name, variant["VariantName"]).bounds if "VariantName" in variant else None
+        return _job(account, name, job) if job else no_such_endpoint(account, name)
+    config = account.describe("EndpointConfig", found.config)
+    variant = variant_of(config)
+    model = account.describe("Model", variant["ModelName"]) if "ModelName" in variant else None
+    bounds = (
+        Autoscaling.read(account, name, variant["VariantName"]).bounds if "VariantName" in variant else None
+    )
     return _summary(found, config) | {
         "region": account.region,
         "managed": found.ours,
         "autoscaling": {"min": bounds[0], "max": bounds[1]} if bounds else None,
         "config": found.config,
         "model": variant.get("ModelName"),
-        "image": state.image_of(model) if model else None,
-        "bundle": state.artifact_of(model) if model else None,
+        "image": image_of(model) if model else None,
+        "bundle": model_data_of(model) if model else None,
         "adopted_from": found.tags.get(naming.ADOPTED),
-        "failure": found.endpoint.get("FailureReason"),
+        "failure": found.response.get("FailureReason"),
     }
 
 
 def log_of(account: Account, name: str) -> Log:
     """An endpoint's log outlives the endpoint, so that a failed start can be read afterwards."""
     log = Log.of_endpoint(account, name)
-    if state.describe(account, "Endpoint", name) or log.tail(1):
+    if account.describe("Endpoint", name) or log.tail(1):
         return log
     job = _last_job(account, name)
-    return Log.of_job(account, job) if job else state.missing(account, name)
+    return Log.of_job(account, job) if job else no_such_endpoint(account, name)
 
 
 def _stored(account: Account, listed: set[str]) -> list[Json]:
     idle = {"status": "Stored", "mode": "batch", "hardware": None, "instances": 0}
     rows = {}
-    for item in account.items("sagemaker", "ListModels", "Models", NameContains=naming.BATCH):
+    for item in account.items("sagemaker", "ListModels", NameContains=naming.BATCH):
         with ignoring_missing():
-            name = naming.read_tags(account, item["ModelArn"]).get(naming.OWNER)
+            name = account.tags(item["ModelArn"]).get(naming.OWNER)
             if name and name not in listed:
                 rows[name] = {"name": name, "created": item["CreationTime"].isoformat(timespec="seconds")}
     return [row | idle for row in rows.values()]
@@ -75,20 +81,16 @@ def _last_job(account: Account, name: str) -> str | None:
     return max(jobs, key=lambda job: int(job.rpartition("-")[2]), default=None)
 
 
-def _config(account: Account, found: State) -> Json:
-    return state.describe(account, "EndpointConfig", found.config) or {"ProductionVariants": [{}]}
-
-
-def _summary(found: State, config: Json) -> Json:
-    variant = config["ProductionVariants"][0]
+def _summary(found: EndpointDescription, config: Json) -> Json:
+    variant = variant_of(config)
     serverless = variant.get("ServerlessConfig")
     return {
         "name": found.name,
         "status": found.status,
-        "mode": state.mode_of(config),
+        "mode": mode_of(config),
         "hardware": f"{serverless['MemorySizeInMB']} MB" if serverless else variant.get("InstanceType"),
         "instances": None if serverless else found.variant.get("CurrentInstanceCount", 0),
-        "created": found.endpoint["CreationTime"].isoformat(timespec="seconds"),
+        "created": found.response["CreationTime"].isoformat(timespec="seconds"),
     }
 
 

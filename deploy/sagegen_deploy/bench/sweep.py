@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from sagegen.errors import SagegenError
 from sagegen_deploy.bench import BenchError
-from sagegen_deploy.bench.targets import Target
+from sagegen_deploy.bench.targets import EventSource
 from sagegen_deploy.bench.workload import Body
 
 _WARM_UPS = 3
@@ -54,14 +54,14 @@ class Level:
     cost_per_million_tokens: float | None
 
 
-def warm_up(target: Target, bodies: Iterator[Body]) -> bool:
+def warm_up(target: EventSource, bodies: Iterator[Body]) -> bool:
     """Sends a few requests, one at a time. True when the tokens came as they were generated."""
     samples = [_ask(target, next(bodies)) for _ in range(_WARM_UPS)]
     return statistics.median(sample.first_token / sample.last_token for sample in samples) < _TOGETHER
 
 
 def measure(
-    target: Target, bodies: Iterator[Body], concurrency: int, seconds: float, hourly_price: float | None
+    target: EventSource, bodies: Iterator[Body], concurrency: int, seconds: float, hourly_price: float | None
 ) -> Level:
     """Clients start requests for `seconds`, and the level lasts until all of those have ended."""
     samples: list[Sample] = []
@@ -110,7 +110,7 @@ def measure(
     )
 
 
-def _ask(target: Target, body: Body) -> Sample:
+def _ask(target: EventSource, body: Body) -> Sample:
     start = time.perf_counter()
     times, finished = [], False
     for event in target(body):

@@ -8,17 +8,18 @@ from typing import Any
 import urllib3
 
 from sagegen.errors import quote
+from sagegen_deploy.aws.endpoint.events import read_events
 from sagegen_deploy.aws.endpoint.invoke import answer_error
 from sagegen_deploy.aws.predictor import Endpoint
 from sagegen_deploy.bench import BenchError
 
 # Asks for a body as a stream and yields its events as they arrive. Raises SagegenError.
-Target = Callable[[Mapping[str, Any]], Iterator[dict[str, Any]]]
+EventSource = Callable[[Mapping[str, Any]], Iterator[dict[str, Any]]]
 
 _TIMEOUT = urllib3.Timeout(connect=10, read=600)
 
 
-def open_target(place: str, *, clients: int, region: str | None, profile: str | None) -> Target:
+def open_target(place: str, *, clients: int, region: str | None, profile: str | None) -> EventSource:
     if place.lower().startswith(("http://", "https://")):
         if region or profile:
             raise BenchError("--region and --profile are for an endpoint's name; leave them out for a URL.")
@@ -52,18 +53,6 @@ class _Url:
             if response.status != 200:
                 said = response.data.decode(errors="replace")[:2000]
                 raise answer_error(response.status, f"{self._url} answered {response.status}: {said}")
-            yield from (_event(line[5:]) for line in response if line.startswith(b"data:"))
+            yield from read_events(response)
         except urllib3.exceptions.HTTPError as error:
             raise BenchError(f"No answer from {self._url}: {error.__cause__ or error}") from error
-
-
-def _event(data: bytes) -> dict[str, Any]:
-    try:
-        event = json.loads(data)
-    except ValueError:
-        event = None
-    if not isinstance(event, dict):
-        raise BenchError(f"The stream has an event that is not a JSON object: {quote(data.strip())}.")
-    if "error" in event:
-        raise answer_error(None, data.decode())
-    return event

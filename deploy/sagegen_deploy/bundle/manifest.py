@@ -40,9 +40,9 @@ def local_model(model: str | Path, region: str | None, profile: str | None) -> s
     """MODEL as `plan` and `locate` take it: an s3:// archive is downloaded first."""
     if not str(model).startswith("s3://"):
         return model
-    from sagegen_deploy import s3  # boto3 is slow to import
+    from sagegen_deploy import download  # boto3 is slow to import
 
-    return s3.fetch(str(model), region=region, profile=profile)
+    return download.fetch(str(model), region=region, profile=profile)
 
 
 def plan(

@@ -10,7 +10,7 @@ import typer
 
 from sagegen.errors import SagegenError
 from sagegen.version import __version__
-from sagegen_deploy.cli import aws, bench, local
+from sagegen_deploy.cli import bench, deploy, endpoints, generate, serve_and_package
 from sagegen_deploy.terminal import ConsoleHandler, console, harmless
 
 app = typer.Typer(
@@ -19,8 +19,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for name, command in (local.COMMANDS | aws.COMMANDS | bench.COMMANDS).items():
-    app.command(name)(command)
+for command in (
+    *(generate.generate, serve_and_package.serve, serve_and_package.package),
+    *(deploy.deploy, endpoints.invoke, deploy.transform),
+    *(endpoints.list_, endpoints.status, endpoints.logs, deploy.delete, bench.bench),
+):
+    app.command(command.__name__.rstrip("_"))(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,179 +1,124 @@
 """The flags of the commands that reach AWS."""
 
+import inspect
 import json
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 
 from sagegen.errors import SettingsError, quote
+from sagegen_deploy.cli import options
+from sagegen_deploy.cli.options import aws
 
+Command = TypeVar("Command", bound=Callable[..., None])
 
-def _option(
-    *flags: str, panel: str, help: str, metavar: str | None = None, default: str | bool = False
-) -> Any:
-    return typer.Option(*flags, help=help, metavar=metavar, show_default=default, rich_help_panel=panel)
-
+capacity = partial(aws, rich_help_panel="Capacity", metavar="N")
+container = partial(aws, rich_help_panel="Container")
+security = partial(aws, rich_help_panel="Security")
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The endpoint's name.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the calls, and change nothing.")]
-Format = Annotated[
-    Literal["jsonl", "csv", "text"] | None,
-    typer.Option("--format", help="What the input files hold.", show_default="from their names"),
-]
-
-Role = Annotated[
-    str | None,
-    _option(
-        "--role",
-        panel="AWS",
-        metavar="ARN",
-        help="The execution role's ARN or name.",
-        default="the notebook's own",
-    ),
-]
 Bucket = Annotated[
-    str | None,
-    _option(
-        "--bucket", panel="AWS", metavar="NAME", help="Where bundles go.", default="sagemaker-REGION-ACCOUNT"
-    ),
-]
-Tags = Annotated[
-    list[str] | None,
-    _option("--tag", panel="AWS", metavar="KEY=VALUE", help="A tag for what is created. Repeatable."),
+    str | None, aws(metavar="NAME", help="Where bundles go.", show_default="sagemaker-REGION-ACCOUNT")
 ]
 
-Mode = Annotated[
-    Literal["realtime", "serverless", "async"] | None,
-    _option("--mode", panel="Capacity", help="How the endpoint takes requests.", default="realtime"),
-]
-InstanceType = Annotated[
-    str | None,
-    _option(
-        "--instance-type",
-        panel="Capacity",
-        metavar="TYPE",
-        help="Such as ml.g5.xlarge.",
-        default="the smallest that fits",
-    ),
-]
-MinInstances = Annotated[
-    int | None,
-    _option(
-        "--min-instances",
-        panel="Capacity",
-        metavar="N",
-        help="The fewest instances.",
-        default="1; for async, 0",
-    ),
-]
-MaxInstances = Annotated[
-    int | None,
-    _option("--max-instances", panel="Capacity", metavar="N", help="Scale with the load, up to this many."),
-]
-Instances = Annotated[
-    int,
-    _option(
-        "--instances",
-        panel="Capacity",
-        metavar="N",
-        help="How many instances share the input's files.",
-        default=True,
-    ),
-]
-Workers = Annotated[
-    int | None,
-    _option(
-        "--workers",
-        panel="Capacity",
-        metavar="N",
-        help="Requests that an instance takes at once.",
-        default="from its memory",
-    ),
-]
-Memory = Annotated[
-    int | None,
-    _option(
-        "--memory", panel="Capacity", metavar="MB", help="Serverless memory.", default="the least that fits"
-    ),
-]
-MaxConcurrency = Annotated[
-    int | None,
-    _option(
-        "--max-concurrency", panel="Capacity", metavar="N", help="Serverless containers at most.", default="5"
-    ),
-]
 
-Streaming = Annotated[
-    bool | None,
-    _option(
-        "--streaming/--no-streaming",
-        panel="Container",
-        help="Build sagegen's own image with Docker, push it to ECR and use it.",
-    ),
-]
-ImageUri = Annotated[
-    str | None,
-    _option(
-        "--image-uri",
-        panel="Container",
-        metavar="URI",
-        help="Any other image.",
-        default="AWS's Hugging Face image",
-    ),
-]
-Env = Annotated[
-    list[str] | None,
-    _option("--env", panel="Container", metavar="KEY=VALUE", help="A variable, but no secret. Repeatable."),
-]
-Vendor = Annotated[
-    bool | None,
-    _option(
-        "--vendor/--no-vendor",
-        panel="Container",
-        help="Bundle the wheels that the image lacks, to start with no network.",
-    ),
-]
-Uncompressed = Annotated[
-    bool | None,
-    _option(
-        "--uncompressed/--compressed",
-        panel="Container",
-        help="Upload plain files, or one archive.",
-        default="plain above 1 GB",
-    ),
-]
+class EndpointFlags:
+    """The fields that EndpointOptions adds to ModelOptions."""
 
-Subnets = Annotated[
-    list[str] | None,
-    _option(
-        "--subnet",
-        panel="Security",
-        metavar="ID",
-        help="A subnet of your VPC. Repeatable; an endpoint needs two.",
-    ),
-]
-SecurityGroups = Annotated[
-    list[str] | None,
-    _option("--security-group", panel="Security", metavar="ID", help="A security group. Repeatable."),
-]
-NetworkIsolation = Annotated[
-    bool | None,
-    _option(
-        "--network-isolation/--no-network-isolation",
-        panel="Security",
-        help="Give the container no network. Implies --vendor.",
-    ),
-]
-KmsKey = Annotated[
-    str | None,
-    _option(
-        "--kms-key",
-        panel="Security",
-        metavar="KEY",
-        help="Encrypt the bundle, the volume and the results with it.",
-    ),
-]
+    mode: Annotated[
+        Literal["realtime", "serverless", "async"] | None,
+        capacity(metavar=None, help="How the endpoint takes requests.", show_default="realtime"),
+    ]
+    min_instances: Annotated[
+        int | None, capacity(help="The fewest instances.", show_default="1; for async, 0")
+    ]
+    max_instances: Annotated[int | None, capacity(help="Scale with the load, up to this many.")]
+    memory: Annotated[
+        int | None, capacity(metavar="MB", help="Serverless memory.", show_default="the least that fits")
+    ]
+    max_concurrency: Annotated[int | None, capacity(help="Serverless containers at most.", show_default="5")]
+    streaming: Annotated[
+        bool | None, container(help="Build sagegen's own image with Docker, push it to ECR and use it.")
+    ]
+    uncompressed: Annotated[
+        bool | None,
+        container(
+            "--uncompressed/--compressed",
+            help="Upload plain files, or one archive.",
+            show_default="plain above 1 GB",
+        ),
+    ]
+    vendor: Annotated[
+        bool | None, container(help="Bundle the wheels that the image lacks, to start with no network.")
+    ]
+
+
+class ModelFlags:
+    """What `deploy` and `transform` share. `model_options` turns it into the fields of ModelOptions."""
+
+    instance_type: Annotated[
+        str | None,
+        capacity(metavar="TYPE", help="Such as ml.g5.xlarge.", show_default="the smallest that fits"),
+    ]
+    workers: Annotated[
+        int | None, capacity(help="Requests that an instance takes at once.", show_default="from its memory")
+    ]
+    image_uri: Annotated[
+        str | None, container(metavar="URI", help="Any other image.", show_default="AWS's Hugging Face image")
+    ]
+    env: Annotated[
+        list[str] | None, container(metavar="KEY=VALUE", help="A variable, but no secret. Repeatable.")
+    ]
+    subnets: Annotated[
+        list[str] | None,
+        security("--subnet", metavar="ID", help="A subnet of your VPC. Repeatable; an endpoint needs two."),
+    ]
+    security_groups: Annotated[
+        list[str] | None, security("--security-group", metavar="ID", help="A security group. Repeatable.")
+    ]
+    network_isolation: Annotated[
+        bool | None, security(help="Give the container no network. Implies --vendor.")
+    ]
+    kms_key: Annotated[
+        str | None, security(metavar="KEY", help="Encrypt the bundle, the volume and the results with it.")
+    ]
+    preset: options.Preset
+    sets: options.Sets
+    adapters: options.Adapters
+    code: options.Code
+    role: Annotated[
+        str | None,
+        aws(metavar="ARN", help="The execution role's ARN or name.", show_default="the notebook's own"),
+    ]
+    bucket: Bucket
+    tags: Annotated[
+        list[str] | None, aws("--tag", metavar="KEY=VALUE", help="A tag for what is created. Repeatable.")
+    ]
+    region: options.Region
+    profile: options.Profile
+
+
+def with_flags(*groups: type) -> Callable[[Command], Command]:
+    """Shows typer each field of `groups` as a flag. The command gets them in its `**flags`."""
+    flag = partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY, default=None)
+    added = [flag(name, annotation=hint) for group in groups for name, hint in group.__annotations__.items()]
+
+    def decorate(command: Command) -> Command:
+        *named, _ = inspect.signature(command).parameters.values()
+        vars(command)["__signature__"] = inspect.Signature([*named, *added])
+        return command
+
+    return decorate
+
+
+def model_options(flags: dict[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in flags.items() if value is not None}
+    settings = options.overrides(*(given.pop(name, None) for name in ("preset", "sets", "adapters")))
+    tables = {"env": pairs("--env", flags["env"]), "tags": pairs("--tag", flags["tags"])}
+    return given | tables | {"settings": settings}
 
 
 def pairs(flag: str, assignments: Sequence[str] | None) -> dict[str, str]:

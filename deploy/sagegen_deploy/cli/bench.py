@@ -1,7 +1,6 @@
 """`sagegen bench`. What is slow to import comes in only when it runs."""
 
 import math
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -46,13 +45,7 @@ def bench(
     ] = None,
     prompts: Annotated[
         Path | None,
-        typer.Option(
-            "--input",
-            metavar="FILE",
-            exists=True,
-            dir_okay=False,
-            help="Your own requests: JSON Lines, CSV, TSV, or text with one prompt a line.",
-        ),
+        options.input_file(help="Your own requests: JSON Lines, CSV, TSV, or text with one prompt a line."),
     ] = None,
     hourly_price: Annotated[
         float | None,
@@ -121,6 +114,3 @@ def _print(report: "Report", as_json: bool) -> None:
     print(harmless(f"{report.target}: {report.workload}\n"))
     Console(width=200, highlight=False).print(report.table())  # a narrow terminal must not cut a figure
     print(*map(harmless, ["", *report.notes()]), sep="\n")
-
-
-COMMANDS: dict[str, Callable[..., None]] = {"bench": bench}

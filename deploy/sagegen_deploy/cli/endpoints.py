@@ -15,7 +15,7 @@ from sagegen_deploy.cli.generate import print_pieces, read_prompt
 from sagegen_deploy.terminal import console, harmless
 
 if TYPE_CHECKING:
-    from sagegen_deploy.aws.client.account import Account
+    from sagegen_deploy.aws.client import Account
 
 
 def invoke(
@@ -66,10 +66,10 @@ def list_(
     region: options.Region = None, profile: options.Profile = None, as_json: options.Json = False
 ) -> None:
     """List sagegen's endpoints, running batch jobs and stored batch bundles."""
-    from sagegen_deploy.aws import status as survey
+    from sagegen_deploy.aws.status import list_all
 
     with account_for(None, region, profile) as account:
-        rows = survey.everything(account)
+        rows = list_all(account)
     if as_json:
         options.print_json(rows)
     elif rows:
@@ -87,10 +87,10 @@ def status(
     as_json: options.Json = False,
 ) -> None:
     """Show an endpoint or a batch job."""
-    from sagegen_deploy.aws import status as survey
+    from sagegen_deploy.aws.status import status_of
 
     with account_for(name, region, profile) as account:
-        facts = survey.status(account, name)
+        facts = status_of(account, name)
     if as_json:
         options.print_json(facts)
     else:
@@ -110,10 +110,10 @@ def logs(
     as_json: options.Json = False,
 ) -> None:
     """Print the CloudWatch log of an endpoint or a batch job."""
-    from sagegen_deploy.aws import status as survey
+    from sagegen_deploy.aws.status import log_of
 
     with account_for(name, region, profile) as account, suppress(KeyboardInterrupt):
-        log = survey.log_of(account, name)
+        log = log_of(account, name)
         for event in log.follow(lines) if follow else log.tail(lines):
             time = datetime.fromtimestamp(event["timestamp"] / 1000, UTC).isoformat(timespec="seconds")
             message = event["message"].rstrip()
@@ -125,8 +125,7 @@ def logs(
 def account_for(name: str | None, region: str | None, profile: str | None) -> Iterator["Account"]:
     """Checks `name`, and rewords the AWS errors of the block."""
     from sagegen_deploy.aws.arguments import check_name
-    from sagegen_deploy.aws.client.account import Account
-    from sagegen_deploy.aws.client.exceptions import explained
+    from sagegen_deploy.aws.client import Account, explained
 
     if name is not None:
         check_name(name)

@@ -25,13 +25,7 @@ def generate(
     chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a chat of one message.")] = False,
     records: Annotated[
         Path | None,
-        typer.Option(
-            "--input",
-            metavar="FILE",
-            exists=True,
-            dir_okay=False,
-            help="Answer every record of a JSON, JSON Lines, CSV, TSV or text file.",
-        ),
+        options.input_file(help="Answer every record of a JSON, JSON Lines, CSV, TSV or text file."),
     ] = None,
     output: Annotated[
         Path | None,

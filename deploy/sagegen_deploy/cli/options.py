@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,56 +12,45 @@ from sagegen.errors import SettingsError, quote
 from sagegen.settings import PRESETS, read_assignments
 from sagegen.settings.parse import overlay
 
-_PANEL = "Model"
+aws = partial(typer.Option, rich_help_panel="AWS", show_default=False)
+input_file = partial(typer.Option, "--input", metavar="FILE", exists=True, dir_okay=False)
+_model = partial(typer.Option, rich_help_panel="Model")
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hub id, a folder, an archive or an s3:// archive.")
 ]
-Preset = Annotated[
-    str | None,
-    typer.Option(
-        "--preset", metavar="NAME", help=f"Named settings: {', '.join(PRESETS)}.", rich_help_panel=_PANEL
-    ),
-]
+Preset = Annotated[str | None, _model(metavar="NAME", help=f"Named settings: {', '.join(PRESETS)}.")]
 Sets = Annotated[
     list[str] | None,
-    typer.Option(
+    _model(
         "--set",
         metavar="KEY=VALUE",
         help="A setting, such as quantize=int8 or parameters.top_p=0.9. Repeatable.",
-        rich_help_panel=_PANEL,
     ),
 ]
 Adapters = Annotated[
     list[str] | None,
-    typer.Option(
+    _model(
         "--adapter",
         metavar="NAME=PATH",
         help="A LoRA adapter that requests choose by name: a folder or a Hub id. Repeatable.",
-        rich_help_panel=_PANEL,
     ),
 ]
 Code = Annotated[
     Path | None,
-    typer.Option(
-        "--code",
+    _model(
         metavar="DIR",
         exists=True,
         file_okay=False,
         help="Your own files, laid over code/: an inference.py with any of the four hooks.",
-        rich_help_panel=_PANEL,
     ),
 ]
 Vendor = Annotated[
     bool,
     typer.Option("--vendor", help="Bundle the wheels that the image lacks, to start with no network."),
 ]
-Region = Annotated[
-    str | None, typer.Option("--region", metavar="REGION", help="The AWS region.", rich_help_panel="AWS")
-]
-Profile = Annotated[
-    str | None, typer.Option("--profile", metavar="NAME", help="The AWS profile.", rich_help_panel="AWS")
-]
+Region = Annotated[str | None, aws("--region", metavar="REGION", help="The AWS region.")]
+Profile = Annotated[str | None, aws(metavar="NAME", help="The AWS profile.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 

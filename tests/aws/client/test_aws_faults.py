@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from sagegen_deploy.aws.endpoint import invoke as runtime
+from sagegen_deploy.aws.client import waiting
+from sagegen_deploy.aws.endpoint import invoke
 from support.cloud.commands import answer, run
 from support.cloud.shapes import Refusal
 
@@ -105,7 +106,7 @@ def test_an_endpoint_that_is_still_loading_or_busy_is_not_taken_for_broken(cloud
 def test_a_test_request_that_aws_fails_is_undone_unless_the_caller_is_why(
     cloud, deploy, monkeypatch, short_pauses, code, status, undone
 ):
-    monkeypatch.setattr(runtime, "polling", lambda: itertools.count(0, 400))
+    monkeypatch.setattr(waiting, "polling", lambda: itertools.count(0, 400))
     cloud.refuse("InvokeEndpoint", code, status)
     said = deploy(status=1).err
     assert ("The end of /aws/sagemaker" in said) == (cloud.endpoint("demo") is None) == undone
@@ -114,7 +115,7 @@ def test_a_test_request_that_aws_fails_is_undone_unless_the_caller_is_why(
 @integration
 def test_an_async_test_request_with_no_answer_is_undone_in_minutes(cloud, deploy, monkeypatch):
     minutes = itertools.count(0, 60)
-    monkeypatch.setattr(runtime, "polling", lambda longest_pause: minutes)
+    monkeypatch.setattr(invoke, "polling", lambda longest_pause: minutes)
     cloud.refuse("GetObject", "NoSuchKey", 404)
     assert "got no answer in 10 minutes" in deploy("v1", "--mode", "async", status=1).err
     assert cloud.endpoint("demo") is None and next(minutes) < 15 * 60

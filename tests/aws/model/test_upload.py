@@ -2,8 +2,9 @@
 
 import pytest
 
-from sagegen_deploy import s3
-from sagegen_deploy.aws.endpoint import endpoint_config as blueprint
+from sagegen_deploy import download
+from sagegen_deploy.aws.client import s3
+from sagegen_deploy.aws.model import sagemaker_model
 from support.cloud import BUCKET, ROLE
 from support.cloud.commands import echo, run
 
@@ -21,7 +22,7 @@ def deploy_large(cloud, tmp_path, version, name="demo", *flags):
 
 @pytest.mark.integration
 def test_a_large_model_is_a_prefix_and_a_change_of_code_moves_only_the_code(cloud, tmp_path, monkeypatch):
-    monkeypatch.setattr(blueprint, "UNCOMPRESSED_ABOVE", WEIGHTS)
+    monkeypatch.setattr(sagemaker_model, "UNCOMPRESSED_ABOVE", WEIGHTS)
     deploy_large(cloud, tmp_path, "v1")
     assert sent(cloud) > 4 * WEIGHTS and cloud.changes(s3=True).count("UploadPart") == 2
     first = cloud.params("CreateModel")["PrimaryContainer"]["ModelDataSource"]["S3DataSource"]
@@ -80,7 +81,7 @@ def test_the_model_may_be_an_archive_in_s3(cloud, tmp_path):
         assert run("invoke", "demo", "hi").out == f"{version} hi\n"
 
     cloud.calls.clear()
-    assert list(s3.fetch(uri).parent.iterdir()) == [s3.fetch(uri)]
+    assert list(download.fetch(uri).parent.iterdir()) == [download.fetch(uri)]
     assert "GetObject" not in [call.operation for call in cloud.calls]
     run("delete", "demo")
     assert cloud.everything() == [uri]

@@ -8,10 +8,8 @@ from pathlib import PurePosixPath
 from typing import Self
 
 from sagegen.errors import quote
-from sagegen_deploy import s3
 from sagegen_deploy.aws.arguments import BatchOptions, InputFormat
-from sagegen_deploy.aws.client.account import Account
-from sagegen_deploy.aws.client.exceptions import DeployError, ignoring_missing
+from sagegen_deploy.aws.client import Account, DeployError, s3
 
 _CONTENT_TYPES = {"jsonl": "application/jsonlines", "csv": "text/csv", "text": "text/plain"}
 _SUFFIXES: dict[str, InputFormat] = {
@@ -26,7 +24,7 @@ _SAMPLED_FILES = 5
 
 
 @dataclass(frozen=True)
-class BatchInput:
+class TransformInput:
     format: InputFormat
     gzip: bool
     files: int | None  # None when a dry run has not looked
@@ -44,10 +42,7 @@ class BatchInput:
     @classmethod
     def check(cls, account: Account, options: BatchOptions) -> Self:
         bucket, prefix = s3.split(options.input)
-        keys: list[str] = []
-        with ignoring_missing():
-            listing = account.items("s3", "ListObjectsV2", "Contents", Bucket=bucket, Prefix=prefix)
-            keys = [item["Key"] for item in listing if item["Size"]]
+        keys = [key for key, size in s3.list_objects(account, bucket, prefix).items() if size]
         if not keys:
             raise DeployError(f"--input {options.input} matches no file.")
         kinds = {(options.format or _format_of(key), key.endswith(".gz")): key for key in keys}
@@ -72,11 +67,8 @@ def _format_of(key: str) -> InputFormat | None:
 
 
 def _first_lines(account: Account, bucket: str, key: str, *, gzip: bool) -> list[str]:
-    data = (
-        account.client("s3")
-        .get_object(Bucket=bucket, Key=key, Range=f"bytes=0-{_SAMPLE_BYTES - 1}")["Body"]
-        .read()
-    )
+    start = account.client("s3").get_object(Bucket=bucket, Key=key, Range=f"bytes=0-{_SAMPLE_BYTES - 1}")
+    data = start["Body"].read()
     whole = len(data) < _SAMPLE_BYTES
     if gzip:
         try:

@@ -1,12 +1,11 @@
 """One account in one region: its clients, and calls as data so that a dry run can print them."""
 
-import hashlib
-import json
+import math
 import os
 import re
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
@@ -18,9 +17,18 @@ from botocore.loaders import create_loader
 
 from sagegen.errors import quote, suggest
 from sagegen.version import __version__
-from sagegen_deploy.aws.client.exceptions import DeployError, explained
+from sagegen_deploy.aws.client.exceptions import (
+    DeployError,
+    explained,
+    ignoring,
+    ignoring_missing,
+    is_duplicate,
+)
+from sagegen_deploy.aws.client.waiting import polling
+from sagegen_deploy.terminal import console
 
 Json = dict[str, Any]
+BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting", "InProgress", "Stopping")
 
 # A generation that is sent again is paid for again, and the identity check should fail fast.
 _ATTEMPTS = {"sagemaker-runtime": 3, "sts": 3}
@@ -37,7 +45,7 @@ def core_session() -> Any:
 
 
 @dataclass(frozen=True)
-class Call:
+class ApiCall:
     """An API call in botocore's names."""
 
     service: str
@@ -73,18 +81,45 @@ class Account:
             self._clients[service] = self._session.client(service, config=config)
         return self._clients[service]
 
-    def make(self, call: Call) -> Json:
+    def make(self, call: ApiCall) -> Json:
         answer: Json = getattr(self.client(call.service), xform_name(call.operation))(**call.params)
         return answer
 
-    def items(self, service: str, operation: str, key: str, **params: Any) -> Iterator[Json]:
-        """The list `key`, over all the pages of `operation`."""
-        for page in self.client(service).get_paginator(xform_name(operation)).paginate(**params):
-            yield from page.get(key, [])
+    def create(self, *calls: ApiCall) -> None:
+        """A create whose answer was lost is sent again by boto3, and then finds its own work."""
+        for call in calls:
+            with ignoring(is_duplicate):
+                self.make(call)
+
+    def items(self, service: str, operation: str, **params: Any) -> Iterator[Json]:
+        """What `operation` lists, over all its pages."""
+        pages = self.client(service).get_paginator(xform_name(operation)).paginate(**params)
+        return filter(None, pages.search(pages.result_keys[0].expression))
+
+    def describe(self, kind: str, name: str) -> Json:
+        """`kind` is Endpoint, EndpointConfig, Model or TransformJob. Empty when there is no such thing."""
+        with ignoring_missing():
+            return self.make(ApiCall("sagemaker", f"Describe{kind}", {f"{kind}Name": name}))
+        return {}
+
+    def wait(self, kind: str, name: str, *, limit: float = math.inf) -> Json:
+        """Describes an Endpoint or a TransformJob once it is no longer busy. `limit` is in hours."""
+        with console.status("") as spinner:
+            for waited in polling():
+                found = self.describe(kind, name)
+                if (status := found.get(f"{kind}Status")) not in BUSY:
+                    break
+                if waited > limit * 3600:
+                    raise DeployError(f"{name} is still {status} after {limit} hours.")
+                spinner.update(f"{name} is {status} ({timedelta(seconds=int(waited))})")
+        return found
+
+    def tags(self, arn: str) -> dict[str, str]:
+        return {tag["Key"]: tag["Value"] for tag in self.items("sagemaker", "ListTags", ResourceArn=arn)}
 
     @cached_property
     def identity(self) -> Json:
-        return self.make(Call("sts", "GetCallerIdentity", {}))
+        return self.make(ApiCall("sts", "GetCallerIdentity", {}))
 
     @property
     def id(self) -> str:
@@ -94,15 +129,3 @@ class Account:
     def flags(self) -> str:
         """What a printed command needs in order to reach this account."""
         return f"--region {self.region}" + (f" --profile {self.profile}" if self.profile else "")
-
-
-def fingerprint(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
-
-
-def polling(longest_pause: float = 15) -> Iterator[float]:
-    """Yields the seconds waited so far, pausing a tenth of that between turns."""
-    start = time.monotonic()
-    while True:
-        yield (waited := time.monotonic() - start)
-        time.sleep(min(max(waited / 10, 0.1), longest_pause))

@@ -7,17 +7,13 @@ from itertools import islice
 from typing import Self
 
 from sagegen_deploy.aws.client.account import Account, Json
-from sagegen_deploy.aws.client.exceptions import AWS_ERRORS, describe, ignoring_missing
+from sagegen_deploy.aws.client.exceptions import AWS_ERRORS, ignoring_missing, reword
 
 _STREAMS = 10  # an instance has one each; the most recently written are read
 _FOLLOW_SECONDS = 2
 _PAGE = 10_000  # the most events that one call returns
 _LATE_SECONDS = 60  # instances deliver their lines out of order
 _TAIL_LINES = 40
-
-
-def endpoint_group(name: str) -> str:
-    return f"/aws/sagemaker/Endpoints/{name}"
 
 
 @dataclass(frozen=True)
@@ -28,7 +24,7 @@ class Log:
 
     @classmethod
     def of_endpoint(cls, account: Account, name: str) -> Self:
-        return cls(account, endpoint_group(name))
+        return cls(account, f"/aws/sagemaker/Endpoints/{name}")
 
     @classmethod
     def of_job(cls, account: Account, job: str) -> Self:
@@ -40,9 +36,7 @@ class Log:
         order: Json = {"orderBy": "LastEventTime", "descending": True}
         choice = {"logStreamNamePrefix": self.stream_prefix} if self.stream_prefix else order
         with ignoring_missing():
-            streams = self.account.items(
-                "logs", "DescribeLogStreams", "logStreams", logGroupName=self.group, **choice
-            )
+            streams = self.account.items("logs", "DescribeLogStreams", logGroupName=self.group, **choice)
             for stream in islice(streams, _STREAMS):
                 events += self._end_of(stream["logStreamName"], lines, since)
         return sorted(events, key=lambda event: event["timestamp"])[-lines:]
@@ -78,7 +72,7 @@ class Log:
         try:
             events = self.tail(_TAIL_LINES, since)
         except AWS_ERRORS as error:
-            return f"The log {self.group} could not be read. {describe(error)}"
+            return f"The log {self.group} could not be read. {reword(error)}"
         if not events:
             return f"The log {self.group} has no lines from this run: the container may never have started."
         return "\n".join(

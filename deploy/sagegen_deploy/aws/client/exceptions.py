@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from boto3.exceptions import Boto3Error
 from botocore import exceptions
@@ -41,8 +42,9 @@ class DeployError(SagegenError):
     error_type = "deploy"
 
 
-def code(error: exceptions.ClientError) -> str:
-    return str(error.response.get("Error", {}).get("Code", ""))
+def code(error: Exception) -> str:
+    """AWS's name for the error. Empty for one that did not come from AWS."""
+    return str(getattr(error, "response", {}).get("Error", {}).get("Code", ""))
 
 
 def is_denied(error: exceptions.ClientError) -> bool:
@@ -54,18 +56,25 @@ def is_callers(error: exceptions.ClientError) -> bool:
     return code(error) in _DENIED | _EXPIRED | _THROTTLED
 
 
+def is_duplicate(error: exceptions.ClientError) -> bool:
+    return "already exist" in str(error) or "must be unique" in str(error) or "AlreadyExists" in code(error)
+
+
 def is_missing(error: exceptions.ClientError) -> bool:
     """SageMaker has no code for a missing endpoint, config or model, only this wording."""
     return code(error) in _MISSING or "Could not find" in str(error)
 
 
 @contextmanager
-def ignoring_missing() -> Iterator[None]:
+def ignoring(expected: Callable[[exceptions.ClientError], bool]) -> Iterator[None]:
     try:
         yield
     except exceptions.ClientError as error:
-        if not is_missing(error):
+        if not expected(error):
             raise
+
+
+ignoring_missing = partial(ignoring, is_missing)
 
 
 @contextmanager
@@ -74,10 +83,10 @@ def explained() -> Iterator[None]:
     try:
         yield
     except AWS_ERRORS as error:
-        raise DeployError(describe(error)) from error
+        raise DeployError(reword(error)) from error
 
 
-def describe(error: Exception) -> str:
+def reword(error: Exception) -> str:
     if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
         return "No AWS credentials were found. Run `aws configure` or `aws sso login`, or give --profile."
     if not isinstance(error, exceptions.ClientError):

@@ -1,8 +1,10 @@
 """The names and tags by which sagegen knows what it made."""
 
+import hashlib
+import json
 import re
 
-from sagegen_deploy.aws.client.account import Account, Json, fingerprint
+from sagegen_deploy.aws.client.account import Account, Json
 
 OWNER = "sagegen:name"  # on every model, config, endpoint and job: the name that it was made for
 VENDORED = "sagegen:vendored"  # on a model that was made with --vendor
@@ -17,9 +19,18 @@ REQUESTS = "sagegen-input/"  # beside an async endpoint's output; a name that no
 _STEM = 50  # leaves room for a fingerprint in 63 characters
 
 
+def fingerprint(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
 def versioned(name: str, content: object) -> str:
     """The same content always gets the same name, which is what lets a rerun carry on."""
     return f"{stem(name)}-{fingerprint([name, content])}"
+
+
+def batch_name(bundle_digest: str, output: str) -> str:
+    """`delete` stops every job under a name, so jobs that write to different places share none."""
+    return BATCH + fingerprint([bundle_digest, output.rstrip("/")])[:8]
 
 
 def stem(name: str) -> str:
@@ -33,12 +44,6 @@ def is_version_of(name: str, candidate: str) -> bool:
 
 def tag_list(tags: dict[str, str]) -> list[Json]:
     return [{"Key": key, "Value": value} for key, value in sorted(tags.items())]
-
-
-def read_tags(account: Account, arn: str) -> dict[str, str]:
-    return {
-        tag["Key"]: tag["Value"] for tag in account.items("sagemaker", "ListTags", "Tags", ResourceArn=arn)
-    }
 
 
 def bundles_prefix(name: str) -> str:
@@ -57,10 +62,8 @@ def async_results(bucket: str, name: str) -> dict[str, str]:
 
 def owned(account: Account, kind: str, name: str, **filters: str) -> list[str]:
     """The names of the Models, EndpointConfigs or TransformJobs that sagegen made for `name`."""
-    key = "TransformJobSummaries" if kind == "TransformJob" else f"{kind}s"
     return [
         item[f"{kind}Name"]
-        for item in account.items("sagemaker", f"List{kind}s", key, NameContains=stem(name), **filters)
-        if is_version_of(name, item[f"{kind}Name"])
-        and read_tags(account, item[f"{kind}Arn"]).get(OWNER) == name
+        for item in account.items("sagemaker", f"List{kind}s", NameContains=stem(name), **filters)
+        if is_version_of(name, item[f"{kind}Name"]) and account.tags(item[f"{kind}Arn"]).get(OWNER) == name
     ]

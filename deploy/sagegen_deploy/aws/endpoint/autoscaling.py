@@ -5,8 +5,7 @@ from typing import Self
 
 from botocore import xform_name
 
-from sagegen_deploy.aws.client.account import Account, Call, Json
-from sagegen_deploy.aws.client.exceptions import ignoring_missing
+from sagegen_deploy.aws.client import Account, ApiCall, Json, ignoring_missing
 
 _SERVICE = "application-autoscaling"
 _LOAD_POLICY = "sagegen-load"
@@ -33,7 +32,7 @@ def _alarm_name(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Scaling:
+class Autoscaling:
     """A variant's scalable target, its policies, and the alarm that wakes it from zero."""
 
     name: str
@@ -43,14 +42,14 @@ class Scaling:
     alarm: bool = False
 
     @classmethod
-    def read(cls, account: Account, name: str, variant: str, *, queued: bool = False) -> Self:
-        """`queued` is for async endpoints, the only ones that may have the alarm."""
+    def read(cls, account: Account, name: str, variant: str, *, is_async: bool = False) -> Self:
+        """Only an async endpoint may have the alarm."""
         target = _target(name, variant)
         query = {**target, "ResourceIds": [target["ResourceId"]]}
         del query["ResourceId"]
-        found = next(account.items(_SERVICE, "DescribeScalableTargets", "ScalableTargets", **query), None)
+        found = next(account.items(_SERVICE, "DescribeScalableTargets", **query), None)
         watched = {"AlarmNames": [_alarm_name(name)]}
-        alarm = queued and bool(account.client("cloudwatch").describe_alarms(**watched)["MetricAlarms"])
+        alarm = is_async and bool(account.client("cloudwatch").describe_alarms(**watched)["MetricAlarms"])
         if found is None:
             return cls(name, variant, alarm=alarm)
         policies = {
@@ -59,24 +58,23 @@ class Scaling:
                 for key, value in policy.items()
                 if key == "PolicyType" or key.endswith("Configuration")
             }
-            for policy in account.items(_SERVICE, "DescribeScalingPolicies", "ScalingPolicies", **target)
+            for policy in account.items(_SERVICE, "DescribeScalingPolicies", **target)
         }
         return cls(name, variant, (found["MinCapacity"], found["MaxCapacity"]), policies, alarm)
 
-    @classmethod
-    def wanted(
-        cls, name: str, variant: str, bounds: tuple[int, int], *, queued: bool, concurrency: int
-    ) -> Self:
-        """`concurrency` is how many requests an instance takes at once; `queued` is for async endpoints."""
+    def within(self, bounds: tuple[int, int], *, is_async: bool, concurrency: int) -> "Autoscaling":
+        """What it should be for `bounds`. `concurrency` is how many requests an instance takes at once."""
         if bounds[0] == bounds[1]:
-            return cls(name, variant)
+            return self.none()
+        if self.foreign_policies:  # they stay in charge, and sagegen adds none beside them
+            return Autoscaling(self.name, self.variant, bounds)
         metric: Json = {
             "PredefinedMetricSpecification": {
                 "PredefinedMetricType": "SageMakerVariantConcurrentRequestsPerModelHighResolution"
             }
         }
-        if queued:
-            backlog = _metric(name, "ApproximateBacklogSizePerInstance")
+        if is_async:
+            backlog = _metric(self.name, "ApproximateBacklogSizePerInstance")
             metric = {"CustomizedMetricSpecification": backlog}
         # An instance takes minutes to start, so another is asked for while the batches still have room.
         tracking = {
@@ -100,34 +98,34 @@ class Scaling:
                     "StepAdjustments": [{"MetricIntervalLowerBound": 0.0, "ScalingAdjustment": 1}],
                 },
             }
-        return cls(name, variant, bounds, policies, alarm=bounds[0] == 0)
+        return Autoscaling(self.name, self.variant, bounds, policies, alarm=bounds[0] == 0)
 
     @property
     def foreign_policies(self) -> list[str]:
         return sorted(self.policies.keys() - {_LOAD_POLICY, _WAKE_POLICY})
 
-    def none(self) -> "Scaling":
-        return Scaling(self.name, self.variant)
+    def none(self) -> "Autoscaling":
+        return Autoscaling(self.name, self.variant)
 
-    def calls_to(self, wanted: "Scaling") -> list[Call]:
+    def calls_to(self, wanted: "Autoscaling") -> list[ApiCall]:
         target, calls = _target(self.name, self.variant), []
         if self.alarm and not wanted.alarm:
-            calls.append(Call("cloudwatch", "DeleteAlarms", {"AlarmNames": [_alarm_name(self.name)]}))
+            calls.append(ApiCall("cloudwatch", "DeleteAlarms", {"AlarmNames": [_alarm_name(self.name)]}))
         for name in sorted(self.policies.keys() - wanted.policies.keys() - set(self.foreign_policies)):
-            calls.append(Call(_SERVICE, "DeleteScalingPolicy", {**target, "PolicyName": name}))
+            calls.append(ApiCall(_SERVICE, "DeleteScalingPolicy", {**target, "PolicyName": name}))
         if wanted.bounds is None:
-            return calls + ([Call(_SERVICE, "DeregisterScalableTarget", target)] if self.bounds else [])
+            return calls + ([ApiCall(_SERVICE, "DeregisterScalableTarget", target)] if self.bounds else [])
         if wanted.bounds != self.bounds:
             capacity = {"MinCapacity": wanted.bounds[0], "MaxCapacity": wanted.bounds[1]}
-            calls.append(Call(_SERVICE, "RegisterScalableTarget", target | capacity))
+            calls.append(ApiCall(_SERVICE, "RegisterScalableTarget", target | capacity))
         # The alarm needs its policy's ARN, which comes from putting the policy.
         wake = wanted.alarm and not (self.alarm and _WAKE_POLICY in self.policies)
         for name, policy in sorted(wanted.policies.items()):
             if not _covers(self.policies.get(name), policy) or (wake and name == _WAKE_POLICY):
-                calls.append(Call(_SERVICE, "PutScalingPolicy", {**target, "PolicyName": name, **policy}))
+                calls.append(ApiCall(_SERVICE, "PutScalingPolicy", {**target, "PolicyName": name, **policy}))
         return calls + ([self._wake_alarm()] if wake else [])
 
-    def _wake_alarm(self) -> Call:
+    def _wake_alarm(self) -> ApiCall:
         alarm = {
             "AlarmName": _alarm_name(self.name),
             "AlarmDescription": f"Starts an instance of {self.name} when a request waits and none runs.",
@@ -139,14 +137,14 @@ class Scaling:
             "TreatMissingData": "missing",
             "AlarmActions": [_WAKE_ARN],
         }
-        return Call("cloudwatch", "PutMetricAlarm", alarm)
+        return ApiCall("cloudwatch", "PutMetricAlarm", alarm)
 
 
-def apply(account: Account, calls: list[Call]) -> None:
+def apply(account: Account, calls: list[ApiCall]) -> None:
     policy_arn = None
     for call in calls:
         if call.operation == "PutMetricAlarm":
-            account.make(Call(call.service, call.operation, call.params | {"AlarmActions": [policy_arn]}))
+            account.make(ApiCall(call.service, call.operation, call.params | {"AlarmActions": [policy_arn]}))
         elif call.operation.startswith(("Delete", "Deregister")):
             with ignoring_missing():
                 account.make(call)

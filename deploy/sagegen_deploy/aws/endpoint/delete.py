@@ -1,220 +1,189 @@
 """Deleting what sagegen made for a name, and nothing else."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Self
 
+from botocore import xform_name
 from botocore.exceptions import ClientError
 
-from sagegen_deploy import s3
-from sagegen_deploy.aws.client import naming
-from sagegen_deploy.aws.client.account import Account, Call, Json
-from sagegen_deploy.aws.client.cloudwatch import endpoint_group
-from sagegen_deploy.aws.client.exceptions import DeployError, describe, ignoring_missing, is_denied, leaving
-from sagegen_deploy.aws.endpoint import autoscaling as scaling
-from sagegen_deploy.aws.endpoint import description as state
-from sagegen_deploy.aws.endpoint.autoscaling import Scaling
-from sagegen_deploy.aws.endpoint.description import State
+from sagegen_deploy.aws.client import (
+    Account,
+    ApiCall,
+    DeployError,
+    Json,
+    ignoring_missing,
+    leaving,
+    naming,
+    s3,
+)
+from sagegen_deploy.aws.client.cloudwatch import Log
+from sagegen_deploy.aws.client.exceptions import ignoring, is_denied, reword
+from sagegen_deploy.aws.endpoint import autoscaling
+from sagegen_deploy.aws.endpoint.autoscaling import Autoscaling
+from sagegen_deploy.aws.endpoint.description import (
+    EndpointDescription,
+    image_of,
+    mode_of,
+    model_data_of,
+    read_endpoint,
+    variant_of,
+    wait_until_idle,
+)
 from sagegen_deploy.aws.model import ecr
-from sagegen_deploy.aws.model.model_data import abort_uploads, delete_objects, remove_bundles
+from sagegen_deploy.aws.model.model_data import remove_bundles
 from sagegen_deploy.aws.model.role_and_bucket import default_bucket
 
 _BOOKKEEPING = (naming.OWNER, naming.PROVEN, naming.ADOPTED, naming.INSTANCES)
 
 
-@dataclass
-class Removal:
-    deleted: list[str] = field(default_factory=list)
-    kept: list[str] = field(default_factory=list)  # each with its reason
-
-
-@dataclass(frozen=True)
-class _Versions:
-    """sagegen's configs and models for a name that are not needed, and the models that are."""
-
-    configs: dict[str, Json]
-    models: dict[str, Json]
-    needed: list[Json]
-
-    @classmethod
-    def find(cls, account: Account, name: str, *, serving: str | None) -> Self:
-        """`serving` is the config that the endpoint is on."""
-
-        def described(kind: str, names: list[str]) -> dict[str, Json]:
-            return {each: found for each in names if (found := state.describe(account, kind, each))}
-
-        current = described("EndpointConfig", [serving] if serving else []).values()
-        variants = [variant for config in current for variant in config["ProductionVariants"]]
-        used = [variant["ModelName"] for variant in variants if "ModelName" in variant]
-        configs = [each for each in naming.owned(account, "EndpointConfig", name) if each != serving]
-        models = [each for each in naming.owned(account, "Model", name) if each not in used]
-        needed = list(described("Model", used).values())
-        return cls(described("EndpointConfig", configs), described("Model", models), needed)
-
-    @property
-    def buckets(self) -> set[str]:
-        return {s3.split(state.artifact_of(model))[0] for model in self.models.values()}
-
-    @property
-    def use_own_image(self) -> bool:
-        return any(ecr.is_ours(state.image_of(model)) for model in self.models.values())
-
-    def adopted_from(self, account: Account) -> str | None:
-        tags = (naming.read_tags(account, config["EndpointConfigArn"]) for config in self.configs.values())
-        return next((each[naming.ADOPTED] for each in tags if naming.ADOPTED in each), None)
-
-    def remove_bundles(self, account: Account, bucket: str, name: str, removal: Removal) -> None:
-        what = f"bundles in s3://{bucket}/{naming.bundles_prefix(name)}"
-        with ignoring_missing():
-            if deleted := remove_bundles(account, bucket, name, keep=map(state.artifact_of, self.needed)):
-                removal.deleted.append(what)
-            if any(each.get("DeleteMarker") for each in deleted):
-                removal.kept.append(
-                    f"versions of the deleted {what}, since the bucket is versioned. They are billed until "
-                    "you or a lifecycle rule remove them."
-                )
-
-    def remove_images(self, account: Account, name: str) -> list[str]:
-        tags = ecr.remove_images(account, name, keep=map(state.image_of, self.needed))
-        return [f"image {ecr.REPOSITORY}:{tag}" for tag in tags]
-
-    def remove_definitions(self, account: Account) -> list[str]:
-        """These go last, since they are the record of where the rest is."""
-        for kind, names in (("EndpointConfig", self.configs), ("Model", self.models)):
-            for name in names:
-                with ignoring_missing():
-                    account.make(Call("sagemaker", f"Delete{kind}", {f"{kind}Name": name}))
-        return [
-            *(f"endpoint config {name}" for name in self.configs),
-            *(f"model {name}" for name in self.models),
-        ]
-
-
-def prune(account: Account, name: str, bucket: str, *, serving: str) -> Removal:
-    """Removes the earlier versions, once the config `serving` has proven itself."""
-    earlier, removal = _Versions.find(account, name, serving=serving), Removal()
-    for place in sorted({bucket, *earlier.buckets}):
-        earlier.remove_bundles(account, place, name, removal)
-    if earlier.use_own_image:
-        removal.deleted += earlier.remove_images(account, name)
-    removal.deleted += earlier.remove_definitions(account)
-    return removal
-
-
-def delete(account: Account, name: str, *, bucket: str | None = None, keep_logs: bool = False) -> Removal:
+def delete_all(account: Account, name: str, bucket: str | None = None, keep_logs: bool = False) -> "Cleanup":
     """`bucket` is for a run that was cut short before any model recorded where its upload went."""
-    present = state.read(account, name)
+    present = read_endpoint(account, name)
     flags = (f" --bucket {bucket}" if bucket else "") + (" --keep-logs" if keep_logs else "")
     command = f"sagegen delete {name}{flags} {account.flags}"
     with leaving(lambda: f"Parts of {name} may be left, and billed. To carry on:\n  {command}"):
         if present and present.ours:
-            present = state.settle(account, name)  # a busy endpoint cannot be deleted
+            present = wait_until_idle(account, name)  # a busy endpoint cannot be deleted
         foreign = present if present and not present.ours else None
-        versions = _Versions.find(account, name, serving=foreign.config if foreign else None)
-        removal = Removal()
+        cleanup = Cleanup(account, name, serving=foreign.config if foreign else None)
         if foreign:
             disown(account, foreign)
-            removal.kept.append(f"the endpoint {name}, which is not sagegen's")
+            cleanup.kept.append(f"the endpoint {name}, which is not sagegen's")
         else:
-            _remove_endpoint(account, name, present, versions, removal, keep_logs=keep_logs)
-        _stop_jobs(account, name, removal)
-        for place in sorted({bucket or default_bucket(account), *versions.buckets}):
-            certain = place == bucket or place in versions.buckets
-            with _noting_denial(removal, f"any bundle in s3://{place}", certain=certain):
-                versions.remove_bundles(account, place, name, removal)
-                _remove_requests(account, place, name, removal)
-            _abort_uploads(account, place, name, removal)
-        with _noting_denial(removal, "any image in ECR", certain=versions.use_own_image):
-            removal.deleted += versions.remove_images(account, name)
-        removal.deleted += versions.remove_definitions(account)
-    if foreign and not removal.deleted:
+            cleanup.remove_endpoint(present, keep_logs=keep_logs)
+        cleanup.stop_jobs()
+        for place in sorted({bucket or default_bucket(account), *cleanup.buckets}):
+            with cleanup.noting_denial(f"any bundle in s3://{place}", place in {bucket, *cleanup.buckets}):
+                cleanup.remove_bundles(place)
+                cleanup.remove_requests(place)
+            cleanup.abort_uploads(place)
+        with cleanup.noting_denial("any image in ECR", cleanup.uses_own_image):
+            cleanup.remove_images()
+        cleanup.remove_configs_and_models()
+    if foreign and not cleanup.deleted:
         raise DeployError(
             f"The endpoint {name} is not sagegen's, so it was left alone. If it should go, run "
             f"`aws sagemaker delete-endpoint --endpoint-name {name} {account.flags}`."
         )
-    return removal
+    return cleanup
+
+
+def prune(account: Account, name: str, bucket: str, serving: str) -> list[str]:
+    """Removes the earlier versions, once the config `serving` has proven itself. Returns what stays."""
+    cleanup = Cleanup(account, name, serving=serving)
+    for place in sorted({bucket, *cleanup.buckets}):
+        cleanup.remove_bundles(place)
+    if cleanup.uses_own_image:
+        cleanup.remove_images()
+    cleanup.remove_configs_and_models()
+    return cleanup.kept
 
 
 def delete_endpoint(account: Account, name: str) -> None:
-    try:
+    # boto3 may have sent it again after losing the answer.
+    with ignoring(lambda _: account.describe("Endpoint", name).get("EndpointStatus") in (None, "Deleting")):
         account.client("sagemaker").delete_endpoint(EndpointName=name)
-    except ClientError:  # boto3 may have sent it again after losing the answer
-        if (found := state.describe(account, "Endpoint", name)) and found["EndpointStatus"] != "Deleting":
-            raise
-    if left := state.settle(account, name):
-        raise DeployError(f"{name} was not deleted: {left.endpoint.get('FailureReason', left.status)}")
+    if left := wait_until_idle(account, name):
+        raise DeployError(f"{name} was not deleted: {left.response.get('FailureReason', left.status)}")
 
 
-def disown(account: Account, endpoint: State) -> None:
+def disown(account: Account, endpoint: EndpointDescription) -> None:
     if endpoint.tagged:
         keys = [key for key in _BOOKKEEPING if key in endpoint.tags]
-        account.client("sagemaker").delete_tags(ResourceArn=endpoint.endpoint["EndpointArn"], TagKeys=keys)
+        account.client("sagemaker").delete_tags(ResourceArn=endpoint.response["EndpointArn"], TagKeys=keys)
 
 
-def _remove_endpoint(
-    account: Account,
-    name: str,
-    present: State | None,
-    versions: _Versions,
-    removal: Removal,
-    *,
-    keep_logs: bool,
-) -> None:
-    variants = {
-        (config["ProductionVariants"][0]["VariantName"], state.mode_of(config))
-        for config in versions.configs.values()
-    }
-    if present:  # first, since nothing that goes wrong below should keep it running
-        delete_endpoint(account, name)
-        removal.deleted.append(f"endpoint {name}")
-    for variant, mode in sorted(variants):
-        scaled = Scaling.read(account, name, variant, queued=mode == "async")
-        if calls := scaled.calls_to(scaled.none()):
-            scaling.apply(account, calls)
-            removal.deleted.append(f"autoscaling of {name}")
-    group = endpoint_group(name)
-    if earlier := (present and present.tags.get(naming.ADOPTED)) or versions.adopted_from(account):
-        removal.kept.append(f"the config {earlier}, its model and the log {group}, from before the adoption")
-    elif (present or variants) and not keep_logs:
-        with _noting_denial(removal, f"the log {group}", certain=False), ignoring_missing():
-            account.client("logs").delete_log_group(logGroupName=group)
-            removal.deleted.append(f"log {group}")
+class Cleanup:
+    """Removes sagegen's resources for a name, but for those that the endpoint config `serving` needs."""
 
+    def __init__(self, account: Account, name: str, *, serving: str | None) -> None:
+        self._account, self._name = account, name
+        self.deleted: list[str] = []
+        self.kept: list[str] = []  # each with its reason
+        current = account.describe("EndpointConfig", serving) if serving else {}
+        used = [each["ModelName"] for each in current.get("ProductionVariants", []) if "ModelName" in each]
+        self._needed = [account.describe("Model", each) for each in used]
+        self._configs = self._owned("EndpointConfig", but=[serving])
+        self._models = self._owned("Model", but=used)
+        self.buckets = {s3.split(model_data_of(model))[0] for model in self._models.values()}
+        self.uses_own_image = any(ecr.is_ours(image_of(model)) for model in self._models.values())
 
-def _stop_jobs(account: Account, name: str, removal: Removal) -> None:
-    for job in naming.owned(account, "TransformJob", name, StatusEquals="InProgress"):
-        account.client("sagemaker").stop_transform_job(TransformJobName=job)
-        state.await_job(account, job)
-        removal.deleted.append(f"running batch job {job}")
+    def _owned(self, kind: str, *, but: Container[str | None]) -> dict[str, Json]:
+        names = [each for each in naming.owned(self._account, kind, self._name) if each not in but]
+        return {each: found for each in names if (found := self._account.describe(kind, each))}
 
+    def remove_endpoint(self, present: EndpointDescription | None, *, keep_logs: bool) -> None:
+        account, name, configs = self._account, self._name, self._configs.values()
+        if present:  # first, since nothing that goes wrong below should keep it running
+            delete_endpoint(account, name)
+            self.deleted.append(f"endpoint {name}")
+        for variant, mode in sorted({(variant_of(each)["VariantName"], mode_of(each)) for each in configs}):
+            scaled = Autoscaling.read(account, name, variant, is_async=mode == "async")
+            if calls := scaled.calls_to(scaled.none()):
+                autoscaling.apply(account, calls)
+                self.deleted.append(f"autoscaling of {name}")
+        group = Log.of_endpoint(account, name).group
+        recorded = (account.tags(config["EndpointConfigArn"]).get(naming.ADOPTED) for config in configs)
+        if earlier := (present and present.tags.get(naming.ADOPTED)) or next(filter(None, recorded), None):
+            self.kept.append(f"the config {earlier}, its model and the log {group}, from before the adoption")
+        elif (present or configs) and not keep_logs:
+            with self.noting_denial(f"the log {group}"), ignoring_missing():
+                account.client("logs").delete_log_group(logGroupName=group)
+                self.deleted.append(f"log {group}")
 
-def _abort_uploads(account: Account, bucket: str, name: str, removal: Removal) -> None:
-    with _noting_denial(removal, f"any unfinished upload to {bucket}", certain=False), ignoring_missing():
-        if abort_uploads(account, bucket, name):
-            removal.deleted.append(f"unfinished uploads to s3://{bucket}")
+    def stop_jobs(self) -> None:
+        for job in naming.owned(self._account, "TransformJob", self._name, StatusEquals="InProgress"):
+            self._account.client("sagemaker").stop_transform_job(TransformJobName=job)
+            self._account.wait("TransformJob", job)
+            self.deleted.append(f"running batch job {job}")
 
+    def remove_bundles(self, bucket: str) -> None:
+        what = f"bundles in s3://{bucket}/{naming.bundles_prefix(self._name)}"
+        if deleted := remove_bundles(self._account, bucket, self._name, map(model_data_of, self._needed)):
+            self.deleted.append(what)
+        if any(each.get("DeleteMarker") for each in deleted):
+            self.kept.append(
+                f"versions of the deleted {what}, since the bucket is versioned. They are billed until "
+                "you or a lifecycle rule remove them."
+            )
 
-def _remove_requests(account: Account, bucket: str, name: str, removal: Removal) -> None:
-    """sagegen's own async requests go. The results of other callers are their data, and stay."""
-    home = naming.async_prefix(name)
-    with ignoring_missing():
-        keys = [
-            item["Key"]
-            for item in account.items("s3", "ListObjectsV2", "Contents", Bucket=bucket, Prefix=home)
-        ]
+    def remove_requests(self, bucket: str) -> None:
+        """sagegen's own async requests go. The results of other callers are their data, and stay."""
+        home = naming.async_prefix(self._name)
+        keys = s3.list_objects(self._account, bucket, home)
         ours = [key for key in keys if key.startswith(f"{home}{naming.REQUESTS}")]
-        delete_objects(account, bucket, ours)
+        s3.delete_objects(self._account, bucket, ours)
         if results := len(keys) - len(ours):
-            removal.kept.append(f"{results:,} async results in s3://{bucket}/{home}, which are your data")
+            self.kept.append(f"{results:,} async results in s3://{bucket}/{home}, which are your data")
 
+    def abort_uploads(self, bucket: str) -> None:
+        """A process that was killed leaves parts that no listing of objects shows, and they are billed."""
+        client, prefix = self._account.client("s3"), naming.bundles_prefix(self._name)
+        with self.noting_denial(f"any unfinished upload to {bucket}"), ignoring_missing():
+            unfinished = list(self._account.items("s3", "ListMultipartUploads", Bucket=bucket, Prefix=prefix))
+            for upload in unfinished:
+                client.abort_multipart_upload(Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+            if unfinished:
+                self.deleted.append(f"unfinished uploads to s3://{bucket}")
 
-@contextmanager
-def _noting_denial(removal: Removal, what: str, *, certain: bool) -> Iterator[None]:
-    """A permission for a feature that was never used may be missing without anything being wrong."""
-    try:
-        yield
-    except ClientError as error:
-        if certain or not is_denied(error):
-            raise
-        removal.kept.append(f"{what}. {describe(error)}")
+    def remove_images(self) -> None:
+        tags = ecr.remove_images(self._account, self._name, keep=map(image_of, self._needed))
+        self.deleted += [f"image {ecr.REPOSITORY}:{tag}" for tag in tags]
+
+    def remove_configs_and_models(self) -> None:
+        """These go last, since they are the record of where the rest is."""
+        for kind, names in (("EndpointConfig", self._configs), ("Model", self._models)):
+            for name in names:
+                with ignoring_missing():
+                    self._account.make(ApiCall("sagemaker", f"Delete{kind}", {f"{kind}Name": name}))
+                self.deleted.append(f"{xform_name(kind, ' ')} {name}")
+
+    @contextmanager
+    def noting_denial(self, what: str, certain: bool = False) -> Iterator[None]:
+        """A permission may be missing without anything being wrong, unless `what` is certain to exist."""
+        try:
+            yield
+        except ClientError as error:
+            if certain or not is_denied(error):
+                raise
+            self.kept.append(f"{what}. {reword(error)}")

@@ -1,4 +1,4 @@
-"""From options to the endpoint that should exist, with every check that can be made before an upload."""
+"""From options to the endpoint config that should serve, with every check that precedes an upload."""
 
 import math
 from dataclasses import dataclass
@@ -6,134 +6,116 @@ from functools import cached_property
 from typing import Self
 
 from sagegen_deploy.aws.arguments import EndpointOptions
-from sagegen_deploy.aws.client import naming
-from sagegen_deploy.aws.client.account import Account, Call, Json
-from sagegen_deploy.aws.client.exceptions import DeployError
-from sagegen_deploy.aws.endpoint import description as state
-from sagegen_deploy.aws.endpoint.autoscaling import Scaling
-from sagegen_deploy.aws.endpoint.description import State
-from sagegen_deploy.aws.endpoint.inherit import Kept, inherit
+from sagegen_deploy.aws.client import Account, ApiCall, DeployError, Json, naming
+from sagegen_deploy.aws.endpoint.autoscaling import Autoscaling
+from sagegen_deploy.aws.endpoint.description import EndpointDescription, read_endpoint, variant_of
+from sagegen_deploy.aws.endpoint.inherit import InheritedConfig, inherit
 from sagegen_deploy.aws.model import images
-from sagegen_deploy.aws.model.environment import ASYNC_PAYLOAD_MB, Serving
-from sagegen_deploy.aws.model.model_data import UNCOMPRESSED_ABOVE
-from sagegen_deploy.aws.model.role_and_bucket import Site
-from sagegen_deploy.aws.model.sagemaker_model import Release, check_hardware, package
+from sagegen_deploy.aws.model.role_and_bucket import RoleAndBucket, needs_no_lookup
+from sagegen_deploy.aws.model.sagemaker_model import SageMakerModel, check_hardware
 from sagegen_deploy.aws.sizing.instances import GB, has_local_disk
-from sagegen_deploy.aws.sizing.sizer import Placement, Sizer
 
 _SERVERLESS_CONCURRENCY = 5
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class EndpointConfig:
     options: EndpointOptions
-    release: Release
-    kept: Kept
+    model: SageMakerModel
+    inherited: InheritedConfig
 
     @classmethod
-    def draw(cls, options: EndpointOptions, *, dry_run: bool = False) -> Self:
-        account, kept = Account(options.region, options.profile), Kept()
+    def from_options(cls, options: EndpointOptions, *, dry_run: bool = False) -> Self:
+        account, inherited = Account(options.region, options.profile), InheritedConfig()
         if options.mode:
             options.check_mode()
-        check_hardware(account, options, batch=False, own_image=bool(options.streaming))
-        site = Site.unchecked(account, options) if dry_run and not options.adopt else None
-        if site is None:
-            present = state.read(account, options.name)
-            check_ownership(options, present)
-            if present and present.status != "Deleting":
-                options, kept = inherit(account, options, present)
-                check_hardware(account, options, batch=False, own_image=bool(options.streaming))
-            site = Site.check(account, options)
+        check_hardware(account, options)
+        offline = dry_run and not options.adopt and needs_no_lookup(options)
+        present = None if offline else read_endpoint(account, options.name)
+        check_ownership(options, present)
+        if present and present.status != "Deleting":
+            options, inherited = inherit(account, options, present)
+            check_hardware(account, options)
+        access = RoleAndBucket.find(account, options, offline=offline)
         options.check_mode()
-        _check_concurrency(options, kept)
-        release = _release(site, options)
-        release.announce()
-        if release.own_image and not dry_run:
-            release.own_image.check()
-        return cls(options, release, kept)
+        _check_concurrency(options, inherited)
+        model = SageMakerModel(account, access, options)
+        model.announce()
+        if model.own_image and not dry_run:
+            model.own_image.check()
+        return cls(options, model, inherited)
 
     @property
     def name(self) -> str:
-        return self.options.name
+        return str(self.create_call.params["EndpointConfigName"])
 
     @property
-    def account(self) -> Account:
-        return self.release.site.account
-
-    @property
-    def variant(self) -> str:
-        return self.kept.variant
-
-    @property
-    def queued(self) -> bool:
+    def is_async(self) -> bool:
         return self.options.mode == "async"
 
     @cached_property
-    def config(self) -> Call:
-        options, release, kept = self.options, self.release, self.kept
-        variant = {"VariantName": self.variant, "ModelName": release.model_name, **self._capacity()}
+    def create_call(self) -> ApiCall:
+        options, model, inherited = self.options, self.model, self.inherited
+        variant = {"VariantName": inherited.variant, "ModelName": model.name, **self._capacity()}
         encrypted = {"KmsKeyId": options.kms_key} if options.kms_key else {}
-        params: Json = {"ProductionVariants": [variant], **kept.features, **encrypted}
-        if self.queued:
-            output = naming.async_results(release.site.bucket, self.name)
+        params: Json = {"ProductionVariants": [variant], **inherited.features, **encrypted}
+        if self.is_async:
+            output = naming.async_results(model.access.bucket, options.name)
             params["AsyncInferenceConfig"] = {
                 "ClientConfig": {"MaxConcurrentInvocationsPerInstance": self._concurrency},
-                "OutputConfig": output | (encrypted if kept.output is None else kept.output),
+                "OutputConfig": output | (encrypted if inherited.output is None else inherited.output),
             }
-        tags = {naming.ADOPTED: kept.adopted_from} if kept.adopted_from else {}
-        return release.creation("EndpointConfig", params, tags)
+        tags = {naming.ADOPTED: inherited.adopted_from} if inherited.adopted_from else {}
+        return model.creation("EndpointConfig", params, tags)
 
     @property
-    def config_name(self) -> str:
-        return str(self.config.params["EndpointConfigName"])
-
-    @property
-    def tags(self) -> dict[str, str]:
+    def endpoint_tags(self) -> dict[str, str]:
         if self.options.mode == "serverless":
-            return self.release.tags
-        return self.release.tags | {naming.INSTANCES: "{}-{}".format(*self.options.instances)}
+            return self.model.tags
+        return self.model.tags | {naming.INSTANCES: "{}-{}".format(*self.options.instances)}
 
-    def scaling(self, present: Scaling, bounds: tuple[int, int]) -> Scaling:
-        """Policies that someone else wrote stay in charge, and sagegen adds none beside them."""
-        if present.foreign_policies and bounds[0] < bounds[1]:
-            return Scaling(self.name, self.variant, bounds)
-        return Scaling.wanted(
-            self.name, self.variant, bounds, queued=self.queued, concurrency=self._concurrency
-        )
+    def autoscaling(self, present: Autoscaling, bounds: tuple[int, int]) -> Autoscaling:
+        return present.within(bounds, is_async=self.is_async, concurrency=self._concurrency)
+
+    def changes_instance_type(self, other_config: str) -> bool:
+        """SageMaker refuses that to an endpoint that is a scalable target."""
+        other = variant_of(self.model.account.describe("EndpointConfig", other_config))
+        return other.get("InstanceType") != self.model.sizing.instance_type
 
     @property
     def start_seconds(self) -> int:
         """How long the download may take, and then the start."""
-        return min(3600, 600 + 30 * math.ceil(self.release.bundle.size / GB))
+        return min(3600, 600 + 30 * math.ceil(self.model.bundle.size / GB))
 
     @property
     def _concurrency(self) -> int:
-        return self.release.serving.workers or self.release.bundle.source.settings.max_batch_size
+        model = self.model
+        return model.bundle.source.settings.max_batch_size if model.own_image else model.sizing.workers
 
     def _capacity(self) -> Json:
-        placement, gigabytes = self.release.placement, self.release.bundle.size / GB
-        if placement.instance_type is None:
+        sizing, gigabytes = self.model.sizing, self.model.bundle.size / GB
+        if sizing.instance_type is None:
             concurrency = self.options.max_concurrency or _SERVERLESS_CONCURRENCY
-            serverless = {"MemorySizeInMB": placement.memory, "MaxConcurrency": concurrency}
-            if self.kept.provisioned_concurrency:
-                serverless["ProvisionedConcurrency"] = self.kept.provisioned_concurrency
+            serverless = {"MemorySizeInMB": sizing.memory, "MaxConcurrency": concurrency}
+            if self.inherited.provisioned_concurrency:
+                serverless["ProvisionedConcurrency"] = self.inherited.provisioned_concurrency
             return {"ServerlessConfig": serverless}
         capacity: Json = {
-            "InstanceType": placement.instance_type,
+            "InstanceType": sizing.instance_type,
             "InitialInstanceCount": max(1, self.options.instances[0]),
             "ModelDataDownloadTimeoutInSeconds": self.start_seconds,
             "ContainerStartupHealthCheckTimeoutInSeconds": self.start_seconds,
         }
-        if not self.queued:  # generations differ so much in length that random routing queues
+        if not self.is_async:  # generations differ so much in length that random routing queues
             capacity["RoutingConfig"] = {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"}
-        if self.release.gpu:
+        if self.model.sizing.gpu:
             capacity["InferenceAmiVersion"] = images.ENDPOINT_AMI
-        if gigabytes > 1 and not has_local_disk(placement.instance_type):  # room for an archive and its files
+        if gigabytes > 1 and not has_local_disk(sizing.instance_type):  # room for an archive and its files
             capacity["VolumeSizeInGB"] = min(512, 8 + math.ceil(2 * gigabytes))
         return capacity
 
 
-def check_ownership(options: EndpointOptions, present: State | None) -> None:
+def check_ownership(options: EndpointOptions, present: EndpointDescription | None) -> None:
     if present is None or present.ours or present.status == "Deleting":
         return
     if not options.adopt:
@@ -147,27 +129,10 @@ def check_ownership(options: EndpointOptions, present: State | None) -> None:
         )
 
 
-def _check_concurrency(options: EndpointOptions, kept: Kept) -> None:
-    most, warm = options.max_concurrency, kept.provisioned_concurrency
+def _check_concurrency(options: EndpointOptions, inherited: InheritedConfig) -> None:
+    most, warm = options.max_concurrency, inherited.provisioned_concurrency
     if most and warm and most < warm:
         raise DeployError(
             f"--max-concurrency {most} is below the provisioned concurrency of {options.name}, {warm}. "
             f"Give {warm} or more, or lower that first."
         )
-
-
-def _release(site: Site, options: EndpointOptions) -> Release:
-    streaming = bool(options.streaming)
-    serverless, queued = options.mode == "serverless", options.mode == "async"
-
-    def place(sizer: Sizer) -> Placement:
-        if serverless:
-            return sizer.place_serverless(options.memory)
-        return sizer.place(options.instance_type, options.workers)
-
-    bundle, placement = package(options, place, own_image=streaming)
-    serving = Serving(None if streaming else placement.workers, queued, ASYNC_PAYLOAD_MB if queued else None)
-    uncompressed = options.uncompressed
-    if uncompressed is None:
-        uncompressed = bundle.size > UNCOMPRESSED_ABOVE and not serverless
-    return Release(site, options, options.name, bundle, placement, serving, uncompressed, streaming)

@@ -1,29 +1,21 @@
-"""One request to an endpoint, in whichever way its mode takes requests."""
+"""InvokeEndpoint, or its streaming or async form: one request, and the errors of its answer."""
 
 import json
 import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from botocore.exceptions import ClientError
 
 from sagegen.errors import GenerationError, NotReadyError, OverloadedError, RequestError, SagegenError
-from sagegen_deploy import s3
-from sagegen_deploy.aws.client import naming
-from sagegen_deploy.aws.client.account import Account, Json, polling
-from sagegen_deploy.aws.client.exceptions import (
-    DeployError,
-    code,
-    describe,
-    explained,
-    ignoring_missing,
-    is_callers,
-)
+from sagegen_deploy.aws.client import Account, DeployError, Json, explained, ignoring_missing, naming, s3
+from sagegen_deploy.aws.client.exceptions import code, is_callers, reword
+from sagegen_deploy.aws.client.waiting import polling, retry
 from sagegen_deploy.aws.model.environment import LONGEST_REQUEST
-from sagegen_deploy.aws.model.model_data import delete_objects, encryption
 
-_JSON = "application/json"
+_JSON = {"ContentType": "application/json", "Accept": "application/json"}
 _QUEUE_SECONDS = 1800  # long enough for an endpoint at zero to start an instance
 _LONGEST_WAIT = _QUEUE_SECONDS + LONGEST_REQUEST
 _COLD_START_SECONDS = 600
@@ -59,16 +51,13 @@ def send(
 
 
 def _invoke(account: Account, name: str, body: bytes, more: Json) -> Answer:
+    runtime = account.client("sagemaker-runtime")
     with _answer_errors():
-        for waited in polling():
-            try:
-                answer = account.client("sagemaker-runtime").invoke_endpoint(
-                    EndpointName=name, Body=body, ContentType=_JSON, Accept=_JSON, **more
-                )
-                break
-            except ClientError as error:  # a serverless endpoint may still be starting a container
-                if code(error) != "ModelNotReadyException" or waited > _COLD_START_SECONDS:
-                    raise
+        answer = retry(
+            partial(runtime.invoke_endpoint, EndpointName=name, Body=body, **_JSON, **more),
+            on=lambda error: code(error) == "ModelNotReadyException",  # a serverless cold start
+            seconds=_COLD_START_SECONDS,
+        )
         return Answer(answer["Body"].read(), answer.get("CustomAttributes", ""))
 
 
@@ -76,7 +65,7 @@ def invoke_streaming(account: Account, name: str, body: bytes) -> Iterator[bytes
     """A part may end anywhere, even inside a character."""
     with _answer_errors():
         answer = account.client("sagemaker-runtime").invoke_endpoint_with_response_stream(
-            EndpointName=name, Body=body, ContentType=_JSON, Accept=_JSON
+            EndpointName=name, Body=body, **_JSON
         )
         with closing(answer["Body"]) as events:
             yield from (event["PayloadPart"]["Bytes"] for event in events)
@@ -89,15 +78,14 @@ def _invoke_async(account: Account, name: str, body: bytes, output: Json, patien
     places = [f"s3://{bucket}/{key}"]
     with explained():
         account.client("s3").put_object(
-            Bucket=bucket, Key=key, Body=body, **encryption(output.get("KmsKeyId"))
+            Bucket=bucket, Key=key, Body=body, **s3.encryption(output.get("KmsKeyId"))
         )
         try:
             with _answer_errors():
                 queued = account.client("sagemaker-runtime").invoke_endpoint_async(
                     EndpointName=name,
                     InputLocation=places[0],
-                    ContentType=_JSON,
-                    Accept=_JSON,
+                    **_JSON,
                     RequestTTLSeconds=min(patience, _QUEUE_SECONDS),
                     InvocationTimeoutSeconds=min(patience, LONGEST_REQUEST),
                 )
@@ -106,7 +94,7 @@ def _invoke_async(account: Account, name: str, body: bytes, output: Json, patien
         finally:
             for place in places:
                 holder, used = s3.split(place)
-                delete_objects(account, holder, [used])
+                s3.delete_objects(account, holder, [used])
 
 
 def _await_result(account: Account, queued: Json, patience: int) -> bytes:
@@ -139,7 +127,7 @@ def _answer_errors() -> Iterator[None]:
             if is_callers(error):
                 raise
             if code(error) not in ("ModelError", "ModelStreamError"):
-                raise NoAnswerError(describe(error)) from error
+                raise NoAnswerError(reword(error)) from error
             said = error.response.get("OriginalMessage") or error.response["Error"].get("Message", "")
             raise answer_error(error.response.get("OriginalStatusCode"), said) from error
 

@@ -1,14 +1,14 @@
 """The Python lines that call an endpoint, printed once it is up."""
 
-from sagegen_deploy.aws.endpoint.endpoint_config import Blueprint
+from sagegen_deploy.aws.endpoint.endpoint_config import EndpointConfig
 
 _PROMPT = "What is the capital of France?"
 _BODY = f'{{"inputs": "{_PROMPT}", "parameters": {{"max_new_tokens": 32}}}}'
 
 
-def snippet(blueprint: Blueprint) -> str:
-    account, name = blueprint.account, blueprint.name
-    if blueprint.queued:  # a request goes through S3, which the handle sees to
+def snippet(config: EndpointConfig) -> str:
+    account, name = config.model.account, config.options.name
+    if config.is_async:  # a request goes through S3, which the handle sees to
         profile = f', profile="{account.profile}"' if account.profile else ""
         return (
             "from sagegen_deploy import Endpoint\n\n"
@@ -16,7 +16,7 @@ def snippet(blueprint: Blueprint) -> str:
             f'print(endpoint.predict("{_PROMPT}"))'
         )
     profile = f', profile_name="{account.profile}"' if account.profile else ""
-    body = blueprint.options.test_body
+    body = config.options.test_body
     return (
         "import json\n\nimport boto3\n\n"
         f'runtime = boto3.Session(region_name="{account.region}"{profile}).client("sagemaker-runtime")\n'

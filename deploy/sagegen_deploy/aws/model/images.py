@@ -1,7 +1,7 @@
 """AWS's stock Hugging Face image, and the host images that its CUDA needs."""
 
 from sagegen.errors import suggest
-from sagegen_deploy.aws.client.exceptions import DeployError
+from sagegen_deploy.aws.client import DeployError
 
 _REPOSITORY = "huggingface-pytorch-inference"
 _CPU_TAG = "2.6.0-transformers5.5.3-cpu-py312-ubuntu22.04"
@@ -36,14 +36,10 @@ def registry(account_id: str, region: str) -> str:
     return f"{account_id}.dkr.ecr.{region}.amazonaws.com" + (".cn" if region.startswith("cn-") else "")
 
 
-def check_region(region: str) -> None:
+def stock_image(region: str, *, gpu: bool) -> str:
     if region not in REGISTRIES:
         raise DeployError(
             f"sagegen knows of no Hugging Face image in the region {region!r}; for a new region, give "
             f"--image-uri.{suggest(region, REGISTRIES)}"
         )
-
-
-def stock_image(region: str, *, gpu: bool) -> str:
-    check_region(region)
     return f"{registry(REGISTRIES[region], region)}/{_REPOSITORY}:{_GPU_TAG if gpu else _CPU_TAG}"

@@ -1,22 +1,18 @@
-"""A bundle in S3, keyed by its content: one archive, or a prefix of plain files."""
+"""A model's data: its bundle in S3, keyed by its content: one archive, or a prefix of plain files."""
 
 import io
 import re
 import tempfile
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from boto3.s3.transfer import ProgressCallbackInvoker, TransferConfig, create_transfer_manager
 from rich.filesize import decimal
 
 from sagegen.sources.cache import cache_folder
-from sagegen_deploy.aws.client import naming
-from sagegen_deploy.aws.client.account import Account, Json, fingerprint
-from sagegen_deploy.aws.client.exceptions import DeployError, ignoring_missing
+from sagegen_deploy.aws.client import Account, Json, ignoring_missing, naming, s3
 from sagegen_deploy.bundle import Bundle, archive
 from sagegen_deploy.terminal import console, progress
 
@@ -28,7 +24,7 @@ _OURS = re.compile(re.escape(naming.BUNDLES) + r"[^/]+/[0-9a-f]{12}/model(\.tar\
 
 
 @dataclass(frozen=True)
-class Artifact:
+class ModelData:
     account: Account
     bucket: str
     name: str
@@ -38,7 +34,7 @@ class Artifact:
 
     @cached_property
     def key(self) -> str:
-        version = fingerprint([self.bundle.digest(), self.kms_key])
+        version = naming.fingerprint([self.bundle.digest(), self.kms_key])
         return f"{naming.bundles_prefix(self.name)}{version}/{'model/' if self.uncompressed else _ARCHIVE}"
 
     @property
@@ -54,10 +50,8 @@ class Artifact:
 
     def upload(self) -> None:
         """Sends only what the bucket lacks. What it holds under another key is copied inside S3."""
-        listing = self.account.items(
-            "s3", "ListObjectsV2", "Contents", Bucket=self.bucket, Prefix=naming.BUNDLES
-        )
-        stored = {item["Key"]: item["Size"] for item in listing if _OURS.fullmatch(item["Key"])}
+        listing = s3.list_objects(self.account, self.bucket, naming.BUNDLES)
+        stored = {key: size for key, size in listing.items() if _OURS.fullmatch(key)}
         if self.uncompressed:
             self._upload_files(stored)
         elif self.key not in stored:
@@ -71,7 +65,7 @@ class Artifact:
         with tempfile.TemporaryDirectory(dir=cache_folder("uploads")) as scratch:  # /tmp may be small
             path = Path(scratch) / _ARCHIVE
             archive.write(self.bundle, path)
-            self._transfer([_File(self.key, digest, path.stat().st_size, lambda: path.open("rb"))])
+            self._transfer([_File(self.key, digest, path.stat().st_size, path)])
 
     def _upload_files(self, stored: dict[str, int]) -> None:
         files = []
@@ -79,7 +73,7 @@ class Artifact:
             if (key := self.key + entry.name) not in stored:
                 alike = (key for key, size in stored.items() if size == entry.size >= _WORTH_COPYING)
                 twin = self._find(entry.digest(), alike)
-                files.append(_File(key, entry.digest(), entry.size, twin or entry.open))
+                files.append(_File(key, entry.digest(), entry.size, twin or entry.content))
         if files:
             self._transfer(files)
 
@@ -95,24 +89,19 @@ class Artifact:
         total = sum(file.size for file in files)
         # Leaving the manager early cancels its transfers and aborts their multipart uploads.
         with (
-            ExitStack() as opened,
             progress("Uploading", total) as advance,
             create_transfer_manager(self.account.client("s3"), _TRANSFER) as manager,
         ):
             watchers = [ProgressCallbackInvoker(advance)]
             transfers = []
             for file in files:
-                extra = {"Metadata": {"sha256": file.digest}, **encryption(self.kms_key)}
+                extra = {"Metadata": {"sha256": file.digest}, **s3.encryption(self.kms_key)}
                 if isinstance(file.source, str):
                     twin = {"Bucket": self.bucket, "Key": file.source}
                     extra["MetadataDirective"] = "REPLACE"
                     transfers.append(manager.copy(twin, self.bucket, file.key, extra, watchers))
-                elif file.size < _WORTH_COPYING:  # so that a bundle of many files holds few open
-                    with file.source() as content:
-                        data = io.BytesIO(content.read())
-                    transfers.append(manager.upload(data, self.bucket, file.key, extra, watchers))
-                else:
-                    content = opened.enter_context(file.source())
+                else:  # given a name, the manager opens a file only while it sends it
+                    content = io.BytesIO(file.source) if isinstance(file.source, bytes) else str(file.source)
                     transfers.append(manager.upload(content, self.bucket, file.key, extra, watchers))
             for transfer in transfers:
                 transfer.result()
@@ -126,46 +115,12 @@ class _File:
     key: str
     digest: str
     size: int
-    source: str | Callable[[], Any]  # the key of an object with the same content, or a way to open it
+    source: str | Path | bytes  # a str is the key of an object with the same content
 
 
-def encryption(kms_key: str | None) -> Json:
-    return {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if kms_key else {}
-
-
-def remove_bundles(account: Account, bucket: str, name: str, keep: Iterable[str] = ()) -> list[Json]:
+def remove_bundles(account: Account, bucket: str, name: str, keep: Iterable[str]) -> list[Json]:
     """Deletes the bundles of `name`, but for the URIs in `keep`. Returns as `delete_objects` does."""
-    place = {"Bucket": bucket, "Prefix": naming.bundles_prefix(name)}
-    kept = tuple(filter(None, keep))  # a model may have no artifact, and every URI starts with ""
-    keys = [
-        item["Key"]
-        for item in account.items("s3", "ListObjectsV2", "Contents", **place)
-        if _OURS.fullmatch(item["Key"]) and not f"s3://{bucket}/{item['Key']}".startswith(kept)
-    ]
-    return delete_objects(account, bucket, keys)
-
-
-def abort_uploads(account: Account, bucket: str, name: str) -> int:
-    """A process that was killed leaves parts that no listing of objects shows, and they are billed."""
-    place = {"Bucket": bucket, "Prefix": naming.bundles_prefix(name)}
-    unfinished = list(account.items("s3", "ListMultipartUploads", "Uploads", **place))
-    for upload in unfinished:
-        account.client("s3").abort_multipart_upload(
-            Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
-        )
-    return len(unfinished)
-
-
-def delete_objects(account: Account, bucket: str, keys: list[str]) -> list[Json]:
-    """Returns S3's word on each. One with a DeleteMarker is only hidden: the bucket keeps versions."""
-    deleted = []
-    for start in range(0, len(keys), 1000):
-        objects = [{"Key": key} for key in keys[start : start + 1000]]
-        answer = account.client("s3").delete_objects(Bucket=bucket, Delete={"Objects": objects})
-        for failure in answer.get("Errors", []):
-            raise DeployError(
-                f"s3://{bucket}/{failure['Key']} was not deleted, which takes s3:DeleteObject. "
-                f"AWS said: {failure['Message']}"
-            )
-        deleted += answer.get("Deleted", [])
-    return deleted
+    kept = tuple(filter(None, keep))  # a model may have no data, and every URI starts with ""
+    ours = filter(_OURS.fullmatch, s3.list_objects(account, bucket, naming.bundles_prefix(name)))
+    unused = [key for key in ours if not f"s3://{bucket}/{key}".startswith(kept)]
+    return s3.delete_objects(account, bucket, unused)

@@ -10,39 +10,33 @@ from botocore.exceptions import ClientError
 
 from sagegen.errors import quote
 from sagegen_deploy import studio
-from sagegen_deploy.aws.arguments import Options
-from sagegen_deploy.aws.client.account import Account, Call, Json
-from sagegen_deploy.aws.client.exceptions import DeployError, code, is_denied, is_missing
+from sagegen_deploy.aws.arguments import ModelOptions
+from sagegen_deploy.aws.client import Account, ApiCall, DeployError, Json
+from sagegen_deploy.aws.client.exceptions import code, ignoring, is_denied, is_missing
 
 _ROLE_ARN = re.compile(r"arn:aws[a-z-]*:iam::(\d{12}):role/[\w+=,.@/-]+")
 
 
 @dataclass(frozen=True)
-class Site:
+class RoleAndBucket:
     """Where a model goes, and as whom it runs."""
 
-    account: Account
     role: str
     bucket: str
-    setup: list[Call]  # creates the default bucket when it is missing
+    setup: list[ApiCall]  # creates the default bucket when it is missing
     offline: bool = False  # a dry run that asks AWS nothing
 
     @classmethod
-    def check(cls, account: Account, options: Options) -> Self:
+    def find(cls, account: Account, options: ModelOptions, *, offline: bool) -> Self:
+        if offline:
+            return cls(str(options.role), str(options.bucket), [], offline=True)
         role = _find_role(account, options.role)
         bucket = options.bucket or default_bucket(account)
-        return cls(account, role, bucket, _check_bucket(account, bucket))
+        return cls(role, bucket, _check_bucket(account, bucket))
 
-    @classmethod
-    def unchecked(cls, account: Account, options: Options) -> Self | None:
-        """Possible when the options leave nothing to look up."""
-        if options.role and options.bucket and _role_account(options.role):
-            return cls(account, options.role, options.bucket, [], offline=True)
-        return None
 
-    @property
-    def account_id(self) -> str:
-        return self.role.split(":")[4]
+def needs_no_lookup(options: ModelOptions) -> bool:
+    return bool(options.bucket and _role_account(options.role))
 
 
 def _role_account(role: str | None) -> str | None:
@@ -95,12 +89,8 @@ def _callers_role(account: Account) -> str:
     """In a SageMaker job, the caller is itself an execution role."""
     caller = account.identity["Arn"]
     if assumed := re.search(r":assumed-role/([^/]+)/", caller):
-        try:
+        with ignoring(is_denied):
             found = account.client("iam").get_role(RoleName=assumed[1])["Role"]
-        except ClientError as error:
-            if not is_denied(error):
-                raise
-        else:
             if _trusts_sagemaker(found):
                 return str(found["Arn"])
     raise DeployError(
@@ -118,7 +108,7 @@ def default_bucket(account: Account) -> str:
     return f"sagemaker-{account.region}-{account.id}"
 
 
-def _check_bucket(account: Account, bucket: str) -> list[Call]:
+def _check_bucket(account: Account, bucket: str) -> list[ApiCall]:
     """Returns the call that creates the default bucket when it is missing. Any other must exist."""
     is_default = bucket == default_bucket(account)
     # Anyone can register the default name, and the bundle holds code that will run as the role.
@@ -139,7 +129,9 @@ def _check_bucket(account: Account, bucket: str) -> list[Call]:
             ) from error
         place = {"CreateBucketConfiguration": {"LocationConstraint": account.region}}
         return [
-            Call("s3", "CreateBucket", {"Bucket": bucket, **({} if account.region == "us-east-1" else place)})
+            ApiCall(
+                "s3", "CreateBucket", {"Bucket": bucket, **({} if account.region == "us-east-1" else place)}
+            )
         ]
     region = answer.get("BucketRegion", account.region)
     if region != account.region:

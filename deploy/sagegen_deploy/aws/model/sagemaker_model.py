@@ -1,58 +1,46 @@
-"""What endpoints and batch jobs share: a bundle, an image, and the SageMaker model that joins them."""
+"""The SageMaker model of an endpoint or a batch job, which joins a bundle to an image."""
 
 import ast
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 
-from botocore.exceptions import ClientError
-
 from sagegen_deploy import container
-from sagegen_deploy.aws.arguments import Options
-from sagegen_deploy.aws.client import naming
-from sagegen_deploy.aws.client.account import Account, Call, Json
-from sagegen_deploy.aws.endpoint.description import describe
+from sagegen_deploy.aws.arguments import AnyOptions, BatchOptions
+from sagegen_deploy.aws.client import Account, ApiCall, Json, naming
 from sagegen_deploy.aws.model import images
 from sagegen_deploy.aws.model.ecr import OwnImage
-from sagegen_deploy.aws.model.environment import Serving, environment, timeout_warning
-from sagegen_deploy.aws.model.model_data import Artifact
-from sagegen_deploy.aws.model.role_and_bucket import Site
+from sagegen_deploy.aws.model.environment import environment, timeout_warning
+from sagegen_deploy.aws.model.model_data import UNCOMPRESSED_ABOVE, ModelData
+from sagegen_deploy.aws.model.role_and_bucket import RoleAndBucket
 from sagegen_deploy.aws.sizing.footprint import Footprint
-from sagegen_deploy.aws.sizing.instances import check_instance_type, has_gpu
+from sagegen_deploy.aws.sizing.instances import check_instance_type
 from sagegen_deploy.aws.sizing.preview import preview
-from sagegen_deploy.aws.sizing.sizer import Placement, Sizer
+from sagegen_deploy.aws.sizing.sizer import Sizing, size
 from sagegen_deploy.bundle import Bundle, local_model, plan, with_wheels
 from sagegen_deploy.bundle.requirements import STOCK_IMAGE
 from sagegen_deploy.terminal import console
 
 
-def check_hardware(account: Account, options: Options, *, batch: bool, own_image: bool = False) -> None:
+def check_hardware(account: Account, options: AnyOptions) -> None:
     """What can be refused without the model's files."""
-    if options.instance_type:
-        check_instance_type(options.instance_type, batch=batch, any_image=bool(options.image_uri))
-    if not options.image_uri and not own_image:
-        images.check_region(account.region)
+    if name := options.instance_type:
+        check_instance_type(name, batch=options.mode == "batch", any_image=bool(options.image_uri))
+    if not options.image_uri and not options.streaming:
+        images.stock_image(account.region, gpu=False)  # which some regions lack
 
 
-def package(
-    options: Options, place: Callable[[Sizer], Placement], *, own_image: bool = False, batch: bool = False
-) -> tuple[Bundle, Placement]:
-    """The bundle, and where `place` puts it."""
+def package(options: AnyOptions) -> tuple[Bundle, Sizing]:
+    """The bundle, and the hardware for it."""
     if early := preview(options):
-        place(Sizer(early, own_model=False, batch=batch))
+        size(options, early, own_model=False)
     model = local_model(options.model, options.region, options.profile)
     bundle = plan(model, overrides=options.settings, code=options.code)
     # sagegen's own server is one process, whatever it loads.
-    copies = not own_image and holds_a_copy_a_worker(bundle)
-    placement = place(Sizer(Footprint.of(bundle.source), own_model=copies, batch=batch))
+    copies = not options.streaming and holds_a_copy_a_worker(bundle)
+    sizing = size(options, Footprint.of(bundle.source), own_model=copies)
     # An isolated container cannot install what its image lacks.
     if options.vendor or (options.network_isolation and not options.image_uri):
-        bundle = with_wheels(bundle, container.image(_on_gpu(placement)) if own_image else STOCK_IMAGE)
-    return bundle, placement
-
-
-def _on_gpu(placement: Placement) -> bool:
-    return placement.instance_type is not None and has_gpu(placement.instance_type)
+        bundle = with_wheels(bundle, container.image(sizing.gpu) if options.streaming else STOCK_IMAGE)
+    return bundle, sizing
 
 
 def holds_a_copy_a_worker(bundle: Bundle) -> bool:
@@ -78,49 +66,42 @@ def _loads_own_model(bundle: Bundle) -> bool:
     return "model_fn" in bound - ours
 
 
-@dataclass(frozen=True)
-class Release:
-    site: Site
-    options: Options
-    name: str
-    bundle: Bundle
-    placement: Placement
-    serving: Serving
-    uncompressed: bool = False
-    streaming: bool = False
+class SageMakerModel:
+    def __init__(self, account: Account, access: RoleAndBucket, options: AnyOptions) -> None:
+        """Packages and sizes the model. Nothing reaches AWS before `upload`."""
+        self.account, self.access, self.options = account, access, options
+        self.bundle, self.sizing = package(options)
+        # The name that it is made for, which `sagegen delete` takes.
+        if isinstance(options, BatchOptions):
+            self.owner = naming.batch_name(self.bundle.digest(), options.output)
+        else:
+            self.owner = options.name
+        self.tags = options.tags | {naming.OWNER: self.owner}
+        plain = options.uncompressed
+        if plain is None:
+            plain = self.bundle.size > UNCOMPRESSED_ABOVE and options.mode != "serverless"
+        self.data = ModelData(account, access.bucket, self.owner, self.bundle, plain, options.kms_key)
+        self.own_image = None
+        if options.streaming:
+            self.own_image = OwnImage(account, access.role.split(":")[4], self.owner, gpu=self.sizing.gpu)
 
     @property
-    def gpu(self) -> bool:
-        return _on_gpu(self.placement)
-
-    @property
-    def tags(self) -> dict[str, str]:
-        return self.options.tags | {naming.OWNER: self.name}
-
-    @cached_property
-    def artifact(self) -> Artifact:
-        site = self.site
-        return Artifact(
-            site.account, site.bucket, self.name, self.bundle, self.uncompressed, self.options.kms_key
-        )
-
-    @cached_property
-    def own_image(self) -> OwnImage | None:
-        return OwnImage(self.site, self.name, self.gpu) if self.streaming else None
+    def name(self) -> str:
+        return str(self.create_call.params["ModelName"])
 
     @property
     def image(self) -> str:
         if self.own_image:
             return self.own_image.uri
-        return self.options.image_uri or images.stock_image(self.site.account.region, gpu=self.gpu)
+        return self.options.image_uri or images.stock_image(self.account.region, gpu=self.sizing.gpu)
 
     @cached_property
-    def model(self) -> Call:
+    def create_call(self) -> ApiCall:
         options = self.options
-        variables = environment(self.serving, self.bundle.source.settings, options.env, gpu=self.gpu)
+        variables = environment(options, self.bundle.source.settings, self.sizing)
         params: Json = {
-            "ExecutionRoleArn": self.site.role,
-            "PrimaryContainer": {"Image": self.image, **self.artifact.location(), "Environment": variables},
+            "ExecutionRoleArn": self.access.role,
+            "PrimaryContainer": {"Image": self.image, **self.data.location(), "Environment": variables},
         }
         if options.subnets:
             params["VpcConfig"] = {
@@ -131,57 +112,36 @@ class Release:
             params["EnableNetworkIsolation"] = True
         return self.creation("Model", params, {naming.VENDORED: "true"} if options.vendor else {})
 
-    @property
-    def model_name(self) -> str:
-        return str(self.model.params["ModelName"])
-
-    def creation(self, kind: str, params: Json, tags: dict[str, str]) -> Call:
+    def creation(self, kind: str, params: Json, tags: dict[str, str]) -> ApiCall:
         """The call that creates a Model or an EndpointConfig, named for its content and tagged."""
-        named = {
-            f"{kind}Name": naming.versioned(self.name, params),
-            **params,
-            "Tags": naming.tag_list(self.tags | tags),
-        }
-        return Call("sagemaker", f"Create{kind}", named)
+        named = {f"{kind}Name": naming.versioned(self.owner, params), **params}
+        return ApiCall("sagemaker", f"Create{kind}", named | {"Tags": naming.tag_list(self.tags | tags)})
 
-    def lacking(self, *creations: Call) -> list[Call]:
-        """Those of `creations` that an earlier run has not made."""
-        if self.site.offline:
-            return list(creations)
-        kinds = [call.operation.removeprefix("Create") for call in creations]
-        return [
-            call
-            for call, kind in zip(creations, kinds, strict=True)
-            if not describe(self.site.account, kind, call.params[f"{kind}Name"])
-        ]
+    def if_missing(self, creation: ApiCall) -> list[ApiCall]:
+        """`creation`, unless an earlier run has made it."""
+        kind = creation.operation.removeprefix("Create")
+        made = not self.access.offline and self.account.describe(kind, creation.params[f"{kind}Name"])
+        return [] if made else [creation]
 
     def announce(self) -> None:
-        console.print(self.placement.reason)
-        if warning := timeout_warning(self.serving, self.bundle.source.settings):
+        console.print(self.sizing.reason)
+        if warning := timeout_warning(self.options, self.bundle.source.settings):
             console.print(warning)
 
-    def publish(self) -> None:
-        for call in self.site.setup:
-            self.site.account.make(call)
+    def upload(self) -> None:
+        for call in self.access.setup:
+            self.account.make(call)
         if self.own_image:
             self.own_image.publish()
-        self.artifact.upload()
-
-    def create(self, call: Call) -> None:
-        """A create whose answer was lost is sent again by boto3, and then finds its own work."""
-        try:
-            self.site.account.make(call)
-        except ClientError as error:
-            if "already exist" not in str(error) and "must be unique" not in str(error):
-                raise
+        self.data.upload()
 
     def stored(self) -> str:
-        """What `publish` may have left, and how to remove it."""
-        places = f"s3://{self.site.bucket}/{naming.bundles_prefix(self.name)}"
+        """What `upload` may have left."""
+        places = f"s3://{self.access.bucket}/{naming.bundles_prefix(self.owner)}"
         if self.own_image:
             places += f" and {self.own_image.uri}"
         return f"What was uploaded is in {places}, which is billed as storage."
 
     @property
     def delete_command(self) -> str:
-        return f"sagegen delete {self.name} --bucket {self.site.bucket} {self.site.account.flags}"
+        return f"sagegen delete {self.owner} --bucket {self.access.bucket} {self.account.flags}"

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 
 from sagegen.errors import quote, suggest
+from sagegen_deploy.aws.client import DeployError
 from sagegen_deploy.aws.client.account import core_session
-from sagegen_deploy.aws.client.exceptions import DeployError
 
 GB = 2**30
 
@@ -83,10 +83,6 @@ def lookup(name: str) -> Instance | None:
     if re.fullmatch(r"[cmr]\d[adin]*", family):
         return Instance(name, vcpus, vcpus * _GB_A_VCPU[family[0]] * GB)
     return None
-
-
-def has_gpu(name: str) -> bool:
-    return name.split(".")[1].startswith(("g", "p"))
 
 
 def has_local_disk(name: str) -> bool:

@@ -8,13 +8,13 @@ from sagegen.settings import SETTINGS_FILE, load_settings
 from sagegen.sources.files import ADAPTER_CONFIG, CONFIG, read_json
 from sagegen.sources.hub import HubFolder
 from sagegen.sources.search import open_folder
-from sagegen_deploy.aws.arguments import Options
+from sagegen_deploy.aws.arguments import ModelOptions
 from sagegen_deploy.aws.sizing.footprint import Footprint
 
 logger = logging.getLogger(__name__)
 
 
-def preview(options: Options) -> Footprint | None:
+def preview(options: ModelOptions) -> Footprint | None:
     """None unless MODEL is a plain Hub model whose weights have not been downloaded."""
     settings = load_settings(None, options.settings)
     if settings.model or str(options.model).startswith("s3://") or isinstance(options.model, Path):

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from sagegen_deploy.aws.arguments import SERVERLESS_MEMORY
-from sagegen_deploy.aws.client.exceptions import DeployError
+from sagegen_deploy.aws.arguments import SERVERLESS_MEMORY, AnyOptions, EndpointOptions
+from sagegen_deploy.aws.client import DeployError
 from sagegen_deploy.aws.sizing.footprint import Footprint
 from sagegen_deploy.aws.sizing.instances import CPU_CHOICES, GB, GPU_CHOICES, Instance, lookup, offered
 
@@ -17,11 +17,15 @@ _USABLE = 0.95  # the rest is for a step's activations
 
 
 @dataclass(frozen=True)
-class Placement:
+class Sizing:
     instance_type: str | None  # None for serverless
     memory: int | None  # MB, for serverless
     workers: int
     reason: str
+
+    @property
+    def gpu(self) -> bool:
+        return self.instance_type is not None and self.instance_type.split(".")[1].startswith(("g", "p"))
 
 
 @dataclass(frozen=True)
@@ -30,41 +34,40 @@ class Sizer:
     own_model: bool  # a script's own model_fn: every worker holds a copy
     batch: bool = False
 
-    def place(self, instance_type: str | None, workers: int | None = None) -> Placement:
+    def place(self, instance_type: str | None, workers: int | None = None) -> Sizing:
         """Checks `instance_type`, or chooses one. Raises DeployError, saying what would fit."""
         if instance_type is None:
             instance, why = self._choose()
         elif (known := lookup(instance_type)) is None:
             reason = f"{instance_type}: sagegen has no figures for this hardware, so the fit is unchecked."
-            return Placement(instance_type, None, workers or 1, reason)
+            return Sizing(instance_type, None, workers or 1, reason)
         else:
             instance, why = known, "fits"
-            self._require(instance)
+            self._check_device(instance)
+            if not self._fits(instance):
+                raise self._misfit(instance)
         most = self._most_workers(instance)
         if workers and workers > most:
             raise DeployError(f"--workers {workers} is too many: {instance.name} has memory for {most}.")
-        reason = f"{instance.name} {why}: {self._account(instance)}."
-        return Placement(instance.name, None, workers or self._workers(instance), reason)
+        reason = f"{instance.name} {why}: {self._budget(instance)}."
+        return Sizing(instance.name, None, workers or self._workers(instance), reason)
 
-    def place_serverless(self, memory: int | None) -> Placement:
+    def place_serverless(self, memory: int | None) -> Sizing:
         sizes = [Instance(f"{size} MB of serverless memory", 1, size << 20) for size in SERVERLESS_MEMORY]
         self._check_device(sizes[0])
         fitting = [size for size in sizes if self._fits(size)]
         asked = sizes[SERVERLESS_MEMORY.index(memory)] if memory else (fitting or sizes[-1:])[0]
         if asked not in fitting:
-            remedy = f"Give --memory {fitting[0].memory >> 20}." if fitting else self._remedy()
-            raise DeployError(f"The model does not fit {asked.name}: {self._account(asked)}. {remedy}")
+            remedy = f"Give --memory {fitting[0].memory >> 20}." if fitting else None
+            raise self._misfit(asked, remedy=remedy)
         why = "fits" if memory else "is the least that fits"
-        return Placement(None, asked.memory >> 20, 1, f"{asked.name} {why}: {self._account(asked)}.")
+        return Sizing(None, asked.memory >> 20, 1, f"{asked.name} {why}: {self._budget(asked)}.")
 
     def _choose(self) -> tuple[Instance, str]:
         gpu, because = self._wants_gpu()
         if found := self._smallest(gpu=gpu):
             return found, f"is the smallest {'GPU' if gpu else 'CPU'} instance that fits ({because})"
-        largest = self._candidates(gpu=gpu)[-1]
-        raise DeployError(
-            f"The model does not fit even {largest.name}: {self._account(largest)}. {self._remedy()}"
-        )
+        raise self._misfit(self._candidates(gpu=gpu)[-1], even=True)
 
     def _wants_gpu(self) -> tuple[bool, str]:
         settings, count = self.footprint.settings, self.footprint.parameters
@@ -82,12 +85,10 @@ class Sizer:
     def _smallest(self, *, gpu: bool) -> Instance | None:
         return next((instance for instance in self._candidates(gpu=gpu) if self._fits(instance)), None)
 
-    def _require(self, instance: Instance) -> None:
-        self._check_device(instance)
-        if not self._fits(instance):
-            raise DeployError(
-                f"The model does not fit {instance.name}: {self._account(instance)}. {self._remedy()}"
-            )
+    def _misfit(self, instance: Instance, *, even: bool = False, remedy: str | None = None) -> DeployError:
+        name = f"even {instance.name}" if even else instance.name
+        budget = self._budget(instance)
+        return DeployError(f"The model does not fit {name}: {budget}. {remedy or self._remedy()}")
 
     def _check_device(self, instance: Instance) -> None:
         device = self.footprint.settings.device
@@ -124,11 +125,11 @@ class Sizer:
     def _fits(self, instance: Instance) -> bool:
         return self._model(instance) + self._runtime(instance) <= self._room(instance)
 
-    def _account(self, instance: Instance) -> str:
+    def _budget(self, instance: Instance) -> str:
         weights = self._weights(instance)
         return (
-            f"{_size(weights)} of weights, {_size(self._model(instance) - weights)} of cache and "
-            f"{_size(self._runtime(instance))} of runtime in {_size(self._room(instance))} of "
+            f"{_amount(weights)} of weights, {_amount(self._model(instance) - weights)} of cache and "
+            f"{_amount(self._runtime(instance))} of runtime in {_amount(self._room(instance))} of "
             f"usable {'GPU ' if instance.gpus else ''}memory"
         )
 
@@ -158,5 +159,12 @@ class Sizer:
         return max(1, min(share, full_batches, _WORKERS_A_VCPU * instance.vcpus))
 
 
-def _size(count: int) -> str:
+def size(options: AnyOptions, footprint: Footprint, *, own_model: bool) -> Sizing:
+    sizer = Sizer(footprint, own_model, batch=options.mode == "batch")
+    if isinstance(options, EndpointOptions) and options.mode == "serverless":
+        return sizer.place_serverless(options.memory)
+    return sizer.place(options.instance_type, options.workers)
+
+
+def _amount(count: int) -> str:
     return f"{count / GB:.1f} GB" if count >= GB / 10 else f"{count / 2**20:.0f} MB"

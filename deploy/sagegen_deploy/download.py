@@ -6,15 +6,10 @@ from pathlib import Path
 from botocore.exceptions import ClientError
 
 from sagegen.sources.cache import cache_folder
-from sagegen_deploy.aws.client.account import Account
-from sagegen_deploy.aws.client.exceptions import DeployError, explained, is_missing
+from sagegen_deploy.aws.client import Account, DeployError, explained
+from sagegen_deploy.aws.client.exceptions import is_missing
+from sagegen_deploy.aws.client.s3 import split
 from sagegen_deploy.terminal import progress
-
-
-def split(uri: str) -> tuple[str, str]:
-    """The bucket and the key."""
-    bucket, _, key = uri.removeprefix("s3://").partition("/")
-    return bucket, key
 
 
 def fetch(uri: str, *, region: str | None = None, profile: str | None = None) -> Path:

@@ -1,7 +1,6 @@
-"""The commands that stay on this machine."""
+"""`sagegen serve` and `sagegen package`, which stay on this machine."""
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +10,6 @@ from rich.filesize import decimal
 from sagegen.errors import SettingsError
 from sagegen_deploy.bundle import Target, archive, local_model, plan
 from sagegen_deploy.cli import options
-from sagegen_deploy.cli.generate import generate
 from sagegen_deploy.terminal import console
 
 
@@ -84,6 +82,3 @@ def package(
         options.print_json({"path": output.absolute(), "size": size, "files": files})
     else:
         print(output)
-
-
-COMMANDS: dict[str, Callable[..., None]] = {"generate": generate, "serve": serve, "package": package}

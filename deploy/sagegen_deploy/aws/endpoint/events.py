@@ -1,0 +1,34 @@
+"""Reads a streamed answer's server-sent events, from InvokeEndpointWithResponseStream or from a URL."""
+
+import json
+from collections.abc import Iterable, Iterator
+
+from sagegen.errors import GenerationError, quote
+from sagegen_deploy.aws.client import Json
+from sagegen_deploy.aws.endpoint.invoke import answer_error
+
+
+def read_events(parts: Iterable[bytes]) -> Iterator[Json]:
+    """A part may end anywhere. An event that reports an error is raised."""
+    for line in _lines(parts):
+        if line and not line.startswith((b"data:", b"event:", b"id:", b"retry:", b":")):
+            raise GenerationError(f"A streaming request was answered with no token events: {quote(line)}.")
+        if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
+            continue
+        try:
+            event = json.loads(data)
+        except ValueError:
+            event = None
+        if not isinstance(event, dict):
+            raise GenerationError(f"The stream has an event that is not a JSON object: {quote(data)}.")
+        if "error" in event:
+            raise answer_error(None, data.decode())
+        yield event
+
+
+def _lines(parts: Iterable[bytes]) -> Iterator[bytes]:
+    rest = b""
+    for part in parts:
+        *lines, rest = (rest + part).split(b"\n")
+        yield from (line.strip() for line in lines)
+    yield rest.strip()

@@ -1,0 +1,138 @@
+"""The commands that make things on AWS and take them away. Each imports boto3 only when it runs."""
+
+import dataclasses
+import json
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from rich.filesize import decimal
+
+from sagegen_deploy.cli import aws_options as aws
+from sagegen_deploy.cli import endpoints, options
+from sagegen_deploy.terminal import console
+
+if TYPE_CHECKING:
+    from sagegen_deploy.aws.client import ApiCall
+    from sagegen_deploy.aws.model.sagemaker_model import SageMakerModel
+
+
+@aws.with_flags(aws.EndpointFlags, aws.ModelFlags)
+def deploy(
+    model: options.Model,
+    name: Annotated[str, typer.Option("--name", metavar="NAME", help="The endpoint to create or update.")],
+    dry_run: aws.DryRun = False,
+    adopt: Annotated[
+        bool,
+        typer.Option("--adopt", help="Take over an endpoint that sagegen did not make, keeping its config."),
+    ] = False,
+    test_body: Annotated[
+        str | None,
+        typer.Option(metavar="JSON", help="The request that proves the endpoint, if --code needs its own."),
+    ] = None,
+    as_json: options.Json = False,
+    **flags: Any,
+) -> None:
+    """Create or update an endpoint, and prove it with a request.
+
+    An update keeps the endpoint's capacity, role, bucket and security, unless a flag changes them.
+    """
+    from sagegen_deploy.aws.arguments import EndpointOptions
+    from sagegen_deploy.aws.client import explained
+    from sagegen_deploy.aws.endpoint.create_or_update import Deployment
+    from sagegen_deploy.aws.endpoint.endpoint_config import EndpointConfig
+    from sagegen_deploy.aws.endpoint.snippet import snippet
+    from sagegen_deploy.aws.status import status_of
+
+    body = None if test_body is None else aws.json_value("--test-body", test_body)
+    given = aws.model_options(flags)
+    asked = EndpointOptions.parse(model=model, name=name, adopt=adopt, test_body=body, **given)
+    with explained():
+        config = EndpointConfig.from_options(asked, dry_run=dry_run)
+        if dry_run:
+            _print_calls(config.model, Deployment(config).calls(), as_json)
+            return
+        outcome = Deployment(config).run()
+        if as_json:
+            options.print_json({"outcome": outcome, **status_of(config.model.account, name)})
+        else:
+            print(snippet(config))
+
+
+@aws.with_flags(aws.ModelFlags)
+def transform(
+    model: options.Model,
+    input: Annotated[
+        str,
+        typer.Option("--input", metavar="S3_URI", help="A file or a prefix: JSON Lines, text or one column."),
+    ],
+    output: Annotated[str, typer.Option("--output", metavar="S3_URI", help="The prefix for each FILE.out.")],
+    format: Annotated[
+        Literal["jsonl", "csv", "text"] | None,
+        typer.Option("--format", help="What the input files hold.", show_default="from their names"),
+    ] = None,
+    dry_run: aws.DryRun = False,
+    instances: Annotated[
+        int, aws.capacity(help="How many instances share the input's files.", show_default=True)
+    ] = 1,
+    vendor: options.Vendor = False,
+    as_json: options.Json = False,
+    **flags: Any,
+) -> None:
+    """Answer every record of some files in S3, with Batch Transform."""
+    from sagegen_deploy.aws.arguments import BatchOptions
+    from sagegen_deploy.aws.batch.transform_job import TransformJob
+    from sagegen_deploy.aws.client import explained
+
+    given = aws.model_options(flags) | {"format": format, "instances": instances, "vendor": vendor}
+    asked = BatchOptions.parse(model=model, input=input, output=output, **given)
+    with explained():
+        job = TransformJob.from_options(asked, dry_run=dry_run)
+        if dry_run:
+            _print_calls(job.model, job.calls(), as_json)
+        elif as_json:
+            options.print_json(dataclasses.asdict(job.run()))
+        else:
+            print(job.run().output)
+
+
+def delete(
+    name: aws.Name,
+    keep_logs: Annotated[
+        bool, typer.Option("--keep-logs", help="Keep the endpoint's CloudWatch log.")
+    ] = False,
+    bucket: aws.Bucket = None,
+    region: options.Region = None,
+    profile: options.Profile = None,
+    as_json: options.Json = False,
+) -> None:
+    """Delete an endpoint, or stop a batch job, with all that sagegen made for it."""
+    from sagegen_deploy.aws.endpoint.delete import delete_all
+
+    with endpoints.account_for(name, region, profile) as account:
+        done = delete_all(account, name, bucket=bucket, keep_logs=keep_logs)
+    if as_json:
+        options.print_json({"deleted": done.deleted, "kept": done.kept})
+        return
+    for what in done.deleted:
+        print(f"Deleted {what}")
+    if not done.deleted:
+        console.print(f"sagegen has nothing under the name {name} in {account.region}.")
+    for what in done.kept:
+        console.print(f"Kept {what}")
+
+
+def _print_calls(model: "SageMakerModel", calls: list["ApiCall"], as_json: bool) -> None:
+    console.print(
+        f"The bundle, {decimal(model.bundle.size)}, would go to {model.data.uri} unless it is there."
+    )
+    if model.own_image:
+        console.print(f"The image would be built and pushed as {model.image} unless it is there.")
+    if model.access.offline:
+        console.print("With --role and --bucket given, AWS was not asked what exists already.")
+    if as_json:
+        options.print_json([dataclasses.asdict(call) for call in calls])
+        return
+    for call in calls:
+        print(f"{call.service} {call.operation} {json.dumps(call.params, indent=2)}")
+    if not calls:
+        console.print("No call is needed.")
