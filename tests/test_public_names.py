@@ -12,6 +12,7 @@ import sagegen_deploy
 from sagegen.parameters import PARAMETER_NAMES
 from sagegen.server.routes import build_app
 from sagegen.settings import Settings
+from sagegen_deploy.aws.arguments import BatchOptions, EndpointOptions
 from sagegen_deploy.cli import app
 
 
@@ -34,6 +35,8 @@ def public():
         **{name: {key for key in dir(kind) if key[0] != "_"} for name, kind in classes.items()},
         "settings": set(Settings.model_fields),
         "parameters": set(PARAMETER_NAMES),
+        "deploy keywords": set(EndpointOptions.model_fields),
+        "transform keywords": set(BatchOptions.model_fields),
         "routes": set(build_app(None).openapi()["paths"]),
         "commands": set(commands),
         **{
