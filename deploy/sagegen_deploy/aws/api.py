@@ -4,11 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from sagegen.settings import Settings
-from sagegen_deploy.aws.arguments import BatchOptions, EndpointOptions
 from sagegen_deploy.aws.batch.transform_job import BatchResult, TransformJob
 from sagegen_deploy.aws.client import DeployError, explained
 from sagegen_deploy.aws.endpoint.create_or_update import Deployment
-from sagegen_deploy.aws.endpoint.endpoint_config import EndpointConfig
 from sagegen_deploy.aws.predictor import Endpoint
 
 __all__ = ["BatchResult", "DeployError", "Endpoint", "deploy", "transform"]
@@ -21,17 +19,16 @@ def deploy(model: str | Path, name: str, **options: Any) -> Endpoint:
     `tags={...}`), and settings as `sagegen.load` takes them (`preset="instruct"`). Raises DeployError, which
     says what is left and how to remove it.
     """
-    parsed = EndpointOptions.parse(model=model, name=name, **_with_settings(options))
     with explained():
-        Deployment(EndpointConfig.from_options(parsed)).run()
-    return Endpoint(name, region=parsed.region, profile=parsed.profile)
+        Deployment({"model": model, "name": name, **_with_settings(options)}).run()
+    return Endpoint(name, region=options.get("region"), profile=options.get("profile"))
 
 
 def transform(model: str | Path, input: str, output: str, **options: Any) -> BatchResult:
     """Runs `model` over the files under the S3 prefix `input`, and waits for the results in `output`."""
-    parsed = BatchOptions.parse(model=model, input=input, output=output, **_with_settings(options))
+    given = {"model": model, "input": input, "output": output, **_with_settings(options)}
     with explained():
-        return TransformJob.from_options(parsed).run()
+        return TransformJob.from_options(given).run()
 
 
 def _with_settings(options: dict[str, Any]) -> dict[str, Any]:

@@ -87,7 +87,7 @@ class Endpoint:
             parts: Iterable[bytes] = [self._send(body)]
         else:
             parts = invoke.invoke_streaming(self._account, self.name, json.dumps(body).encode())
-        yield from read_events(parts)
+        yield from read_events(parts, self.name)
 
     @cached_property
     def _description(self) -> Json:

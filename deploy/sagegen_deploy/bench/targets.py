@@ -53,6 +53,7 @@ class _Url:
             if response.status != 200:
                 said = response.data.decode(errors="replace")[:2000]
                 raise answer_error(response.status, f"{self._url} answered {response.status}: {said}")
-            yield from read_events(response)
+            data_lines = (line for line in response if line.startswith(b"data:"))
+            yield from read_events(data_lines, self._url)
         except urllib3.exceptions.HTTPError as error:
             raise BenchError(f"No answer from {self._url}: {error.__cause__ or error}") from error

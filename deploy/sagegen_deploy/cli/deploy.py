@@ -36,22 +36,20 @@ def deploy(
 
     An update keeps the endpoint's capacity, role, bucket and security, unless a flag changes them.
     """
-    from sagegen_deploy.aws.arguments import EndpointOptions
     from sagegen_deploy.aws.client import explained
     from sagegen_deploy.aws.endpoint.create_or_update import Deployment
-    from sagegen_deploy.aws.endpoint.endpoint_config import EndpointConfig
     from sagegen_deploy.aws.endpoint.snippet import snippet
     from sagegen_deploy.aws.status import status_of
 
     body = None if test_body is None else aws.json_value("--test-body", test_body)
-    given = aws.model_options(flags)
-    asked = EndpointOptions.parse(model=model, name=name, adopt=adopt, test_body=body, **given)
+    given = aws.model_options(flags) | {"model": model, "name": name, "adopt": adopt, "test_body": body}
     with explained():
-        config = EndpointConfig.from_options(asked, dry_run=dry_run)
+        deployment = Deployment(given, dry_run=dry_run)
+        config = deployment.config
         if dry_run:
-            _print_calls(config.model, Deployment(config).calls(), as_json)
+            _print_calls(config.model, deployment.calls(), as_json)
             return
-        outcome = Deployment(config).run()
+        outcome = deployment.run()
         if as_json:
             options.print_json({"outcome": outcome, **status_of(config.model.account, name)})
         else:
@@ -79,14 +77,13 @@ def transform(
     **flags: Any,
 ) -> None:
     """Answer every record of some files in S3, with Batch Transform."""
-    from sagegen_deploy.aws.arguments import BatchOptions
     from sagegen_deploy.aws.batch.transform_job import TransformJob
     from sagegen_deploy.aws.client import explained
 
     given = aws.model_options(flags) | {"format": format, "instances": instances, "vendor": vendor}
-    asked = BatchOptions.parse(model=model, input=input, output=output, **given)
+    given |= {"model": model, "input": input, "output": output}
     with explained():
-        job = TransformJob.from_options(asked, dry_run=dry_run)
+        job = TransformJob.from_options(given, dry_run=dry_run)
         if dry_run:
             _print_calls(job.model, job.calls(), as_json)
         elif as_json:

@@ -4,7 +4,7 @@ import pytest
 
 from sagegen_deploy import download
 from sagegen_deploy.aws.client import s3
-from sagegen_deploy.aws.model import sagemaker_model
+from sagegen_deploy.aws.model import model_data
 from support.cloud import BUCKET, ROLE
 from support.cloud.commands import echo, run
 
@@ -22,7 +22,7 @@ def deploy_large(cloud, tmp_path, version, name="demo", *flags):
 
 @pytest.mark.integration
 def test_a_large_model_is_a_prefix_and_a_change_of_code_moves_only_the_code(cloud, tmp_path, monkeypatch):
-    monkeypatch.setattr(sagemaker_model, "UNCOMPRESSED_ABOVE", WEIGHTS)
+    monkeypatch.setattr(model_data, "UNCOMPRESSED_ABOVE", WEIGHTS)
     deploy_large(cloud, tmp_path, "v1")
     assert sent(cloud) > 4 * WEIGHTS and cloud.changes(s3=True).count("UploadPart") == 2
     first = cloud.params("CreateModel")["PrimaryContainer"]["ModelDataSource"]["S3DataSource"]

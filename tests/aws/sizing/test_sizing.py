@@ -80,9 +80,9 @@ def sizes(folder, code=None, **settings):
     ],
 )
 def test_the_smallest_instance_that_fits(tmp_path, config, billions, kind, settings, expected):
-    placement = sizes(hollow(tmp_path, config, billions, kind), **settings).place(None)
-    assert placement.instance_type == expected
-    assert placement.reason.startswith(f"{expected} is the smallest") and "of weights" in placement.reason
+    sizing = sizes(hollow(tmp_path, config, billions, kind), **settings).place(None)
+    assert sizing.instance_type == expected
+    assert sizing.reason.startswith(f"{expected} is the smallest") and "of weights" in sizing.reason
 
 
 def test_26_gb_for_a_24_gb_gpu_is_refused_before_the_upload(cloud, tmp_path):

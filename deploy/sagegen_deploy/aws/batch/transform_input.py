@@ -11,7 +11,7 @@ from sagegen.errors import quote
 from sagegen_deploy.aws.arguments import BatchOptions, InputFormat
 from sagegen_deploy.aws.client import Account, DeployError, s3
 
-_CONTENT_TYPES = {"jsonl": "application/jsonlines", "csv": "text/csv", "text": "text/plain"}
+CONTENT_TYPES = {"jsonl": "application/jsonlines", "csv": "text/csv", "text": "text/plain"}
 _SUFFIXES: dict[str, InputFormat] = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -28,10 +28,6 @@ class TransformInput:
     format: InputFormat
     gzip: bool
     files: int | None  # None when a dry run has not looked
-
-    @property
-    def content_type(self) -> str:
-        return _CONTENT_TYPES[self.format]
 
     @classmethod
     def unchecked(cls, options: BatchOptions) -> Self:

@@ -12,7 +12,8 @@ from botocore.exceptions import ClientError
 
 from sagegen.errors import NotReadyError, OverloadedError
 from sagegen.protocol import attributes
-from sagegen_deploy.aws.client import ApiCall, DeployError, explained, leaving, naming
+from sagegen_deploy.aws.arguments import EndpointOptions
+from sagegen_deploy.aws.client import ApiCall, DeployError, Json, explained, leaving, naming
 from sagegen_deploy.aws.client.account import BUSY
 from sagegen_deploy.aws.client.cloudwatch import Log
 from sagegen_deploy.aws.client.waiting import polling, retry
@@ -32,8 +33,8 @@ _CLOCK_SLACK = 60
 
 
 class Deployment:
-    def __init__(self, config: EndpointConfig) -> None:
-        self._config = config
+    def __init__(self, given: Json, *, dry_run: bool = False) -> None:
+        self.config = config = EndpointConfig.from_options(EndpointOptions.parse(**given), dry_run=dry_run)
         self._model = config.model
         self._account = config.model.account
         self._name = config.options.name
@@ -42,19 +43,19 @@ class Deployment:
 
     def calls(self) -> list[ApiCall]:
         """What `run` would call, apart from the upload, the waiting, the test request and the tidying."""
-        return [*self._model.access.setup, *DeploymentPlan.to(self._config).calls]
+        return [*self._model.access.setup, *DeploymentPlan.to(self.config).calls]
 
     def run(self) -> Outcome:
-        before = DeploymentPlan.to(self._config).present  # which also refuses what it can before the upload
+        before = DeploymentPlan.to(self.config).present  # which also refuses what it can before the upload
         self._billed = before is not None
         with leaving(self._leftovers):
             self._model.upload()
             # An upload takes long enough for the autoscaler to start a change.
             if (now := read_endpoint(self._account, self._name)) and now.status in BUSY:
                 self._join(now)
-            plan = DeploymentPlan.to(self._config)
+            plan = DeploymentPlan.to(self.config)
             self._account.create(*plan.prepare)
-            proven = plan.present is not None and plan.present.tags.get(naming.PROVEN) == self._config.name
+            proven = plan.present is not None and plan.present.tags.get(naming.PROVEN) == self.config.name
             if plan.launch or not proven:
                 self._prove(plan, self._launch(plan))
             if plan.rescale:
@@ -71,7 +72,7 @@ class Deployment:
 
     def _join(self, busy: EndpointDescription) -> None:
         """Takes up an interrupted run's change where it is, and waits for any other to end."""
-        if busy.heading_for == self._config.name and busy.status != "Deleting":
+        if busy.heading_for == self.config.name and busy.status != "Deleting":
             self._began = busy.response["LastModifiedTime"].timestamp()
         else:
             wait_until_idle(self._account, self._name)
@@ -90,7 +91,7 @@ class Deployment:
         reason = present.failure
         if present.status != "InService":
             self._fail(plan, present, f"{self._name} did not start: {reason}")
-        if present.config != self._config.name:
+        if present.config != self.config.name:
             self._fail(plan, present, f"The update of {self._name} failed and was rolled back: {reason}")
         return present
 
@@ -117,7 +118,7 @@ class Deployment:
                     raise
 
     def _resize(self, call: ApiCall) -> None:
-        count = self._config.options.instances[1]
+        count = self.config.options.instances[1]
         console.print(f"Setting the number of instances of {self._name} to {count}.")
         self._wait_until_idle()
         self._account.make(call)
@@ -133,7 +134,7 @@ class Deployment:
 
     def _prove(self, plan: DeploymentPlan, present: EndpointDescription) -> None:
         """A model server says that it is healthy even when the model did not load."""
-        options = self._config.options
+        options = self.config.options
         try:
             answer = self._test(_TEST_BODY if options.test_body is None else options.test_body)
         except invoke.ANSWER_ERRORS as error:
@@ -150,12 +151,12 @@ class Deployment:
                 "This answer cannot say which device and kernels gave it. sagegen's engine logs them as it "
                 f"starts: `sagegen logs {self._name} --lines 1000 {self._account.flags}`."
             )
-        self._account.make(add_tags(present, {naming.PROVEN: self._config.name}))
+        self._account.make(add_tags(present, {naming.PROVEN: self.config.name}))
 
     def _test(self, body: object) -> invoke.Answer:
         """An endpoint that is busy, or whose workers are still loading a large model, gets more time."""
-        queue = self._config.create_call.params.get("AsyncInferenceConfig")
-        patience = self._config.start_seconds
+        queue = self.config.create_call.params.get("AsyncInferenceConfig")
+        patience = self.config.start_seconds
         ask = partial(invoke.send, self._account, self._name, body, queue, patience)
         with console.status("Sending a test request"):
             return retry(
@@ -176,11 +177,11 @@ class Deployment:
             delete_endpoint(self._account, self._name)
             self._billed = False
             return "The endpoint has been deleted."
-        if present.config == self._config.name != back:
-            self._create_or_update(update_endpoint(self._config.options, present, back))
+        if present.config == self.config.name != back:
+            self._create_or_update(update_endpoint(self.config.options, present, back))
             present = self._wait_until_idle()
         self._restore(plan)
-        if present.config == self._config.name:
+        if present.config == self.config.name:
             return f"It could not be taken back to the config {back}."
         return f"It is {present.status} on its earlier config, {present.config}."
 
@@ -201,14 +202,14 @@ class Deployment:
         """`found`, and whatever of it an interrupted run had already taken away."""
         if not before.ours or not before.intended_bounds:
             return found
-        whole = self._config.autoscaling(found, found.bounds or before.intended_bounds)
+        whole = self.config.autoscaling(found, found.bounds or before.intended_bounds)
         return replace(whole, policies=whole.policies | found.policies) if whole.bounds else found
 
     def _prune(self) -> None:
         """The endpoint works by now, so a failure to tidy up is no failure to deploy."""
         try:
             with explained():
-                for what in prune(self._account, self._name, self._model.access.bucket, self._config.name):
+                for what in prune(self._account, self._name, self._model.access.bucket, self.config.name):
                     console.print(f"Kept {what}")
         except DeployError as error:
             console.print(f"Earlier versions were not removed, and are billed as storage. {error}")
@@ -225,9 +226,9 @@ class Deployment:
 
     def _way_back(self, config: str) -> list[str]:
         back = f"aws sagemaker update-endpoint --endpoint-name {self._name} --endpoint-config-name {config}"
-        fewest, most = self._config.options.instances
-        if fewest < most and self._config.changes_instance_type(config):
-            return [autoscaling.deregistration(self._name, self._config.inherited.variant), back]
+        fewest, most = self.config.options.instances
+        if fewest < most and self.config.changes_instance_type(config):
+            return [autoscaling.deregistration(self._name, self.config.inherited.variant), back]
         return [back]
 
     def _leftovers(self) -> str:

@@ -8,11 +8,11 @@ from sagegen_deploy.aws.client import Json
 from sagegen_deploy.aws.endpoint.invoke import answer_error
 
 
-def read_events(parts: Iterable[bytes]) -> Iterator[Json]:
+def read_events(parts: Iterable[bytes], sender: str) -> Iterator[Json]:
     """A part may end anywhere. An event that reports an error is raised."""
     for line in _lines(parts):
-        if line and not line.startswith((b"data:", b"event:", b"id:", b"retry:", b":")):
-            raise GenerationError(f"A streaming request was answered with no token events: {quote(line)}.")
+        if line and not line.startswith((b"data:", b"event:", b":")):
+            raise GenerationError(f"{sender} answered a streaming request with {quote(line)}.")
         if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
             continue
         try:

@@ -1,17 +1,17 @@
-"""A model's data: its bundle in S3, keyed by its content: one archive, or a prefix of plain files."""
+"""A model's bundle in S3, keyed by its content: one archive, or a prefix of plain files."""
 
 import io
 import re
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from boto3.s3.transfer import ProgressCallbackInvoker, TransferConfig, create_transfer_manager
 from rich.filesize import decimal
 
 from sagegen.sources.cache import cache_folder
+from sagegen_deploy.aws.arguments import AnyOptions
 from sagegen_deploy.aws.client import Account, Json, ignoring_missing, naming, s3
 from sagegen_deploy.bundle import Bundle, archive
 from sagegen_deploy.terminal import console, progress
@@ -23,23 +23,15 @@ _TRANSFER = TransferConfig(multipart_chunksize=16 * 2**20, preferred_transfer_cl
 _OURS = re.compile(re.escape(naming.BUNDLES) + r"[^/]+/[0-9a-f]{12}/model(\.tar\.gz|/.+)")
 
 
-@dataclass(frozen=True)
 class ModelData:
-    account: Account
-    bucket: str
-    name: str
-    bundle: Bundle
-    uncompressed: bool
-    kms_key: str | None
-
-    @cached_property
-    def key(self) -> str:
-        version = naming.fingerprint([self.bundle.digest(), self.kms_key])
-        return f"{naming.bundles_prefix(self.name)}{version}/{'model/' if self.uncompressed else _ARCHIVE}"
-
-    @property
-    def uri(self) -> str:
-        return f"s3://{self.bucket}/{self.key}"
+    def __init__(self, account: Account, bucket: str, name: str, bundle: Bundle, options: AnyOptions) -> None:
+        self.account, self.bucket, self.bundle, self.kms_key = account, bucket, bundle, options.kms_key
+        self.uncompressed = options.uncompressed
+        if self.uncompressed is None:
+            self.uncompressed = bundle.size > UNCOMPRESSED_ABOVE and options.mode != "serverless"
+        version = naming.fingerprint([bundle.digest(), self.kms_key])
+        self.key = f"{naming.bundles_prefix(name)}{version}/{'model/' if self.uncompressed else _ARCHIVE}"
+        self.uri = f"s3://{bucket}/{self.key}"
 
     def location(self) -> Json:
         """The part of a container's definition that says where the model is."""

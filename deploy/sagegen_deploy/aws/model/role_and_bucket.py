@@ -127,12 +127,10 @@ def _check_bucket(account: Account, bucket: str) -> list[ApiCall]:
             raise DeployError(
                 f"The bucket {bucket} does not exist. Create it, or leave out --bucket."
             ) from error
-        place = {"CreateBucketConfiguration": {"LocationConstraint": account.region}}
-        return [
-            ApiCall(
-                "s3", "CreateBucket", {"Bucket": bucket, **({} if account.region == "us-east-1" else place)}
-            )
-        ]
+        params: Json = {"Bucket": bucket}
+        if account.region != "us-east-1":
+            params["CreateBucketConfiguration"] = {"LocationConstraint": account.region}
+        return [ApiCall("s3", "CreateBucket", params)]
     region = answer.get("BucketRegion", account.region)
     if region != account.region:
         raise DeployError(

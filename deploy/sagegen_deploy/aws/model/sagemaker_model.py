@@ -9,7 +9,7 @@ from sagegen_deploy.aws.client import Account, ApiCall, Json, naming
 from sagegen_deploy.aws.model import images
 from sagegen_deploy.aws.model.ecr import OwnImage
 from sagegen_deploy.aws.model.environment import environment, timeout_warning
-from sagegen_deploy.aws.model.model_data import UNCOMPRESSED_ABOVE, ModelData
+from sagegen_deploy.aws.model.model_data import ModelData
 from sagegen_deploy.aws.model.role_and_bucket import RoleAndBucket
 from sagegen_deploy.aws.sizing.footprint import Footprint
 from sagegen_deploy.aws.sizing.instances import check_instance_type
@@ -68,7 +68,7 @@ def _loads_own_model(bundle: Bundle) -> bool:
 
 class SageMakerModel:
     def __init__(self, account: Account, access: RoleAndBucket, options: AnyOptions) -> None:
-        """Packages and sizes the model. Nothing reaches AWS before `upload`."""
+        """Packages and sizes the model. Nothing on AWS changes before `upload`."""
         self.account, self.access, self.options = account, access, options
         self.bundle, self.sizing = package(options)
         # The name that it is made for, which `sagegen delete` takes.
@@ -77,10 +77,7 @@ class SageMakerModel:
         else:
             self.owner = options.name
         self.tags = options.tags | {naming.OWNER: self.owner}
-        plain = options.uncompressed
-        if plain is None:
-            plain = self.bundle.size > UNCOMPRESSED_ABOVE and options.mode != "serverless"
-        self.data = ModelData(account, access.bucket, self.owner, self.bundle, plain, options.kms_key)
+        self.data = ModelData(account, access.bucket, self.owner, self.bundle, options)
         self.own_image = None
         if options.streaming:
             self.own_image = OwnImage(account, access.role.split(":")[4], self.owner, gpu=self.sizing.gpu)
