@@ -1,0 +1,119 @@
+"""`Endpoint`, which calls a deployed model as the sagemaker SDK's Predictor does."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from sagegen.errors import RequestError
+from sagegen_deploy.aws.arguments import check_name
+from sagegen_deploy.aws.client import Account, Json, explained
+from sagegen_deploy.aws.client.exceptions import ignoring, is_denied
+from sagegen_deploy.aws.endpoint import invoke
+from sagegen_deploy.aws.endpoint.delete import delete_all
+from sagegen_deploy.aws.endpoint.description import no_such_endpoint
+from sagegen_deploy.aws.endpoint.events import read_events
+from sagegen_deploy.aws.status import status_of
+
+Messages = Sequence[Mapping[str, str]]
+
+
+class Endpoint:
+    """A SageMaker endpoint that serves a sagegen bundle, in any mode.
+
+    A request that the endpoint refuses raises `sagegen.RequestError`. Used in a `with` statement, the
+    endpoint is deleted at its end.
+    """
+
+    def __init__(self, name: str, *, region: str | None = None, profile: str | None = None) -> None:
+        self.name = check_name(name)
+        self._account = Account(region, profile)
+        self.region = self._account.region
+
+    def __repr__(self) -> str:
+        return f"Endpoint({self.name!r}, region={self.region!r})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.delete()
+
+    def predict(self, inputs: str | Sequence[str] | Messages | Mapping[str, Any], **parameters: Any) -> Any:
+        """The new text for a prompt or a chat; a list for several prompts or sequences.
+
+        A dict is a whole body, in any shape that the endpoint takes, and gets its JSON answer as it is.
+        """
+        answer = self._send(body_for(inputs, parameters))
+        try:
+            result = json.loads(answer)
+        except ValueError:  # a script's own output_fn, or a stream that was asked for in the body
+            return answer.decode()
+        if isinstance(inputs, Mapping):
+            return result
+        texts = _texts(result)
+        one_prompt = isinstance(inputs, str) or isinstance(inputs[0], Mapping)
+        return texts[0] if one_prompt and isinstance(texts, list) and len(texts) == 1 else texts
+
+    def stream(self, inputs: str | Messages, **parameters: Any) -> Iterator[str]:
+        """The new text, piece by piece. Unless deployed with `streaming`, the pieces all come at the end."""
+        for event in self.events(body_for(inputs, parameters)):
+            if "sequence" in event:
+                raise RequestError("stream() gives one text. For several, use predict() or events().")
+            if text := event.get("token", {}).get("text"):
+                yield text
+
+    def status(self) -> Json:
+        with explained():
+            return status_of(self._account, self.name)
+
+    def delete(self) -> None:
+        """Deletes the endpoint and all that sagegen made for it."""
+        with explained():
+            delete_all(self._account, self.name)
+
+    def _send(self, body: object) -> bytes:
+        queue = self._description.get("AsyncInferenceConfig")
+        return invoke.send(self._account, self.name, body, queue).body
+
+    def events(self, body: Mapping[str, Any]) -> Iterator[Json]:
+        """Asks for `body` as a stream, and yields its events."""
+        body = {**body, "stream": True}
+        variants = self._description.get("ProductionVariants", [])
+        if "AsyncInferenceConfig" in self._description or any(
+            "CurrentServerlessConfig" in each for each in variants
+        ):
+            parts: Iterable[bytes] = [self._send(body)]
+        else:
+            parts = invoke.invoke_streaming(self._account, self.name, json.dumps(body).encode())
+        yield from read_events(parts, self.name)
+
+    @cached_property
+    def _description(self) -> Json:
+        """Empty, which stands for real-time, for `sagegen serve` and for a caller who may only invoke."""
+        url, control = (
+            self._account.client(service).meta.endpoint_url for service in ("sagemaker-runtime", "sagemaker")
+        )
+        if url != control and urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1"):
+            return {}
+        with explained(), ignoring(is_denied):
+            return self._account.describe("Endpoint", self.name) or no_such_endpoint(self._account, self.name)
+        return {}
+
+
+def body_for(inputs: object, parameters: Mapping[str, Any]) -> Json:
+    if isinstance(inputs, Mapping):
+        return {**inputs, **parameters}
+    full_text = {} if "return_text" in parameters else {"return_full_text": False}
+    return {"inputs": inputs, "parameters": {**full_text, **parameters}}
+
+
+def _texts(result: Any) -> Any:
+    if isinstance(result, list):
+        texts = [_texts(item) for item in result]
+        # A causal model gives each prompt a list, even of one sequence.
+        return [text[0] if isinstance(text, list) and len(text) == 1 else text for text in texts]
+    if isinstance(result, dict) and "details" not in result:
+        return result.get("generated_text", result)
+    return result
