@@ -1,12 +1,13 @@
 """Models of any size on torch's meta device, where a tensor has a shape and no memory."""
 
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import KernelInterface
 
 from sagegen.kernels.torch.kernels import TorchKernels
@@ -91,5 +92,7 @@ def launching(launch):
     def with_grid(kernel, grid):
         return lambda *arguments, **keywords: launch(kernel, grid, arguments, keywords)
 
-    with patch.object(KernelInterface, "__getitem__", with_grid):
+    with ExitStack() as patches:
+        for kind in (KernelInterface, InterpretedFunction):  # in Triton 3.2 they are not related
+            patches.enter_context(patch.object(kind, "__getitem__", with_grid))
         yield

@@ -41,4 +41,5 @@ def test_the_bundle_s_tests_pass():
     versions = subprocess.check_output([python, "-c", script], text=True).split()
     assert versions == [*IMAGE_PACKAGES.values(), "3.2.0"]
     paths = [ROOT / "tests" / path for path in BUNDLE_TESTS]
-    subprocess.run([python, "-m", "pytest", "-q", "--tb=short", *paths], cwd=ROOT, check=True)
+    options = ["-q", "--tb=short", "--numprocesses=2", "--dist=loadfile"]  # this test comes last, and alone
+    subprocess.run([python, "-m", "pytest", *options, *paths], cwd=ROOT, check=True)

@@ -103,7 +103,7 @@ def no_compiler(monkeypatch):
     def fail(*arguments, **keywords):
         raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
 
-    monkeypatch.setattr(type(rowwise._activate), "run", fail)
+    monkeypatch.setattr(type(rowwise._activate), "__getitem__", fail)
 
 
 @pytest.fixture
