@@ -77,13 +77,13 @@ class Scheduler:
                 spare -= len(draft)
         return [work for work in steps if work.spans] + prefills
 
-    def encoded(self, request: Request) -> None:
+    def mark_encoded(self, request: Request) -> None:
         request.encoded = True
         if self._reuses:
             for block, prefix in zip(request.encoder_table, self._encoder_hashes(request), strict=True):
                 self.pool.set_hash(block, prefix)
 
-    def computed(self, request: Request, sequence: Sequence, count: int) -> None:
+    def mark_computed(self, request: Request, sequence: Sequence, count: int) -> None:
         """The sequence's first `count` tokens are in the cache."""
         sequence.computed = count
         # Beams drop blocks, and one that another request had picked up would not come back as promised.

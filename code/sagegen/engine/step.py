@@ -114,7 +114,7 @@ class EngineCore:
         ]:
             self._runner.encode([span for _, span in encoding])
             for request, _ in encoding:
-                self.scheduler.encoded(request)
+                self.scheduler.mark_encoded(request)
         return self._runner.forward([span for work in works for span in work.spans.values()])
 
     def _choose(self, works: list[Work], logits: Tensor) -> None:
@@ -127,7 +127,9 @@ class EngineCore:
             for sequence, span in work.spans.items():
                 draft = span.tokens[len(span.tokens) - span.outputs + 1 :]
                 if sequence in request.sequences:  # or its pending token was its last, and this row is spare
-                    self.scheduler.computed(request, sequence, span.start + len(span.tokens) - len(draft))
+                    self.scheduler.mark_computed(
+                        request, sequence, span.start + len(span.tokens) - len(draft)
+                    )
                     own.append(Turn(request, sequence, row, draft))
                 row += span.outputs
             if row == first:
@@ -201,7 +203,7 @@ class EngineCore:
                 request.emit(Piece(request.task, sequence.index, sequence.generated[-1]))
             if turn.draft[accepted : accepted + 1] != [choice.token]:
                 break
-            self.scheduler.computed(request, sequence, len(sequence.tokens))
+            self.scheduler.mark_computed(request, sequence, len(sequence.tokens))
             accepted += 1
         if turn.draft:
             self.totals.update(drafted_tokens=len(turn.draft), accepted_tokens=accepted)

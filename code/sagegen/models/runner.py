@@ -35,7 +35,7 @@ class Runner(Protocol):
     torch_threads: int  # how many threads torch may use on the engine's thread
 
     def encode(self, spans: Sequence[Span]) -> None:
-        """Runs the encoder. Each span is a whole prompt, with its encoder blocks as `blocks`."""
+        """Runs the encoder. Each span is a whole prompt, with its encoder blocks as `block_table`."""
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
         """float32 [outputs, vocabulary]. The caller may change it, and it is valid until the next call."""

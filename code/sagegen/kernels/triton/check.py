@@ -1,12 +1,12 @@
 """Compares each Triton kernel with its torch form, and times both, on the calls that a model really makes."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import partial
 from itertools import pairwise
+from statistics import geometric_mean
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ class Check:
 
     def problems(self) -> dict[str, str]:
         """Why each kernel that should not be used should not."""
-        means = {name: math.prod(ratios) ** (1 / len(ratios)) for name, ratios in self._ratios.items()}
+        means = {name: geometric_mean(ratios) for name, ratios in self._ratios.items()}
         slow = {name: f"it takes {mean:.1f} times as long" for name, mean in means.items() if mean > _SLOWER}
         return slow | self._failures
 

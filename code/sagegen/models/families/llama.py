@@ -60,12 +60,8 @@ class Llama:
 
 
 def _load_layer(config: Config, weights: Weights, layer: str, attention: Attention, angles: Tensor) -> _Layer:
-    heads, width, hidden, kind = (
-        attention.heads,
-        config.hidden_size,
-        config.intermediate_size,
-        config.model_type,
-    )
+    heads, kind = attention.heads, config.model_type
+    width, hidden = config.hidden_size, config.intermediate_size
     queries, keys = heads.queries * heads.size, heads.keys * heads.size
     attention_bias = kind in ("llama", "qwen3") and config.attention_bias
     mlp_bias = kind == "llama" and config.mlp_bias
