@@ -94,7 +94,7 @@ def test_a_killed_engine_fails_what_is_in_flight_and_is_replaced(model, engines)
     with model_fn(model) as one, model_fn(model) as two, ThreadPoolExecutor() as pool:
         before = one.generate("Hello", max_new_tokens=4)
         stream = two.answer(ENDLESS | {"stream": True})
-        answer = pool.submit(one.answer, ENDLESS)
+        answer = pool.submit(one.answer, ENDLESS | {"inputs": ["Go on."] * 200})  # quick to validate
         wait_for(lambda: one.stats().waiting)  # the stream alone would not overfill the batch
         [killed] = engines()
         killed.kill()
