@@ -117,6 +117,12 @@ def test_resume_takes_only_the_same_run_and_a_rerun_says_that_it_starts_again(sa
     assert read_csv(tmp_path / "out.tsv", "\t") == answered(rows_of(9))
 
 
+def test_quotes_that_are_text_and_a_repeated_header_lose_no_row(sagegen, tmp_path):
+    put(tmp_path, {"in.tsv": 'id\tbody\n1\t"Big\nID\tBody\n2\tb\n3\t6"\n'})
+    done = sagegen(*ECHO, "--input=in.tsv", "--column=body", "--quoting=absent")
+    assert [json.loads(line)["body"] for line in done.out.splitlines()] == ['"Big', "b", '6"']
+
+
 def test_a_markdown_fence_is_no_row(sagegen, tmp_path):
     put(tmp_path, {"in.csv": "```csv\nid,body\n1,a\n```\n"})
     done = sagegen(*ECHO, "--input=in.csv", "--column=body")
@@ -175,6 +181,9 @@ def test_excel_and_parquet_keep_numbers_and_a_bad_row_keeps_its_cells(sagegen, t
         ("in.csv", "body,Body\na,b\n", ["--column=body"], "two 'body' columns"),
         ("in.csv", "Body\nid,body\n1,a\n", ["--column=body"], "could each be the header"),
         ("in.csv", 'id,body\n1,a\n2,"b\n3,c\n', ["--column=body"], "opens in line 3"),
+        ("in.tsv", 'id\tbody\n1\t"Big\n2\tb\n3\t6"\n', ["--column=body"], "--quoting absent"),
+        ("in.tsv", 'body\n"Big\nb\n6"\n', ["--column=body"], "--quoting absent"),
+        ("in.csv", "body," + ",".join(map(str, range(300))), ["--column=body"], "more than 256 columns"),
         ("in.csv", "id,body\n", ["--column=body"], "holds no records"),
         ("in.csv", "", ["--column=body"], "it is empty"),
         ("in.csv", "id,body\n1,a\n", ["--template=Summarize"], "names no column"),

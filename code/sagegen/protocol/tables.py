@@ -3,7 +3,7 @@
 import csv
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
@@ -32,6 +32,9 @@ STRAY_QUOTE = 'Line {} has a stray or unclosed quote. Inside quotes, write one a
 _SAY = "{1} Add {0}=present or {0}=absent to Content-Type, or give --{0} present or --{0} absent."
 _SAY_HEADER = _SAY.format("header", "Is the first row a header?")
 
+# Each filled row's line number and cells; None for a line whose quotes are wrong.
+Rows = Iterator[tuple[int, list[Any] | None]]
+
 csv.field_size_limit(max(csv.field_size_limit(), MAX_BATCH_BYTES))
 
 
@@ -39,7 +42,7 @@ class NoPromptColumnError(UnreadableBodyError):
     pass
 
 
-class _Header(NamedTuple):
+class Header(NamedTuple):
     line: int  # the rows start after it
     separator: str
     names: list[str]
@@ -53,33 +56,51 @@ def table_records(
     lines = split_lines(chunks)
     start = list(islice(lines, LOOKAHEAD))
     head = _find_header(start, header) or _single_column(start, separator, header)
-    lone, fenced = len(head.names) == 1, any(line.startswith("```") for line in start[: head.line])
-    rows = csv_rows(chain(start[head.line :], lines), head.separator, head.line + 1, quoting)
-    repeats = []
-    for (line, cells), (more, _) in pairwise(chain(rows, [(0, None)])):
+    rows = rows_under(head, start, lines, separator, quoting)
+    doubtful = len(head.names) == 1 and head.again != ["inputs"]
+    for line, cells in rows if doubtful else without_repeats(rows, head.again):
         if cells is None:
             yield unreadable(STRAY_QUOTE.format(line))
-            continue
-        if (separator if lone else head.separator) == "\t" and not quoting and _may_be_joined(cells, head):
+        elif doubtful and keys_of(cells) == head.again:
+            yield unreadable(f"Line {line} may be the header again, or a prompt. {_SAY_HEADER}")
+        else:
+            yield _record(line, cells, head)
+
+
+def rows_under(
+    head: Header, start: list[str], rest: Iterator[str], suggested: str, quoting: str | None
+) -> Rows:
+    """The header is among the lines of `start`. One column shows no separator, so the `suggested` counts."""
+    width, fenced = len(head.names), any(line.startswith("```") for line in start[: head.line])
+    may_be_unquoted = not quoting and (suggested if width == 1 else head.separator) == "\t"
+    rows = _csv_rows(chain(start[head.line :], rest), head.separator, head.line + 1, quoting)
+    for (line, cells), (more, _) in pairwise(chain(rows, [(0, None)])):
+        if cells and may_be_unquoted and _may_be_joined(cells, width):
             raise UnreadableBodyError(
                 f"The quote in line {line} may open a cell that spans tabs or lines, or be part of the text. "
                 + _SAY.format("quoting", "Are cells quoted?")
             )
-        if _keys(cells) == head.again and lone and head.again != ["inputs"]:
-            yield unreadable(f"Line {line} may be the header again, or a prompt. {_SAY_HEADER}")
-        elif _keys(cells) == head.again:
+        if not (fenced and not more and cells == ["```"]):
+            yield line, cells
+
+
+def without_repeats(rows: Rows, header: list[str] | None) -> Rows:
+    """Files that were joined repeat their header."""
+    repeats = []
+    for line, cells in rows:
+        if cells and keys_of(cells) == header:
             repeats.append(line)
-        elif not (fenced and not more and cells == ["```"]):
-            yield _record(line, cells, head)
+        else:
+            yield line, cells
     if repeats:
         logger.warning("Left out the lines that repeat the header: %s", quote(repeats))
 
 
-def _may_be_joined(cells: list[str], header: _Header) -> bool:
+def _may_be_joined(cells: list[str], width: int) -> bool:
     """Many programs write TSV with no quoting, and there two stray quotes would join all between them."""
-    width = len(header.names)
     odd = width == 1 or len(cells) < width or any(cells[width:])
-    spans_lines = any("\n" in cell and (odd or "\t" in cell) for cell in cells)
+    # A quote in a cell was written twice, which only a program that quotes does.
+    spans_lines = any("\n" in cell and (odd or ("\t" in cell and '"' not in cell)) for cell in cells)
     return spans_lines or (len(cells) < width and any("\t" in cell for cell in cells))
 
 
@@ -99,7 +120,7 @@ def is_table(text: str) -> bool:
     return False
 
 
-def _find_header(lines: list[str], header: str | None) -> _Header | None:
+def _find_header(lines: list[str], header: str | None) -> Header | None:
     for place, line in enumerate(lines if header != "absent" else ()):
         in_quotes = sum(above.count('"') for above in lines[:place]) % 2
         if in_quotes or not any(name in line.lower() for name in PROMPT_COLUMNS):
@@ -112,7 +133,7 @@ def _find_header(lines: list[str], header: str | None) -> _Header | None:
                 raise UnreadableBodyError(
                     f"The header in line {place + 1} has two {quote(twice[0])} columns; keep one."
                 )
-            return _Header(place + 1, separator, names, None if header and not keys[1:] else keys)
+            return Header(place + 1, separator, names, None if header and not keys[1:] else keys)
     return None
 
 
@@ -142,18 +163,22 @@ def _only_titles_above(lines: list[str], place: int, separator: str, header: str
     )
 
 
+def cells_of(line: str, separator: str) -> list[str]:
+    return next(_csv_rows([line], separator, 1), (0, None))[1] or []
+
+
 def _line_keys(line: str, separator: str) -> list[str]:
-    return _keys(next(csv_rows([line], separator, 1), (0, None))[1] or [])
+    return keys_of(cells_of(line, separator))
 
 
-def _keys(cells: list[str]) -> list[str]:
-    keys = list(map(normalize_key, cells[:MAX_KEYS]))
+def keys_of(cells: Sequence[Any]) -> list[str]:
+    keys = ["" if cell is None else normalize_key(str(cell)) for cell in cells[:MAX_KEYS]]
     while keys and not keys[-1]:
         keys.pop()
     return keys
 
 
-def _single_column(lines: list[str], separator: str, header: str | None) -> _Header:
+def _single_column(lines: list[str], separator: str, header: str | None) -> Header:
     """A file with no known header must plainly be one column, or its other columns would become prompts."""
     filled = [line for line in lines if line.strip(f'{separator} "')]
     for other in dict.fromkeys(separator + ("" if header == "absent" else SEPARATORS)):
@@ -168,19 +193,16 @@ def _single_column(lines: list[str], separator: str, header: str | None) -> _Hea
                 "If each line of a file is one prompt, give --format text."
             )
     if header == "present" and filled:
-        return _Header(lines.index(filled[0]) + 1, separator, ["inputs"])
+        return Header(lines.index(filled[0]) + 1, separator, ["inputs"])
     first, *others = [line.strip(f'{separator} "').lower() for line in filled] or [""]
     usual = _USUAL_NAME.fullmatch(first) and not all(map(_USUAL_NAME.fullmatch, others))
     only_word = others[1:] and _CODE_NAME.fullmatch(filled[0]) and not any(map(str.isidentifier, others))
     if not header and (usual or only_word or _PREAMBLE.fullmatch(first)):
         raise UnreadableBodyError(f"{quote(filled[0])} may be a header or a prompt. {_SAY_HEADER}")
-    return _Header(0, separator, ["inputs"])
+    return Header(0, separator, ["inputs"])
 
 
-def csv_rows(
-    lines: Iterable[str], separator: str, first: int, quoting: str | None = None
-) -> Iterator[tuple[int, list[str] | None]]:
-    """Each filled row's line number and cells; None for a line whose quotes are wrong."""
+def _csv_rows(lines: Iterable[str], separator: str, first: int, quoting: str | None = None) -> Rows:
     taken: list[str] = []
 
     def feed() -> Iterator[str]:
@@ -222,7 +244,7 @@ def _unpadded(cell: str, row: str) -> str:
     return cell if bare != cell and '"{}"'.format(cell.replace('"', '""')) in row else bare
 
 
-def _record(line: int, cells: list[str], header: _Header) -> dict[str, Any]:
+def _record(line: int, cells: list[str], header: Header) -> dict[str, Any]:
     record = {"ask" if "ask" in header.names else "inputs": ""}
     for place, cell in enumerate(cells):
         if not cell:

@@ -24,7 +24,7 @@ from sagegen_deploy.tables.sheets import BINARY, NoHeaderError, read_sheet
 
 _PLACE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 _CONTROL_TOKEN = re.compile(r"<\|[^<>\s]+\|>|</?s>|\[/?INST\]|<(start|end)_of_turn>")
-_MAY_BE_TOKEN = re.compile(r"[<\[＜]\S+[>\]＞]")
+_MAY_BE_TOKEN = re.compile(r"[<\[＜][^\s<\[＜]+[>\]＞]")
 _ANSWER_KEYS = {"error", "error_type", "generated_text", *TEXT_KEYS.values()}
 _NAME_THE_PROMPT = 'Say where the prompt is, with --column NAME or --template "Summarize: {NAME}".'
 

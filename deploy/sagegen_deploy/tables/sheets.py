@@ -8,19 +8,29 @@ from pathlib import Path
 from typing import Any
 
 from sagegen.errors import SagegenError, UnreadableBodyError, quote
-from sagegen.parameters import normalize_key
 from sagegen.protocol import media
 from sagegen.protocol.decode import guess_type
 from sagegen.protocol.json_text import json_records
+from sagegen.protocol.limits import MAX_KEYS
 from sagegen.protocol.records import is_unreadable, peek, split_lines
-from sagegen.protocol.tables import LOOKAHEAD, ONE_COLUMN, SEPARATORS, STRAY_QUOTE, csv_rows
+from sagegen.protocol.tables import (
+    LOOKAHEAD,
+    ONE_COLUMN,
+    SEPARATORS,
+    STRAY_QUOTE,
+    Header,
+    Rows,
+    cells_of,
+    keys_of,
+    rows_under,
+    without_repeats,
+)
 from sagegen.text.charsets import read_chunks
 
 logger = logging.getLogger(__name__)
 
 BINARY = {".xlsx": "xlsx", ".xlsm": "xlsx", ".parquet": "parquet"}
 Cells = tuple[dict[str, Any], str | None]  # a row by its columns' names, and what is wrong with it
-_Lines = Iterator[tuple[int, Sequence[Any] | None]]  # each filled row's number and cells
 
 
 class NoHeaderError(UnreadableBodyError):
@@ -37,7 +47,8 @@ def read_sheet(
     suffix = path.suffix.lower()
     if not format and suffix in BINARY:
         with _as_file_of(BINARY[suffix], path):
-            yield from _under_header((_parquet if suffix == ".parquet" else _excel)(path), is_header)
+            rows = (_parquet if suffix == ".parquet" else _excel)(path)
+            yield from _by_name(_header_row(rows, is_header), rows)
         return
     with path.open("rb") as file:
         start, chunks = peek(read_chunks(file, encoding))
@@ -47,22 +58,17 @@ def read_sheet(
             return
         lines = split_lines(chunks)
         top = list(islice(lines, LOOKAHEAD))
-        place, separator = _header_line(top, is_header)
-        rows = csv_rows(chain(top[place:], lines), separator, place + 1, quoting)
-        if any(line.startswith("```") for line in top[:place]):  # Markdown's fence
-            rows = (row for row in rows if row[1] != ["```"])
-        _warn_of_title([[line] for line in top[:place] if line.strip(f"{separator} ")])
-        yield from _under_header(rows, is_header)
+        head, suggested = _header_line(top, is_header), "\t" if (format or suffix[1:]) == "tsv" else ","
+        yield from _by_name(head.names, rows_under(head, top, lines, suggested, quoting))
 
 
-def _header_line(top: list[str], is_header: Callable[[Collection[str]], bool]) -> tuple[int, str]:
-    """Its place, and the separator that makes it one."""
+def _header_line(top: list[str], is_header: Callable[[Collection[str]], bool]) -> Header:
     splits = [
-        (place, separator, _names(next(csv_rows([line], separator, 1), (0, None))[1] or []))
+        (place, separator, _names(cells_of(line, separator)))
         for place, line in enumerate(top)
         for separator in ONE_COLUMN + SEPARATORS
     ]
-    found = [split for split in splits if is_header(_keys(split[2]))]
+    found = [split for split in splits if is_header(keys_of(split[2]))]
     if not found:
         raise NoHeaderError(max((names for *_, names in splits), key=len, default=[]))
     wider = next((split for split in found if len(split[2]) > 1), found[0])
@@ -71,26 +77,31 @@ def _header_line(top: list[str], is_header: Callable[[Collection[str]], bool]) -
             f"Line {found[0][0] + 1} and line {wider[0] + 1} could each be the header. Remove the title, or "
             "put each cell of a single column in quotes."
         )
-    return found[0][:2]
+    place, separator, names = found[0]
+    _warn_of_title([[line] for line in top[:place] if line.strip(f"{separator} ")])
+    return Header(place + 1, separator, names)
 
 
-def _under_header(rows: _Lines, is_header: Callable[[Collection[str]], bool]) -> Iterator[Cells]:
+def _header_row(rows: Rows, is_header: Callable[[Collection[str]], bool]) -> list[str]:
     above: list[list[str]] = []
     for _, cells in islice(rows, LOOKAHEAD):
-        if is_header(keys := _keys(header := _names(cells or []))):
-            break
+        if is_header(keys_of(header := _names(cells or []))):
+            _warn_of_title(above)
+            return header
         above.append(header)
-    else:
-        raise NoHeaderError(max(above, key=len, default=[]))
-    _warn_of_title(above)
+    raise NoHeaderError(max(above, key=len, default=[]))
+
+
+def _by_name(header: list[str], rows: Rows) -> Iterator[Cells]:
+    if len(header) > MAX_KEYS:
+        raise UnreadableBodyError(f"The table has more than {MAX_KEYS} columns; remove some.")
+    keys = keys_of(header)
     if twice := [key for key in keys if key and keys.count(key) > 1]:
         raise UnreadableBodyError(f"The header has two {quote(twice[0])} columns; rename one.")
     names = [name or f"column {place}" for place, name in enumerate(header, 1)]
-    for line, cells in rows:
+    for line, cells in without_repeats(rows, keys if keys[1:] else None):
         if cells is None:
             yield dict.fromkeys(names, ""), STRAY_QUOTE.format(line)
-        elif len(keys) > 1 and _keys(_names(cells)) == keys:
-            logger.warning("Left out line %d, which repeats the header.", line)
         else:
             stray = next((cell for cell in cells[len(names) :] if cell not in (None, "")), None)
             problem = f"Line {line} has {quote(stray)} in a column with no header. Is a quote missing?"
@@ -103,10 +114,6 @@ def _names(cells: Iterable[Any]) -> list[str]:
     while names and not names[-1]:
         names.pop()
     return names
-
-
-def _keys(names: Iterable[str]) -> list[str]:
-    return list(map(normalize_key, names))
 
 
 def _warn_of_title(rows: Sequence[Sequence[str]]) -> None:
@@ -130,7 +137,7 @@ def _as_file_of(kind: str, path: Path) -> Iterator[None]:
         raise UnreadableBodyError(f"{path.name} cannot be read as {kind}: {error}") from None
 
 
-def _excel(path: Path) -> _Lines:
+def _excel(path: Path) -> Rows:
     from openpyxl import load_workbook
     from openpyxl.utils.escape import unescape
 
@@ -144,7 +151,7 @@ def _excel(path: Path) -> _Lines:
                 yield number, [unescape(cell) if isinstance(cell, str) else cell for cell in cells]
 
 
-def _parquet(path: Path) -> _Lines:
+def _parquet(path: Path) -> Rows:
     from pyarrow.parquet import ParquetFile
 
     with ParquetFile(path) as file:

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import cycle
 from pathlib import Path, PurePosixPath
-from typing import Any, Self
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator, model_validator
 
 from sagegen import disk
 from sagegen.hooks.pipeline import as_data
@@ -40,6 +42,21 @@ def batch_job(given: Json, *, dry_run: bool = False) -> Iterator["TableJob | Tra
         yield TableJob.from_options(given, folder, stack, dry_run)
 
 
+class _TableOptions(BatchOptions):
+    input: Annotated[str, BeforeValidator(str)]
+    output: Annotated[str, BeforeValidator(str)]
+
+    @model_validator(mode="after")
+    def _check_places(self) -> Self:
+        if self.output.endswith("/") or not PurePosixPath(self.output).suffix or Path(self.output).is_dir():
+            raise ValueError("A table's answers go to one file, so --output needs a name such as answers.csv")
+        if self.input == self.output:
+            raise ValueError(
+                f"--output {self.output} is the input file, which would be lost. Choose another name"
+            )
+        return self
+
+
 @dataclass(frozen=True)
 class TableJob:
     job: TransformJob  # on the files in S3
@@ -50,21 +67,8 @@ class TableJob:
 
     @classmethod
     def from_options(cls, given: Json, folder: Path, stack: ExitStack, dry_run: bool) -> Self:
-        input, output = str(given["input"]), str(given["output"])
-        rest = {key: given[key] for key in given.keys() - _FLAGS}
-        # Only the name of the job's owner depends on these two.
-        place = output if output.startswith("s3://") else f"s3://local{Path(output).absolute()}"
-        options = BatchOptions.parse(
-            **rest | {"input": "s3://input/table", "output": f"s3://output/{naming.fingerprint(place)}"}
-        )
-        if output.endswith("/") or not PurePosixPath(output).suffix or Path(output).is_dir():
-            raise DeployError(
-                "A table's answers go to one file, so --output needs a name such as answers.csv."
-            )
-        if input == output:
-            raise DeployError(
-                f"--output {output} is the input file, which would be lost. Choose another name."
-            )
+        options = _TableOptions.parse(**{key: given[key] for key in given.keys() - _FLAGS})
+        input, output = options.input, options.output
         account, path = Account(options.region, options.profile), Path(input)
         if input.startswith("s3://"):
             bucket, key = s3.split(input)
@@ -82,7 +86,8 @@ class TableJob:
             account.client("s3").head_bucket(Bucket=s3.split(output)[0])
 
         files = min(options.instances, table.count)
-        options = options.model_copy(update={"instances": files})
+        place = output if output.startswith("s3://") else str(saved.absolute())  # it names the job's owner
+        options = options.model_copy(update={"instances": files, "output": place})
         job = TransformJob.of(options, lambda *_: TransformInput(media.JSON_LINES, False, files), dry_run)
         run = naming.fingerprint([table.digest, files, job.model.name])
         home = f"s3://{job.model.access.bucket}/{naming.tables_prefix(job.model.owner)}{run}"
@@ -104,9 +109,12 @@ class TableJob:
         name = name or job.run(upload).job
         for part in parts:
             client.download_file(bucket, f"{outputs}{part.name}.out", f"{part}.out")
-            if _count_lines(Path(f"{part}.out")) != _count_lines(part):
+            if sum(1 for _ in _lines(Path(f"{part}.out"))) != sum(1 for _ in _lines(part)):
                 raise DeployError(f"{job.options.output}{part.name}.out does not have one line for each row.")
-        lines = _answers_in(parts)
+        lines = (
+            line_for(None, as_data(next(one)))
+            for one in cycle([_lines(Path(f"{part}.out")) for part in parts])
+        )
         with saving(self.saved) as answers:
             for row in self._rows():
                 answers.write(row.answered(row.record if is_unreadable(row.record) else next(lines)))
@@ -127,27 +135,18 @@ class TableJob:
             )
 
     def _split(self) -> list[Path]:
-        def records() -> Iterator[Any]:
-            return (row.record for row in self._rows() if not is_unreadable(row.record))
-
-        total, unsent = sum(1 for _ in records()), records()
-        if not total:
+        """Deals the rows out in turn, which also evens out a table that is sorted by length."""
+        parts = [self.folder / f"part-{number:04}.jsonl" for number in range(self.job.options.instances)]
+        records = (row.record for row in self._rows() if not is_unreadable(row.record))
+        with disk.writing(self.folder), ExitStack() as stack:
+            files = [stack.enter_context(part.open("w", encoding="utf-8", newline="")) for part in parts]
+            for file, record in zip(cycle(files), records):
+                file.write(f"{dumps(record)}\n")
+        if not (parts := [part for part in parts if part.stat().st_size]):
             raise DeployError(f"No row can be sent. The first: {next(self._rows()).record['error']}")
-        files = min(self.job.options.instances, total)
-        parts = [self.folder / f"part-{number:04}.jsonl" for number in range(files)]
-        for number, part in enumerate(parts):
-            with disk.writing(part), part.open("w", encoding="utf-8", newline="") as file:
-                file.writelines(f"{dumps(record)}\n" for record in islice(unsent, (total + number) // files))
         return parts
 
 
-def _count_lines(path: Path) -> int:
+def _lines(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
-        return sum(1 for line in file if line.strip())
-
-
-def _answers_in(parts: list[Path]) -> Iterator[dict[str, Any]]:
-    for part in parts:
-        with Path(f"{part}.out").open("rb") as file:
-            for line in filter(bytes.strip, file):
-                yield line_for(None, as_data(line.strip()))
+        yield from filter(None, map(bytes.strip, file))
