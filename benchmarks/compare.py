@@ -3,6 +3,8 @@
 import argparse
 import importlib.util
 import math
+import statistics
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -18,9 +20,10 @@ from sagegen.sources import locate
 
 RANDOM = {"Llama-1B-sized": llama_sized, "Marian-sized": marian_sized}
 MODELS = [*loads.MODELS, "facebook/bart-large-cnn", "openai-community/gpt2", *RANDOM]
-# For each of sagegen's `quantize`, that width in the words of CTranslate2, llama.cpp and OpenVINO.
+# For each of sagegen's `quantize` or `dtype`, that width in the words of CTranslate2, llama.cpp and OpenVINO.
 WIDTHS = {
-    "none": ("float32", "F16", "fp16"),
+    "none": ("float32", None, None),
+    "float16": (None, "F16", "fp16"),
     "int8": ("int8", "Q8_0", "int8"),
     "int4": (None, "Q4_0", "int4"),
     "nf4": (None, None, None),
@@ -45,8 +48,10 @@ def measure(name, quantize, threads, rounds):
     """Each load's tokens a second, by contender."""
     tokenizer, config = AutoTokenizer.from_pretrained(name), AutoConfig.from_pretrained(name)
     beams = (config.is_encoder_decoder and GenerationConfig.from_pretrained(name).num_beams) or 1
-    large = beams > 1 or config.hidden_size > 1024
-    calls = {"single": loads.single(tokenizer), "mixed": loads.mixed(tokenizer)[: 16 if large else 32]}
+    calls = {
+        "single": loads.single(tokenizer),
+        "mixed": loads.mixed(tokenizer)[: 16 if config.hidden_size > 1024 else 32],
+    }
     if beams > 1:  # no peer can end each search of a batch at a length of its own
         calls = {load: [loads.Call(call.prompt, None) for call in own] for load, own in calls.items()}
     if config.model_type == "llama":
@@ -55,9 +60,10 @@ def measure(name, quantize, threads, rounds):
         "threads": threads,
         "max_batch_size": max(32, beams * loads.CLIENTS),
         "request_timeout": 900,
+        "dtype" if quantize == "float16" else "quantize": quantize,
     }
     with ExitStack() as stack:
-        runs = {OURS: through(stack.enter_context(server(name, quantize=quantize, **settings))[1])}
+        runs = {OURS: through(stack.enter_context(server(name, **settings))[1])}
         runs |= peers(stack, name, tokenizer, quantize, threads)
         speeds = {
             load: report.medians(
@@ -66,9 +72,8 @@ def measure(name, quantize, threads, rounds):
             for load, own in calls.items()
         }
         if beams == 1:
-            prompt_alone = {OURS: (runs[OURS], [loads.Call(calls["single"][0].prompt, 1)])}
-            seconds = 64 / speeds["single"][OURS] - 1 / report.medians(prompt_alone, rounds + 2)[OURS]
-            speeds["decoding"] = {OURS: 63 / seconds}
+            trials = (steps_per_byte(runs[OURS], calls["single"][0]) for _ in range(rounds + 2))
+            speeds["decoding"] = {OURS: statistics.median(trials)}
     if quantize == "none" and name in loads.MODELS:
         plain = Transformers(name, tokenizer)
         speeds["single"] |= report.medians({"generate()": (plain.one_at_a_time, calls["single"])}, 1)
@@ -76,6 +81,16 @@ def measure(name, quantize, threads, rounds):
     if "long" in speeds:  # in the prompt's tokens
         speeds["long"] = {label: speed * loads.LONG_PROMPT for label, speed in speeds["long"].items()}
     return speeds
+
+
+def steps_per_byte(run, call):
+    """Decoding steps a second, over the bytes a second that memory gives just before."""
+    bandwidth = report.read_bandwidth()
+    time.sleep(0.2)  # torch's threads stop spinning
+    first = 1 / loads.tokens_per_second(run, [loads.Call(call.prompt, 1)])
+    return (
+        (call.new_tokens - 1) / (call.new_tokens / loads.tokens_per_second(run, [call]) - first) / bandwidth
+    )
 
 
 def step_shapes(checkpoint):
@@ -92,15 +107,15 @@ def step_shapes(checkpoint):
 def step_bytes(name, quantize):
     """With their scales. The head stays in 8 bits under int4, and as it was under nf4."""
     checkpoint, total = Checkpoint(locate(name).weights), 0
-    head, rest = {"int8": (68, 68), "int4": (68, 36), "nf4": (None, 40)}.get(quantize, (None, None))
+    groups = {"float16": (132, 132), "int8": (68, 68), "int4": (68, 36), "nf4": (None, 40)}
+    head, rest = groups.get(quantize, (None, None))
     for key, shape in step_shapes(checkpoint).items():
         group = head if any(part in key for part in ("lm_head", "embed_tokens", "wte", "shared")) else rest
         total += math.prod(shape) * group / 64 if group else checkpoint.read(key).nbytes
     return total
 
 
-def rows_of(speeds, step_share):
-    """`step_share` is the seconds that reading one step's weights takes at the memory's bandwidth."""
+def rows_of(speeds, step_bytes):
     decoding = speeds.pop("decoding", None)
     for load, own in speeds.items():
         others = {label: speed for label, speed in own.items() if label != OURS}
@@ -109,7 +124,7 @@ def rows_of(speeds, step_share):
             f"{own[OURS]:.3g}",
             ", ".join(f"{label} {speed:.3g}" for label, speed in others.items()),
             f"{own[OURS] / max(others.values()):.2f}" if others else "",
-            f"{decoding[OURS] * step_share:.0%}" if decoding and load == "single" else "",
+            f"{decoding[OURS] * step_bytes:.0%}" if decoding and load == "single" else "",
         ]
 
 
@@ -122,14 +137,13 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
 
-    bandwidth = report.read_bandwidth()
-    print(f"{report.processor()}, {options.threads} threads, memory read at {bandwidth / 1e9:.0f} GB/s")
+    print(f"{report.processor()}, {options.threads} threads")
     for label in options.model or MODELS:
         name, rows = RANDOM[label](CONVERTED / label) if label in RANDOM else label, []
         is_llama = AutoConfig.from_pretrained(name).model_type == "llama"
         for quantize in (one for one in options.quantize or WIDTHS if is_llama or WIDTHS[one][0]):
             speeds = measure(name, quantize, options.threads, options.rounds)
-            rows += ([quantize, *row] for row in rows_of(speeds, step_bytes(name, quantize) / bandwidth))
+            rows += ([quantize, *row] for row in rows_of(speeds, step_bytes(name, quantize)))
         report.table([Path(label).name, "load", OURS, "peers", "times the best", "of bandwidth"], rows)
 
 

@@ -20,7 +20,7 @@ from sagegen.models.plan import Machine, make_plan
 from sagegen.sources import locate
 
 CACHE_MB = 400
-PROMPTS, FORCED_TOKENS = 16, 48
+PROMPTS, FORCED_TOKENS = 48, 48
 
 
 def start_seconds(name, quantize):
@@ -49,7 +49,7 @@ def agreement(name, tokenizer):
     """Along text that float32 sampled, how often each rounded model's top token is float32's."""
     plain = Transformers(name, tokenizer)
     prompts = torch.tensor(
-        [tokenizer(loads.excerpt(tokenizer, 40, 23 * n)).input_ids[-32:] for n in range(PROMPTS)]
+        [tokenizer(loads.excerpt(tokenizer, 40, 7 * n)).input_ids[-32:] for n in range(PROMPTS)]
     )
     torch.manual_seed(0)
     lengths = {"max_new_tokens": FORCED_TOKENS, "min_new_tokens": FORCED_TOKENS}
@@ -64,7 +64,8 @@ def agreement(name, tokenizer):
     expected = torch.stack(output.logits, dim=1).argmax(2)
     cases = list(zip(prompts.tolist(), output.sequences[:, :-1].tolist(), strict=True))
 
-    tops = {f"sagegen {kind}": _own_tops(name, kind, plain, cases) for kind in ("int8", "int4", "nf4")}
+    widths = [{"dtype": "float16"}, *({"quantize": kind} for kind in ("int8", "int4", "nf4"))]
+    tops = {f"sagegen {', '.join(one.values())}": _own_tops(name, one, plain, cases) for one in widths}
     if importlib.util.find_spec("ctranslate2"):
         peer = CTranslate2(name, tokenizer, "int8", default_threads())
         tops["CTranslate2 int8"] = [_peer_tops(peer, prompt, forced) for prompt, forced in cases]
@@ -81,8 +82,8 @@ def agreement(name, tokenizer):
     }
 
 
-def _own_tops(name, quantize, plain, cases):
-    runner, tops = load_model(locate(name, {"quantize": quantize}), len(plain.tokenizer)).runner, []
+def _own_tops(name, settings, plain, cases):
+    runner, tops = load_model(locate(name, settings), len(plain.tokenizer)).runner, []
     own, encoder = list(range(8)), list(range(8, 16))
     for prompt, forced in cases:
         if plain.seq2seq:

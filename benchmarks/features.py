@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 import sagegen
 from benchmarks import loads, report
-from benchmarks.contenders import PLAIN, Transformers, through
+from benchmarks.contenders import PLAIN, Transformers, from_clients, through
 from benchmarks.loads import Call
 
 CHATYUAN = {"top_p": 0.45, "temperature": 0.7, "top_k": 50, "no_repeat_ngram_size": 3, "seed": 0}
@@ -39,6 +39,23 @@ def first_token_gain(cached, plain, tokenizer):
             model.generate(prompt, max_new_tokens=1)
             own.append(time.perf_counter() - started)
     return f"{statistics.median(seconds[plain][1:]) / statistics.median(seconds[cached][1:]):.0f}"
+
+
+def small_cache_gain(name, tokenizer, calls):
+    """Each call may take 512 tokens and ends early. Reserving those, the cache would hold only four calls."""
+    with sagegen.load(name, cache_memory=1 << 30) as probe:
+        quarter = {"cache_memory": (1 << 30) // probe.info.cache_tokens * 4 * (512 + 32), **PLAIN}
+
+    def ending_early(model):
+        def send(call):
+            ends = {"min_tokens": call.new_tokens - 1, "logit_bias": {str(tokenizer.eos_token_id): 100}}
+            body = {"prompt": call.prompt[:60], "temperature": 0, "max_tokens": 512, **ends}
+            return model.answer(body)["usage"]["completion_tokens"]
+
+        return from_clients(send)
+
+    with sagegen.load(name, **quarter) as model, sagegen.load(name, max_batch_size=4, **quarter) as reserving:
+        return ratio(ending_early(model), ending_early(reserving), calls, 1)
 
 
 def eight_adapters(name, tokenizer, folder):
@@ -79,6 +96,9 @@ def measure(name):
                 *free, [Call(prompt, 48) for prompt in OPEN_ENDED]
             )
 
+        figures["a quarter of the worst case's cache, shared / reserved"] = small_cache_gain(
+            name, tokenizer, loads.mixed(tokenizer)[:32]
+        )
         adapters = eight_adapters(name, tokenizer, Path(folder))
         with sagegen.load(name, adapters=adapters, **PLAIN) as adapted:
             names = cycle([None, *adapters])

@@ -1,11 +1,25 @@
-"""Keeps glibc's heap near the memory that is in use. With another C library these do nothing."""
+"""Tunes Python's garbage collector, and keeps glibc's heap near the memory that is in use."""
 
 import ctypes
+import gc
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_ARENA_MAX = -8  # from malloc.h
+
+
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """Importing torch and transformers makes a million objects, and next to no garbage."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(500_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def share_arenas() -> None:

@@ -22,7 +22,7 @@ from sagegen.types import Completion, Failure
 
 SIZE, WIDTH = 4, 4
 POISON = 9  # a prompt with this token gets logits that are not finite
-VOCABULARY = SimpleNamespace(special={}, decode=lambda tokens: "".join(map(str, tokens)))
+VOCABULARY = SimpleNamespace(special={}, decode_window=lambda tokens: "".join(map(str, tokens)))
 
 
 class FakeRunner(Runner):

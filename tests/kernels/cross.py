@@ -13,15 +13,17 @@ import torch
 from llvmlite import ir
 from numba import config
 
+from sagegen.kernels.cpu import packing
 from sagegen.kernels.cpu.intrinsics import I64
 from sagegen.kernels.cpu.machine import PANEL
 from sagegen.kernels.cpu.memory import Arena
-from sagegen.kernels.cpu.packing import _HADAMARD, pack
+from sagegen.kernels.cpu.packing import _HADAMARD, _int16_words, pack
 from sagegen.kernels.cpu.tiles import ALL_ROWS, SIGNATURE, write_tile
 from sagegen.kernels.cpu.tiles.check import trial_rows
 from sagegen.models.quantization.rounding import quantize
 
 INPUTS = 192
+packing._gains = lambda _: torch.ones(INPUTS)  # they are applied outside the tiles
 
 
 def cases():
@@ -29,6 +31,12 @@ def cases():
     weight = torch.randn(PANEL, INPUTS, generator=torch.Generator().manual_seed(0))
     for exact in (weight, weight.half(), weight.bfloat16()):
         yield exact, "none", exact.float()
+    words = _int16_words(weight)
+    yield (
+        weight,
+        "int16",
+        (words[..., :-1].view(torch.int16) * words[..., -1:].view(torch.float32)).flatten(1),
+    )
     for kind in ("nf4", "int4"):
         held = quantize(weight, kind)
         codes = held.codes[torch.stack([held.levels >> 4, held.levels & 15], 2).flatten(1).long()]
@@ -41,10 +49,11 @@ def cases():
 
 
 def activations(rows, format):
-    if not format.takes_integers:
+    if not format.bits:
         return rows.view(np.float32)
     groups = rows.reshape(len(rows), INPUTS // 64, -1)
-    return (groups[..., :64].view(np.int8) * groups[..., 64:68].view(np.float32)).reshape(len(rows), -1)
+    levels = groups[..., :-16].view(np.int16 if format.bits == 16 else np.int8)
+    return (levels * groups[..., -16:-12].view(np.float32)).reshape(len(rows), -1)
 
 
 def main(triple, folder):
@@ -73,7 +82,7 @@ def main(triple, folder):
             stored(bytes(4 * PANEL * len(rows))),
         )
         for count in ALL_ROWS:
-            sizes = I64(rows.strides[0]), weights, I64(len(panel) // depth), I64(depth)
+            sizes = I64(rows.strides[0]), weights, I64(depth)
             start.call(tile, [I64(count), x, *sizes, out, I64(4 * PANEL), I64(0), weights, I64(0)])
             start.call(write, [out, I64(4 * PANEL * count)])
             expected.append(activations(rows, matrix.format)[:count] @ values.numpy().T)

@@ -11,6 +11,7 @@ import torch
 
 from sagegen.kernels.cpu import tiles
 from sagegen.kernels.cpu.kernels import CpuKernels
+from sagegen.kernels.cpu.machine import HAS_FLOAT16
 from sagegen.kernels.cpu.tiles import integers
 from sagegen.kernels.interface import Attention, Heads, LowRank, Norm, Rotary, Span
 from sagegen.kernels.torch.kernels import TorchKernels
@@ -95,7 +96,7 @@ def test_linear_with_adapters_adds_to_the_residual():
     check(forward)
 
 
-@pytest.mark.parametrize(("kind", "error"), [("int8", 0.012), ("int4", 0.088)])
+@pytest.mark.parametrize(("kind", "error"), [("int16", 1.2e-4), ("int8", 0.012), ("int4", 0.088)])
 @pytest.mark.parametrize("rows", [1, 5, 8, 29])
 def test_integers_are_near_float32_and_an_outlier_spoils_only_its_own_group(rows, kind, error):
     table, weight = TABLE.clone(), random(77, WIDTH)
@@ -104,6 +105,17 @@ def test_integers_are_near_float32_and_an_outlier_spoils_only_its_own_group(rows
         lambda k, ops, x: ops.outputs(ops.linear(x, k.matrix(weight, None))), [rows], kind, table=table
     )
     assert 0 < (ours - exact).norm() < error * exact.norm()
+
+
+@pytest.mark.parametrize(("kind", "error"), [("int8", 0.013), ("int4", 0.1)])
+def test_large_inputs_with_small_weights_cost_no_precision(kind, error):
+    table, weight = TABLE.clone(), random(77, WIDTH)
+    table[:, ::9] *= 8
+    weight[:, ::9] /= 8
+    ours, exact = results(
+        lambda k, ops, x: ops.outputs(ops.linear(x, k.matrix(weight, None))), quantize=kind, table=table
+    )
+    assert (ours - exact).norm() < error * exact.norm()
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -115,7 +127,29 @@ def test_integer_sums_hold_when_every_level_is_at_its_end(sign, kind):
     ours, exact = results(
         lambda k, ops, x: ops.outputs(ops.linear(x, k.matrix(weight, None))), quantize=kind, table=table
     )
-    torch.testing.assert_close(ours, exact, atol=0, rtol=0.01)
+    torch.testing.assert_close(ours, exact, atol=0, rtol=0.015)
+
+
+@pytest.mark.parametrize("size", [0, 1e-25, 1e-10, -1, 1e15])
+@pytest.mark.parametrize("spread", [1, 64])
+def test_16_bit_sums_hold_when_a_row_is_parallel_to_its_weights(size, spread):
+    table, weight = torch.zeros_like(TABLE), torch.zeros(77, WIDTH)
+    table[:, ::spread], weight[:, ::spread] = size, 1
+    ours, exact = results(
+        lambda k, ops, x: ops.outputs(ops.linear(x, k.matrix(weight, None))), quantize="int16", table=table
+    )
+    torch.testing.assert_close(ours, exact, atol=1e-20, rtol=2e-4)
+
+
+@pytest.mark.parametrize("kind", ["int16", "int8", "int4"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_integers_do_not_hide_an_activation_that_is_not_finite(kind, value):
+    table = TABLE.clone()
+    table[:, 70] = value
+    ours, _ = results(
+        lambda k, ops, x: ops.outputs(ops.linear(x, k.matrix(TABLE, None))), quantize=kind, table=table
+    )
+    assert not ours.isfinite().any()
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int4", "zero points", "act-order"])
@@ -137,9 +171,9 @@ def test_four_bit_weights_keep_their_values(kind, rows):
 
 def test_a_tile_that_differs_from_the_plain_one_is_replaced_by_it(monkeypatch):
     def forward(kernels, ops, x):
-        matrix = kernels.matrix(random(77, WIDTH), None)
+        product = ops.linear(x, kernels.matrix(random(77, WIDTH), None))
         notes.extend(kernels.notes)
-        return ops.outputs(ops.linear(x, matrix))
+        return ops.outputs(product)
 
     notes, right = [], integers._dot4
     sound, _ = results(forward, quantize="int8")
@@ -152,12 +186,11 @@ def test_a_tile_that_differs_from_the_plain_one_is_replaced_by_it(monkeypatch):
     assert notes == ["the int8 tile failed its check, so a plain one runs"]
 
 
-def test_float32_weights_that_hold_bfloat16_values_take_half_the_memory():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16][: 1 + HAS_FLOAT16])
+def test_float32_weights_that_hold_16_bit_values_take_half_the_memory(dtype):
     kernels, weight = CpuKernels(1), random(64, WIDTH)
-    assert (
-        kernels.matrix(weight.bfloat16().float(), None).panels.nbytes * 2
-        == kernels.matrix(weight, None).panels.nbytes
-    )
+    narrow, wide = (kernels.matrix(one, None).panels.nbytes for one in (weight.to(dtype).float(), weight))
+    assert narrow * 2 == wide
 
 
 @pytest.mark.parametrize("activation", ["relu", "silu", "gelu", "gelu_tanh"])

@@ -58,12 +58,14 @@ def test_graviton(run, tmp_path):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it needs x86's assembler")
-@pytest.mark.parametrize(("more", "instruction"), [("", "vpmaddubsw"), (",+avx512vnni", "vpdpbusd")])
-def test_avx512(more, instruction, run, tmp_path):
+@pytest.mark.parametrize(
+    ("more", "instructions"), [("", "vpmaddubsw vpmaddwd"), (",+avx512vnni", "vpdpbusd vpdpwssd")]
+)
+def test_avx512(more, instructions, run, tmp_path):
     need("bochs", "as")
     features = "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl" + more
     assembly = assembly_for("x86_64-linux-gnu", features, tmp_path)
-    assert instruction in assembly and "zmm" in assembly
+    assert all(word in assembly for word in ["zmm", *instructions.split()])
     run(["as"], input=(assembly + (HERE / "boot.s").read_text()).encode())
     run(["ld", "-o", "all", "-e", "main", "--section-start=.boot=0x7c00", "-Ttext=0x100000", "a.out"])
     for flag, name in (("-j", "boot"), ("-R", "tiles")):

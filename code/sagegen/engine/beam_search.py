@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sagegen.engine.logits_processors import process_logits
-from sagegen.engine.outputs import OutputProcessor, download_logprobs, no_token_left, not_finite
+from sagegen.engine.logits_processors import only_bans, process_logits
+from sagegen.engine.outputs import OutputProcessor, Ranked, download_logprobs, no_token_left, not_finite
 from sagegen.engine.sampler import kept_probabilities, top_scores
 from sagegen.engine.sequence import GenerationOptions, Request, Sampling, Sequence
 from sagegen.kernels.transfer import Download, upload
@@ -26,7 +26,7 @@ class BeamStep:
             one: slice(end - len(one.sequences), end) for one, end in zip(requests, ends, strict=True)
         }
         self._spoiled = download.add(scores[:, 0].isnan())
-        shown = {one: scores[rows].clone() for one, rows in self._rows.items() if one.options.logprobs}
+        shown = {one: scores[rows].clone() for one, rows in self._rows.items() if _needs_raw_scores(one)}
         self._dead_ends = process_logits(
             scores, [(one.options, beam) for one in requests for beam in one.sequences]
         )
@@ -71,7 +71,8 @@ class BeamStep:
             parent = parents[place // tokens.shape[1]]
             beam = parent.branch()
             beam.score = float(totals[place])
-            outputs.append(request, beam, int(tokens.flat[place]), ranked[place] if ranked else None, now)
+            own: Ranked = ranked[place] if ranked else (float(scores.flat[place]), [], [])
+            outputs.append(request, beam, int(tokens.flat[place]), own if options.logprobs else None, now)
             if beam.finish_reason and rank < options.beams:
                 request.finished_beams.append(beam)
             elif not beam.finish_reason:
@@ -97,6 +98,13 @@ def best_beams(request: Request, cut: list[Sequence]) -> list[Sequence]:
 def _ranked(options: GenerationOptions, beams: list[Sequence]) -> list[Sequence]:
     ranked = sorted(beams, key=lambda beam: -beam.score / len(beam.generated) ** options.length_penalty)
     return ranked[: options.beams]
+
+
+def _needs_raw_scores(request: Request) -> bool:
+    """Copying them is costly, and as a rule a chosen token's score is still its log-probability."""
+    options = request.options
+    changed = options.sampling or not only_bans(options, request.sequences[0])
+    return options.logprobs and bool(options.top_tokens or changed)
 
 
 def _spares(options: GenerationOptions) -> int:

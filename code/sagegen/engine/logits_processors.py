@@ -24,17 +24,26 @@ class _Entries:
 
     def __init__(self, scores: Tensor) -> None:
         self._scores = scores
-        self._parts: list[tuple[Tokens, Tokens, np.ndarray]] = []
+        self._rows: list[int] = []
+        self._tokens: list[Many[int] | Tokens] = []
+        self._values: list[ArrayLike] = []
 
     def __bool__(self) -> bool:
-        return bool(self._parts)
+        return bool(self._rows)
 
-    def add(self, row: int, tokens: Many[int] | Tokens, values: ArrayLike = 0.0) -> None:
-        if count := len(tokens):
-            self._parts.append((np.full(count, row), np.asarray(tokens), np.full(count, values, np.float32)))
+    def add(self, row: int, tokens: Many[int] | Tokens, values: ArrayLike) -> None:
+        """`values` has a number for each token."""
+        if len(tokens):
+            self._rows.append(row)
+            self._tokens.append(tokens)
+            self._values.append(values)
 
     def tensors(self) -> tuple[tuple[Tensor, Tensor], Tensor]:
-        columns = (np.concatenate(column) for column in zip(*self._parts, strict=True))
+        columns = (
+            np.repeat(self._rows, list(map(len, self._tokens))),
+            np.concatenate(self._tokens),
+            np.concatenate(self._values, dtype=np.float32),
+        )
         rows, tokens, values = (upload(column, self._scores.device) for column in columns)
         return (rows, tokens), values
 
@@ -45,11 +54,14 @@ def process_logits(scores: Tensor, rows: Many[Row]) -> dict[int, RequestError]:
     for row, (options, sequence) in enumerate(rows):
         biased.add(row, options.biased_tokens, options.biases)
         if options.repetition_penalty != 1:
-            repeated.add(row, np.array(sequence.tokens), options.repetition_penalty)
+            repeated.add(
+                row, np.array(sequence.tokens), np.full(len(sequence.tokens), options.repetition_penalty)
+            )
         if (options.frequency_penalty or options.presence_penalty) and sequence.generated:
             tokens, counts = np.unique(sequence.tokens[-len(sequence.generated) :], return_counts=True)
             counted.add(row, tokens, counts * options.frequency_penalty + options.presence_penalty)
-        banned.add(row, _banned(options, sequence), -np.inf)
+        bans = _banned(options, sequence)
+        banned.add(row, bans, [-np.inf] * len(bans))
 
     if biased:
         places, biases = biased.tensors()
@@ -75,6 +87,12 @@ def process_logits(scores: Tensor, rows: Many[Row]) -> dict[int, RequestError]:
                 scores[row].fill_(-torch.inf)
                 dead_ends[row] = error
     return dead_ends
+
+
+def only_bans(options: GenerationOptions, sequence: Sequence) -> bool:
+    """Whether each token that the processors allow keeps its score."""
+    penalized = options.repetition_penalty != 1 or options.frequency_penalty or options.presence_penalty
+    return not (penalized or options.biases or forced_tokens(options, sequence))
 
 
 def forced_tokens(options: GenerationOptions, sequence: Sequence) -> tuple[int, ...]:

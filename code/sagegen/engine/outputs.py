@@ -55,7 +55,7 @@ class OutputProcessor:
         if sequence.constraint and not forced and not sequence.finish_reason:
             sequence.constraint.advance(token)
         logprob, best, values = ranked or (None, [], [])
-        top = self._top_tokens(best[: request.options.top_tokens], values)
+        top = self._top_tokens(best[: request.options.top_tokens], values) if best else ()
         sequence.tokens.append(token)
         special = token in self.vocabulary.special and not text
         sequence.generated.append(Token(token, text, special, logprob, top))

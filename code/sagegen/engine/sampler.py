@@ -103,10 +103,9 @@ def top_scores(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     if scores.device.type != "cpu" or 2 * count > chunks:
         return scores.topk(min(count, width))
     # A chunk is every `chunks`-th token, so that its maximum is taken across vectors.
-    maxima = scores[:, : chunks * _CHUNK].unflatten(1, (_CHUNK, chunks)).amax(1)
-    inside = (
-        maxima.topk(count, sorted=False).indices[:, None] + torch.arange(0, chunks * _CHUNK, chunks)[:, None]
-    )
+    maxima = scores.numpy()[:, : chunks * _CHUNK].reshape(rows, _CHUNK, chunks).max(1)
+    best = torch.from_numpy(maxima.argpartition(-count)[:, None, -count:])
+    inside = best + torch.arange(0, chunks * _CHUNK, chunks)[:, None]
     tokens = torch.cat([inside.flatten(1), torch.arange(chunks * _CHUNK, width).expand(rows, -1)], dim=1)
     values, order = scores.gather(1, tokens).topk(count)
     return values, tokens.gather(1, order)

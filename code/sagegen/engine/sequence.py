@@ -88,17 +88,11 @@ class Sequence:
 
     def branch(self) -> "Sequence":
         """A copy that can go its own way. It holds no blocks until the scheduler forks it."""
-        return replace(
-            self,
-            tokens=self.tokens[:],
-            text=self.text.fork(),
-            constraint=self.constraint and self.constraint.fork(),
-            generated=self.generated[:],
-            uniforms=self.uniforms[:],
-            id=new_id(),
-            block_table=[],
-            prefix_hashes=self.prefix_hashes[:],
-        )
+        twin = Sequence(**self.__dict__)
+        twin.id, twin.block_table, twin.prefix_hashes = new_id(), [], self.prefix_hashes[:]
+        twin.tokens, twin.generated, twin.uniforms = self.tokens[:], self.generated[:], self.uniforms[:]
+        twin.text, twin.constraint = self.text.fork(), self.constraint and self.constraint.fork()
+        return twin
 
     def supposing(self, token: int) -> "Sequence":
         """What the logits processors would see after a drafted token. It shares the uniform numbers."""

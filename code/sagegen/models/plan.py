@@ -66,7 +66,7 @@ def make_plan(
     tokens = min(window.prompt + new_tokens, window.decoder + model.seq2seq * window.prompt)
     token: float = model.cache_numbers * (GENERAL_CACHE_COPIES if why_general else 1)
     token *= (
-        (2 if settings.quantize in OWN_FORMATS and not model.scheme else 4)
+        (2 if dtype == "float16" or (settings.quantize in OWN_FORMATS and not model.scheme) else 4)
         if on_numba
         else stored_width(dtype)
     )

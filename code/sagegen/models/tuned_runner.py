@@ -51,7 +51,7 @@ def make_kernels(plan: Plan, settings: Settings, threads: int) -> Kernels:
             ):  # bitsandbytes is faster there
                 raise UnsupportedError(notes[0]) from None
         else:
-            return CpuKernels(threads, "none" if plan.scheme else settings.quantize)
+            return CpuKernels(threads, "none" if plan.scheme else settings.quantize, plan.dtype)
     kernels = TorchKernels(*arguments)
     kernels.notes += notes
     return kernels

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sagegen import heap
 from sagegen.kernels.cpu import precompile
 from sagegen.service.base import Service
 from sagegen.settings.parse import overlay
@@ -76,6 +77,7 @@ def start_engine(source: Source, gpu_id: int | None) -> Service:
     on_cpu = settings.device == "cpu" or not _NVIDIA_DRIVER.exists()
     if on_cpu and settings.kernels in ("auto", "numba") and settings.runner != "general":
         precompile.start()
-    from sagegen.service.local import LocalService  # brings in torch
+    with heap.collecting_seldom():
+        from sagegen.service.local import LocalService  # brings in torch
 
-    return LocalService(source, gpu_id)
+        return LocalService(source, gpu_id)

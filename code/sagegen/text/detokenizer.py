@@ -1,6 +1,5 @@
 """Turns generated tokens into text as they come, never showing what a later token could take back."""
 
-import copy
 from collections.abc import Collection, Sequence
 
 from sagegen.text.partial_match import start_of_possible_match
@@ -50,7 +49,9 @@ class Detokenizer:
         self._restart(context)
 
     def fork(self) -> "Detokenizer":
-        return copy.copy(self)
+        twin = object.__new__(Detokenizer)  # copy.copy takes ten times as long, for every beam of every step
+        twin.__dict__ = self.__dict__.copy()
+        return twin
 
     def add(self, token: int, last: bool) -> str:
         """The text that is now certain. The `last` token releases all but an unfinished character."""
@@ -72,7 +73,7 @@ class Detokenizer:
 
     def _decode(self, token: int) -> str:
         self._window += (token,)
-        decoded = self._vocabulary.decode(self._window)
+        decoded = self._vocabulary.decode_window(self._window)
         whole = decoded.rstrip(_UNFINISHED)
         pending = self._window[self._context :]
         if len(pending) >= _MAX_UNFINISHED_TOKENS and whole != decoded and len(whole) <= self._shown:
@@ -86,4 +87,4 @@ class Detokenizer:
 
     def _restart(self, context: tuple[int, ...]) -> None:
         self._window, self._context = context, len(context)
-        self._shown = len(self._vocabulary.decode(context))
+        self._shown = len(self._vocabulary.decode_window(context))

@@ -1,6 +1,7 @@
 """A model's tokenizer, behind the few calls that the rest needs."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ class Vocabulary:
         self.unknown: int | None = None if borrowed else tokenizer.unk_token_id
         self.multilingual = hasattr(tokenizer, "set_src_lang_special_tokens")
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self.decode_window = lru_cache(4096)(self.decode)  # the same few tokens recur, most of all in beams
         # A first call clears any saved truncation and padding: a change that must not race with other calls.
         sample = tokenizer("a", return_special_tokens_mask=True)
         own = [place for place, added in enumerate(sample["special_tokens_mask"]) if not added]

@@ -1,7 +1,7 @@
 """Attention straight from the cache's blocks.
 
-A block holds PANEL tokens. For each head it has keys as [size, PANEL] and then values as [PANEL, size], with
-the size rounded up to whole panels, so both products of attention are ordinary tiles.
+A block holds PANEL tokens. For each head it has keys as [size, PANEL] and then values as
+[size / PANEL, PANEL, PANEL], with the size rounded up. So both products of attention are ordinary tiles.
 """
 
 from typing import Any
@@ -40,18 +40,14 @@ def store(op: Record, row: int, slot: int) -> None:
     size, padded, token = op.head_size, _padded(op.head_size), slot % PANEL
     for head in range(op.key_heads):
         source, target = op.x + row * op.x_stride + 4 * head * size, _keys_of(op, slot // PANEL, head)
-        key, value, first_value = (
-            floats(source),
-            floats(source + 4 * op.key_heads * size),
-            (PANEL + token) * padded,
-        )
-        if op.cache_width == 2:
-            for i in range(size):
-                store_half(target + 2 * (i * PANEL + token), key[i])
-                store_half(target + 2 * (first_value + i), value[i])
-        else:
-            for i in range(size):
-                floats(target)[i * PANEL + token], floats(target)[first_value + i] = key[i], value[i]
+        key, value = floats(source), floats(source + 4 * op.key_heads * size)
+        for i in range(size):
+            key_at, value_at = i * PANEL + token, PANEL * (padded + i // PANEL * PANEL + token) + i % PANEL
+            if op.cache_width == 2:
+                store_half(target + 2 * key_at, key[i])
+                store_half(target + 2 * value_at, value[i])
+            else:
+                floats(target)[key_at], floats(target)[value_at] = key[i], value[i]
 
 
 @kernel
@@ -85,8 +81,7 @@ def attend(op: Record, run: Record, key_head: int, start: int, blocks: Any, scra
     first_block = max(0, start + 1 - op.window) // PANEL if op.window else 0
     last_block = (length - 1) // PANEL
 
-    width = op.cache_width
-    key_stride, value_stride, to_values = width * PANEL, width * padded, width * PANEL * padded
+    step, to_values = op.cache_width * PANEL, op.cache_width * PANEL * padded
     first_keys = _keys_of(op, blocks[table + first_block], key_head)
     stride, score_stride = 4 * padded, 4 * (PANEL * (last_block + 1) + 16)
     queries, results, scores = scratch, scratch + TILE_ROWS * stride, scratch + 2 * TILE_ROWS * stride
@@ -107,20 +102,7 @@ def attend(op: Record, run: Record, key_head: int, start: int, blocks: Any, scra
                 if block < last_block
                 else first_keys + to_values
             )
-            run_tile(
-                op.tile,
-                count,
-                queries,
-                stride,
-                keys,
-                key_stride,
-                size,
-                out,
-                score_stride,
-                0,
-                ahead,
-                key_stride,
-            )
+            run_tile(op.tile, count, queries, stride, keys, size, out, score_stride, 0, ahead, step)
 
         for i in range(count):
             position, head = start + (base + i) // group, key_head * group + (base + i) % group
@@ -142,11 +124,10 @@ def attend(op: Record, run: Record, key_head: int, start: int, blocks: Any, scra
                 else first_keys + to_values
             )
             for column in range(0, padded, PANEL):
-                at, out, add = width * column, results + 4 * column, block > first_block
+                at, out, add = step * column, results + 4 * column, block > first_block
                 run_tile(
-                    op.tile, count, x, score_stride, values + at, value_stride, depth, out, stride, add,
-                    ahead + at, value_stride,
-                )  # fmt: skip
+                    op.tile, count, x, score_stride, values + at, depth, out, stride, add, ahead + at, step
+                )
 
         for i in range(count):
             token, head = (base + i) // group, key_head * group + (base + i) % group

@@ -1,12 +1,14 @@
 """The few things that the kernels need and numba's Python lacks: addresses, atomics and yielding."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
+from numba.core.compiler import Compiler
 from numba.extending import intrinsic
 
 from sagegen.kernels.cpu.machine import HAS_FLOAT16, IS_X86
@@ -16,21 +18,41 @@ Emit = Callable[..., Any]  # (builder, *arguments) -> LLVM value
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
 
-def kernel(function: Function, fastmath: Any = frozenset({"reassoc", "contract", "nsz"})) -> Function:
+# A kernel is linked into the function that Python calls, and optimized there. numba would also optimize it
+# alone and in each of its callers, which takes longer than all the rest.
+class _Unoptimized(JITCodeLibrary):  # type: ignore[misc]
+    def _optimize_final_module(self) -> None:
+        pass
+
+
+class _UnusedCode(JITCPUCodegen):  # type: ignore[misc]
+    """In numba's own, the unoptimized code would stand in for the optimized code of the same name."""
+
+    _library_class = _Unoptimized
+
+    def _customize_tm_options(self, options: dict[str, Any]) -> None:
+        super()._customize_tm_options(options)
+        options["opt"] = 0
+
+
+class _KernelCompiler(Compiler):  # type: ignore[misc]
+    _code = _UnusedCode("kernels")
+
+    def __init__(self, typing: Any, target: Any, _: None, *rest: Any) -> None:
+        super().__init__(typing, target, self._code.create_library("kernel"), *rest)
+
+
+def kernel(function: Function, fastmath: Iterable[str] = ("reassoc", "contract", "nsz")) -> Function:
     """Compiles a function that only other kernels call. NaN and infinity keep their meaning."""
     options = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    flags = fastmath if fastmath is True else set(fastmath)
-    return cast(Function, numba.njit(fastmath=flags, **options)(function))
+    return cast(
+        Function, numba.njit(fastmath=set(fastmath), pipeline_class=_KernelCompiler, **options)(function)
+    )
 
 
 def ordered_kernel(function: Function) -> Function:
     """A kernel whose arithmetic must stay in the order written."""
     return kernel(function, {"contract"})
-
-
-def finite_kernel(function: Function) -> Function:
-    """A kernel that may assume finite numbers, which lets a maximum be vectorized."""
-    return kernel(function, True)
 
 
 def define(signature: Any, emit: Emit) -> Any:
@@ -68,16 +90,27 @@ def _store_half(builder: Any, address: Any, value: Any) -> None:
         builder.store(builder.fptrunc(value, half), builder.inttoptr(address, half.as_pointer()))
 
 
+def _larger(builder: Any, left: Any, right: Any) -> Any:
+    result = call(builder, "llvm.maxnum.f32", left.type, left, right)
+    result.fastmath.add("nnan")  # or a maximum over a loop is not vectorized
+    result.fastmath.add("nsz")
+    return result
+
+
 def _pause(builder: Any) -> None:
     if IS_X86:
         call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
-floats = define(
-    types.CPointer(types.float32)(types.int64),
-    lambda builder, at: builder.inttoptr(at, ir.FloatType().as_pointer()),
-)
+def _pointer(number: Any, kind: Any) -> Any:
+    return define(
+        types.CPointer(number)(types.int64), lambda builder, at: builder.inttoptr(at, kind.as_pointer())
+    )
+
+
+floats, shorts = _pointer(types.float32, ir.FloatType()), _pointer(types.int16, ir.IntType(16))
 float_from_bits = define(types.float32(types.int32), lambda builder, x: builder.bitcast(x, ir.FloatType()))
+larger = define(types.float32(types.float32, types.float32), _larger)
 store_half = define(types.void(types.int64, types.float32), _store_half)
 fetch_add = define(types.int64(types.int64, types.int64), _fetch_add)
 atomic_load = define(types.int64(types.int64), _load)

@@ -1,6 +1,7 @@
 """The Kernels interface on a CPU. Sums are float32 whatever the weights' width."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -9,12 +10,12 @@ from torch import Tensor
 
 from sagegen.kernels.cpu import precompile, tape
 from sagegen.kernels.cpu.attention import scratch_floats
-from sagegen.kernels.cpu.machine import HAS_FLOAT16, PANEL, TILE_ROWS
+from sagegen.kernels.cpu.machine import HAS_AVX2, HAS_FLOAT16, PANEL, TILE_ROWS
 from sagegen.kernels.cpu.memory import Arena
 from sagegen.kernels.cpu.packing import PackedMatrix, pack
 from sagegen.kernels.cpu.recorder import Recorder
 from sagegen.kernels.cpu.replay import Array, ThreadPool
-from sagegen.kernels.cpu.tiles import Format
+from sagegen.kernels.cpu.tiles import Format, tile_address
 from sagegen.kernels.cpu.tiles.check import equals_plain
 from sagegen.kernels.interface import Forward, Heads, LowRank, Pass, Quantized, Span, encoder_runs
 
@@ -25,13 +26,19 @@ class CpuKernels:
     asynchronous = False
     has_threads = packs_weights = True
 
-    def __init__(self, threads: int, quantize: str = "none") -> None:
+    def __init__(self, threads: int, quantize: str = "none", dtype: str = "float32") -> None:
         self.notes: list[str] = []
-        self._quantize = quantize
+        # x86 multiplies 16-bit integers faster than floats, and they round less than either 16-bit type.
+        self._quantize = "int16" if quantize == "none" and dtype != "float32" and HAS_AVX2 else quantize
         # Beside rounded weights, reading a float32 cache would take most of a batch's time.
-        self._cache_type = torch.float16 if quantize in ("int8", "int4") and HAS_FLOAT16 else torch.float32
+        halves = quantize in ("int8", "int4") or dtype == "float16"
+        self._cache_type = torch.float16 if halves and HAS_FLOAT16 else torch.float32
         self._arena, self._pool = Arena(), ThreadPool(threads)
-        self._checked: dict[Format, Format] = {}
+        self._compiler = ThreadPoolExecutor(1, "sagegen-compiler")  # works while the weights are packed
+        self._tiles: dict[Format, Future[int]] = {}
+        self._cache_tile = self._compiler.submit(
+            tile_address, Format(str(self._cache_type).removeprefix("torch."))
+        )
 
     def constant(self, tensor: Tensor) -> Tensor:
         return tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -43,13 +50,15 @@ class CpuKernels:
         self, weight: Tensor | Quantized, bias: Tensor | None, wide: bool = False, head: bool = False
     ) -> PackedMatrix:
         rounding = "int8" if self._quantize == "int4" and (wide or head) else self._quantize
-        matrix = pack(weight, bias, rounding, self._arena)
-        if (format := matrix.format) not in self._checked:
-            passes = equals_plain(format, matrix.panels[0].numpy(), format.depth(matrix.inputs))
-            self._checked[format] = replace(format, plain=not passes)
-            if not passes:
-                self.notes.append(f"the {format.kind} tile failed its check, so a plain one runs")
-        return replace(matrix, format=self._checked[format])
+        threads = torch.get_num_threads()
+        try:  # torch's threads spin for one that has lost its core to the compiler
+            torch.set_num_threads(max(threads - precompile.is_running(), 1))
+            matrix = pack(weight, bias, rounding, self._arena)
+        finally:
+            torch.set_num_threads(threads)
+        if matrix.format not in self._tiles:
+            self._tiles[matrix.format] = self._compiler.submit(self._checked_tile, matrix)
+        return matrix
 
     def set_updates(self, matrix: PackedMatrix, updates: Sequence[LowRank]) -> None:
         matrix.updates = [
@@ -77,7 +86,7 @@ class CpuKernels:
         return logits
 
     def compile(self, forward: Forward, max_rows: int, max_keys: int, decodes: bool) -> Pass:
-        recorder = Recorder(self._cache, self._heads, max_rows)
+        recorder = Recorder(self._cache, self._heads, max_rows, self._tiles, self._cache_tile)
         result = forward(recorder)
         logits = torch.empty(0, 0) if result is None else result.memory[:, : result.width]
         operations = recorder.operations()
@@ -105,7 +114,16 @@ class CpuKernels:
         return run
 
     def close(self) -> None:
+        self._compiler.shutdown()
         self._pool.close()
+
+    def _checked_tile(self, matrix: PackedMatrix) -> int:
+        format = matrix.format
+        is_plain = not (format.bits or format.codes)
+        if is_plain or equals_plain(format, matrix.panels[0].numpy(), format.depth(matrix.inputs)):
+            return tile_address(format)
+        self.notes.append(f"the {format.kind} tile failed its check, so a plain one runs")
+        return tile_address(replace(format, plain=True))
 
 
 def _block_numbers(heads: Heads) -> int:

@@ -21,9 +21,7 @@ def linear(op: Record, index: int, rows: int) -> None:
         first = tile * rows // tiles
         count = (tile + 1) * rows // tiles - first
         x, out = op.x + first * op.x_stride, op.out + first * op.out_stride + 4 * PANEL * index
-        run_tile(
-            op.tile, count, x, op.x_stride, panel, stride, depth, out, op.out_stride, op.flag, ahead, pace
-        )
+        run_tile(op.tile, count, x, op.x_stride, panel, depth, out, op.out_stride, op.flag, ahead, pace)
         ahead += op.size // tiles
     if op.extra:
         bias = floats(op.extra + 4 * PANEL * index)

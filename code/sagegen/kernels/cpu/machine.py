@@ -26,7 +26,7 @@ LOOK_UP = next((name for feature, name in _LOOK_UPS.items() if feature in _FEATU
 PANEL = 32 if HAS_AVX512 else 16
 TILE_ROWS = 8 if HAS_AVX512 else 6
 
-# Integer activations and int8 weights have one scale for each GROUP inputs, and int4 weights two.
+# Integer activations and weights have one scale for each GROUP inputs, and int4 weights two.
 GROUP = 64
 # A group of activations is its levels, its scale, and sums that undo the offset of int8 and of int4's halves.
-INPUT_GROUP_BYTES = GROUP + 16
+INPUT_GROUP_BYTES = {4: GROUP + 16, 8: GROUP + 16, 16: 2 * GROUP + 16}  # by the weights' bits

@@ -6,9 +6,9 @@ from functools import reduce
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import normalize, pad
 
-from sagegen.kernels.cpu.int8 import OFFSET, STAGES, TINY
+from sagegen.kernels.cpu.activations import LENGTH, OFFSET, STAGES, TINY
 from sagegen.kernels.cpu.machine import GROUP, HAS_FLOAT16, PANEL
 from sagegen.kernels.cpu.memory import Arena
 from sagegen.kernels.cpu.tiles import CODE_PEAK, Format
@@ -16,6 +16,7 @@ from sagegen.kernels.int4 import round_to_int4
 from sagegen.kernels.interface import LowRank, Quantized
 
 _HADAMARD = reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * STAGES)
+_SAMPLED_OUTPUTS = 512
 _NUMBERS_AT_ONCE = 1 << 18  # bounds the temporary copies, and keeps them in the processor's cache
 
 
@@ -27,28 +28,42 @@ class PackedMatrix:
     panels: Tensor  # bytes, a row a panel
     bias: Tensor | None
     order: Tensor | None  # a Quantized's, in float32
+    gains: Tensor | None  # for int8 and int4: each input is multiplied by one, and its weights divided
     updates: Sequence[LowRank] = ()
 
 
 def pack(weight: Tensor | Quantized, bias: Tensor | None, rounding: str, arena: Arena) -> PackedMatrix:
-    """A Tensor is rounded if `rounding` is int8 or int4."""
+    """A Tensor is rounded if `rounding` is int16, int8 or int4."""
     outputs, inputs = weight.shape
     chosen, panels = _format_of(weight, rounding), torch.empty(0)
     at_once = max(_NUMBERS_AT_ONCE // inputs // PANEL, 1) * PANEL
+    gains = _gains(weight) if chosen.bits in (8, 4) else None
     for first in range(0, outputs, at_once):
-        steps = _steps(weight[first : first + at_once], chosen)
+        part = weight[first : first + at_once]
+        steps = _steps(part if gains is None else _values(part) / gains[:inputs], chosen)
         steps = pad(steps, (0, 0, 0, -len(steps) % PANEL)) if len(steps) % PANEL else steps
-        if chosen.kind == "bfloat16":
-            ordered = steps.unflatten(0, (-1, 2, PANEL // 2)).permute(0, 3, 2, 1)
-        else:
-            ordered = steps.unflatten(0, (-1, PANEL)).transpose(1, 2)
+        if chosen.kind == "bfloat16":  # outputs n and n + PANEL / 2 share a word
+            steps = steps.unflatten(0, (-1, 2, PANEL // 2)).transpose(1, 2).flatten(0, 2)
+        ordered = steps.unflatten(0, (-1, PANEL)).transpose(1, 2)
         if first == 0:
             panels = arena.take(-(-outputs // PANEL), ordered[0].nbytes)
         panels[first // PANEL :][: len(ordered)].view(ordered.dtype).view(ordered.shape).copy_(ordered)
     if bias is not None:
         bias = pad(bias.float(), (0, -outputs % PANEL))
     order = None if isinstance(weight, Tensor) or weight.order is None else weight.order.float()
-    return PackedMatrix(chosen, inputs, outputs, panels, bias, order)
+    return PackedMatrix(chosen, inputs, outputs, panels, bias, order, gains)
+
+
+def _gains(weight: Tensor | Quantized) -> Tensor:
+    """The size of each input's weights. Training leaves small ones on the inputs that are large, so once the
+    sizes are evened out, rounding errs least where it would cost most."""
+    outputs, inputs = weight.shape
+    sample = normalize(_values(weight[:: max(outputs // _SAMPLED_OUTPUTS, 1)]), dim=1)
+    return pad((sample.square().mean(0) * inputs).sqrt().clamp(1 / 8, 8), (0, -inputs % GROUP))
+
+
+def _values(weight: Tensor | Quantized) -> Tensor:
+    return weight.float() if isinstance(weight, Tensor) else weight.levels * weight.scales
 
 
 def _format_of(weight: Tensor | Quantized, rounding: str) -> Format:
@@ -57,34 +72,40 @@ def _format_of(weight: Tensor | Quantized, rounding: str) -> Format:
             return Format("int8")
         codes = () if weight.format == "int4" else (weight.codes * CODE_PEAK).round().int().tolist()
         return Format("levels", weight.group, tuple(codes))
-    if rounding in ("int8", "int4"):
+    if rounding in _WORDS:
         return Format(rounding)
-    # Decoding is bound by the weights' bytes, and many float32 checkpoints hold bfloat16 values.
-    if weight.dtype == torch.float16:
-        return Format("float16" if HAS_FLOAT16 else "float32")
-    exact = weight.dtype == torch.bfloat16 or all(
-        torch.equal(part.bfloat16().to(part), part) for part in weight.split(64)
-    )
-    return Format("bfloat16" if exact else "float32")
+    # Decoding is bound by the weights' bytes, and many float32 checkpoints hold 16-bit values.
+    for kind in ("bfloat16", "float16")[: 1 + HAS_FLOAT16]:
+        dtype = getattr(torch, kind)
+        if weight.dtype == dtype or all(torch.equal(one.to(dtype).to(one), one) for one in weight.split(64)):
+            return Format(kind)
+    return Format("float32")
 
 
 def _steps(weight: Tensor | Quantized, chosen: Format) -> Tensor:
     """[outputs, numbers]: what the tile reads of each output, in its order."""
     if isinstance(weight, Quantized):
-        if weight.codes is None:
-            return _int8_words(weight.levels * weight.scales).flatten(1)
+        assert weight.codes is not None
         levels = torch.stack([weight.levels >> 4, weight.levels & 15], 2).view(*weight.scales.shape, -1)
         scales = weight.scales / CODE_PEAK if chosen.codes else weight.scales
         zeros = -weight.codes[0] * (not chosen.codes) if weight.zeros is None else weight.zeros
         factors = torch.stack([scales, -zeros * scales], 2).view(torch.int32)
         return torch.cat([_nibble_words(levels), factors], 2).flatten(1)
-    if chosen.takes_integers:
-        return (_int8_words if chosen.kind == "int8" else _int4_words)(weight).flatten(1)
+    if chosen.bits:
+        return _WORDS[chosen.kind](weight).flatten(1)
     return weight.to(getattr(torch, chosen.kind))
 
 
+def _int16_words(weight: Tensor) -> Tensor:
+    """[outputs, inputs] to int32 [outputs, groups, GROUP / 2 + 1]: levels, then the scale."""
+    groups = _groups(weight)
+    scales = (torch.linalg.vecdot(groups, groups)[..., None] + TINY).sqrt() / LENGTH
+    levels = groups.div_(scales).round_().to(torch.int16)
+    return torch.cat([levels.view(torch.int32), scales.view(torch.int32)], dim=2)
+
+
 def _int8_words(weight: Tensor) -> Tensor:
-    """[outputs, inputs] to int32 [outputs, groups, GROUP / 4 + 1]: levels, then the scale."""
+    """Likewise [outputs, groups, GROUP / 4 + 1]."""
     groups = _rotated(weight)
     scales = groups.abs().amax(2, keepdim=True).clamp_min(TINY) / 127
     levels = groups.div_(scales).round_().add_(OFFSET).to(torch.uint8)
@@ -99,13 +120,18 @@ def _int4_words(weight: Tensor) -> Tensor:
     )
 
 
+_WORDS = {"int16": _int16_words, "int8": _int8_words, "int4": _int4_words}
+
+
 def _nibble_words(levels: Tensor) -> Tensor:
     """Eight levels to a word: the first four in its bytes' low halves, and the rest in the high ones."""
     low, high = torch.unflatten(levels, -1, (-1, 2, 4)).unbind(-2)
     return (low | high << 4).flatten(-2).view(torch.int32)
 
 
+def _groups(weight: Tensor) -> Tensor:
+    return pad(weight.float(), (0, -weight.shape[1] % GROUP)).reshape(len(weight), -1, GROUP)
+
+
 def _rotated(weight: Tensor) -> Tensor:
-    return pad(weight.float(), (0, -weight.shape[1] % GROUP)).reshape(len(weight), -1, GROUP) @ (
-        _HADAMARD / GROUP
-    )
+    return _groups(weight) @ (_HADAMARD / GROUP)

@@ -9,7 +9,8 @@ import sys
 import threading
 from pathlib import Path
 
-_SCRIPT = "from sagegen.kernels.cpu.replay import ThreadPool; ThreadPool(1).on_rows(0)"
+_SCRIPT = """import gc; gc.disable()
+from sagegen.kernels.cpu.replay import ThreadPool; ThreadPool(1).on_rows(0)"""
 _compiling: list[threading.Thread] = []
 
 
@@ -21,6 +22,10 @@ def start() -> None:
     if not _compiling and cache_is_stale():
         _compiling.append(thread := threading.Thread(target=_compile, name="sagegen-compiler", daemon=True))
         thread.start()
+
+
+def is_running() -> bool:
+    return any(thread.is_alive() for thread in _compiling)
 
 
 def wait() -> None:

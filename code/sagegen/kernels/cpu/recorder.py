@@ -2,6 +2,8 @@
 
 import weakref
 from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +15,7 @@ from sagegen.kernels.cpu import tape
 from sagegen.kernels.cpu.machine import GROUP, INPUT_GROUP_BYTES
 from sagegen.kernels.cpu.packing import PackedMatrix
 from sagegen.kernels.cpu.replay import REPLAYED
-from sagegen.kernels.cpu.tiles import Format, tile_address
+from sagegen.kernels.cpu.tiles import Format
 from sagegen.kernels.interface import Activation, Attention, Heads, Norm, Rotary
 
 
@@ -29,7 +31,15 @@ class Buffer:
 class Recorder:
     """Implements Ops. It must outlive its tape, since it holds the memory that the tape points to."""
 
-    def __init__(self, cache: Tensor, heads: Heads, max_rows: int) -> None:
+    def __init__(
+        self,
+        cache: Tensor,
+        heads: Heads,
+        max_rows: int,
+        tiles: Mapping[Format, Future[int]],
+        cache_tile: Future[int],
+    ) -> None:
+        self._tiles, self._cache_tile = tiles, cache_tile
         self._cache, self._heads, self._max_rows = cache, heads, max_rows
         self._operations: list[dict[str, Any]] = []
         self._spare: dict[int, list[Tensor]] = defaultdict(list)
@@ -61,12 +71,14 @@ class Recorder:
         source = x
         if matrix.order is not None:
             source = self._record(tape.REORDER, x, self._buffer(x.width, x.selected), weight=matrix.order)
-        if matrix.format.takes_integers:
-            words = -(-x.width // GROUP) * INPUT_GROUP_BYTES // 4
-            source = self._record(tape.QUANTIZE, x, self._buffer(words, x.selected))
+        if bits := matrix.format.bits:
+            words = -(-x.width // GROUP) * INPUT_GROUP_BYTES[bits] // 4
+            source = self._record(
+                tape.QUANTIZE, x, self._buffer(words, x.selected), variant=bits, weight=matrix.gains
+            )
         out = add_to or self._buffer(matrix.outputs, x.selected)
         self._record(
-            tape.LINEAR, source, out, tile=tile_address(matrix.format), weight=matrix.panels,
+            tape.LINEAR, source, out, tile=self._tiles[matrix.format].result(), weight=matrix.panels,
             x_width=matrix.format.depth(matrix.inputs), size=matrix.panels.shape[1], extra=matrix.bias,
             flag=add_to is not None,
         )  # fmt: skip
@@ -97,8 +109,7 @@ class Recorder:
         return self._record(
             tape.ATTEND, x, out, variant=getattr(tape, attention.kind.upper()), weight=self._cache[layer],
             extra=attention.bias, size=reach, slopes=attention.slopes, window=attention.window,
-            scalar=attention.scale, softcap=attention.softcap,
-            tile=tile_address(Format(str(self._cache.dtype).removeprefix("torch."))),
+            scalar=attention.scale, softcap=attention.softcap, tile=self._cache_tile.result(),
         )  # fmt: skip
 
     def outputs(self, x: Buffer) -> Buffer:

@@ -18,7 +18,7 @@ import numpy as np
 from numba.core.caching import FunctionCache
 from numpy.typing import NDArray
 
-from sagegen.kernels.cpu import attention, int8, rowwise
+from sagegen.kernels.cpu import activations, attention, rowwise
 from sagegen.kernels.cpu.intrinsics import atomic_load, fetch_add, kernel, pause, yield_core
 from sagegen.kernels.cpu.linear import linear
 from sagegen.kernels.cpu.machine import PANEL
@@ -59,7 +59,7 @@ def _run_row(op: Record, row: int, facts: Record, source_row: int) -> None:
     if op.kind == NORM:
         rowwise.norm(op, x, op.weight, op.extra, out, op.x_width)
     elif op.kind == QUANTIZE:
-        int8.quantize(op, row)
+        activations.quantize(op, row)
     elif op.kind == ACTIVATE:
         rowwise.activate(op, row)
     elif op.kind == CLAMP:
@@ -85,7 +85,7 @@ class _OptionalCache(FunctionCache):  # type: ignore[misc]
 
     def load_overload(self, *arguments: Any) -> Any:
         with suppress(Exception):  # a damaged pickle raises many kinds
-            return super().load_overload(*arguments)
+            return self._load_overload(*arguments)  # numba's own first imports all that compiling needs
 
     def save_overload(self, *arguments: Any) -> None:
         try:

@@ -2,13 +2,7 @@
 
 import numpy as np
 
-from sagegen.kernels.cpu.intrinsics import (
-    finite_kernel,
-    float_from_bits,
-    floats,
-    kernel,
-    ordered_kernel,
-)
+from sagegen.kernels.cpu.intrinsics import float_from_bits, floats, kernel, larger, ordered_kernel
 from sagegen.kernels.cpu.tape import GELU, GELU_TANH, RELU, Record
 
 f32 = np.float32
@@ -132,12 +126,12 @@ def reorder(source: int, target: int, order: int, width: int) -> None:
         out[i] = x[np.int32(places[i])]
 
 
-@finite_kernel
+@kernel
 def largest(address: int, count: int) -> f32:
     x = floats(address)
     best: f32 = x[0]
     for i in range(count):
-        best = x[i] if x[i] > best else best
+        best = larger(x[i], best)
     return best
 
 

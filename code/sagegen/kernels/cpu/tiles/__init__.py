@@ -25,7 +25,7 @@ from sagegen.kernels.cpu.tiles.integers import integer_sums
 from sagegen.kernels.cpu.tiles.vectors import CACHE_LINE, FLOATS, Tile
 
 CODE_PEAK = 2**15 - 1  # a 4-bit level's code is looked up in 16 bits
-SIGNATURE = ir.FunctionType(ir.VoidType(), [I64] * 11)  # the number of rows, and Tile's fields from `x` on
+SIGNATURE = ir.FunctionType(ir.VoidType(), [I64] * 10)  # the number of rows, and Tile's fields from `x` on
 ALL_ROWS = range(1, TILE_ROWS + 1)
 
 
@@ -33,17 +33,18 @@ ALL_ROWS = range(1, TILE_ROWS + 1)
 class Format:
     """Of a panel. "levels" are 4-bit weights that keep their values: code * scale + offset."""
 
-    kind: str  # float32, float16, bfloat16, int8, int4 or levels
+    kind: str  # float32, float16, bfloat16, int16, int8, int4 or levels
     group: int = 1  # the levels that share a scale
     codes: tuple[int, ...] = ()  # with none, a level is its own code
     plain: bool = False  # its tile leaves out the processor's own dot products and look-ups
 
     @property
-    def takes_integers(self) -> bool:
-        return self.kind in ("int8", "int4")
+    def bits(self) -> int:
+        """Of weights that are multiplied as integers, and 0 for the others."""
+        return {"int16": 16, "int8": 8, "int4": 4}.get(self.kind, 0)
 
     def depth(self, inputs: int) -> int:
-        return -(-inputs // (GROUP if self.takes_integers else self.group))
+        return -(-inputs // (GROUP if self.bits else self.group))
 
 
 def write_tile(function: Any, format: Format, counts: Iterable[int] = ALL_ROWS) -> None:
@@ -54,8 +55,8 @@ def write_tile(function: Any, format: Format, counts: Iterable[int] = ALL_ROWS) 
     for count in counts:  # registers cannot be indexed, so each count has its own loop
         with builder.if_then(builder.icmp_signed("==", rows, I64(count))):
             totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(count)]
-            if format.takes_integers:
-                integer_sums(tile, totals, 8 if format.kind == "int8" else 4)
+            if format.bits:
+                integer_sums(tile, totals, format.bits)
             elif format.kind == "levels":
                 level_sums(tile, totals, format.group, format.codes)
             else:
@@ -82,7 +83,7 @@ def tile_address(format: Format, counts: range = ALL_ROWS) -> int:
 
 # Takes a tile's address, and then its arguments.
 run_tile = define(
-    types.void(*[types.int64] * 12),
+    types.void(*[types.int64] * 11),
     lambda builder, address, *arguments: builder.call(
         builder.inttoptr(address, SIGNATURE.as_pointer()), arguments
     ),

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from sagegen.kernels.cpu.int8 import OFFSET
+from sagegen.kernels.cpu.activations import OFFSET
 from sagegen.kernels.cpu.machine import GROUP, PANEL, TILE_ROWS
 from sagegen.kernels.cpu.tiles import ALL_ROWS, SIGNATURE, Format, tile_address
 
@@ -16,9 +16,10 @@ _TileFunction = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(SIGNATURE.args))
 def trial_rows(format: Format, depth: int) -> NDArray[np.uint8]:
     """TILE_ROWS rows of random activations, as the format's tile reads them."""
     chance = np.random.default_rng(0)
-    if not format.takes_integers:
+    if not format.bits:
         return chance.standard_normal((TILE_ROWS, depth * format.group), np.float32).view(np.uint8)
-    levels = chance.integers(-63, 64, (TILE_ROWS, depth, GROUP), np.int8)
+    peak, kind = (4095, np.int16) if format.bits == 16 else (63, np.int8)
+    levels = chance.integers(-peak, peak + 1, (TILE_ROWS, depth, GROUP)).astype(kind)
     halves = levels.reshape(TILE_ROWS, depth, 2, -1).sum(3)
     scales = chance.random((TILE_ROWS, depth, 1), np.float32).view(np.int32)
     words = [levels.view(np.int32), scales, -OFFSET * halves.sum(2, keepdims=True), -8 * halves & 0xFFFF]
@@ -28,15 +29,13 @@ def trial_rows(format: Format, depth: int) -> NDArray[np.uint8]:
 def multiply(address: int, x: NDArray[np.uint8], panel: NDArray[np.uint8], depth: int) -> NDArray[np.float32]:
     out, weights = np.empty((len(x), PANEL), np.float32), panel.ctypes.data
     _TileFunction(address)(
-        len(x), x.ctypes.data, x.strides[0], weights, len(panel) // depth, depth,
+        len(x), x.ctypes.data, x.strides[0], weights, depth,
         out.ctypes.data, out.strides[0], 0, weights, 0,
     )  # fmt: skip
     return out
 
 
 def equals_plain(format: Format, panel: NDArray[np.uint8], depth: int) -> bool:
-    if not (format.takes_integers or format.codes):  # the others are plain
-        return True
     x, plain = trial_rows(format, depth), tile_address(replace(format, plain=True), ALL_ROWS[:1])
     expected = np.concatenate([multiply(plain, row[None], panel, depth) for row in x])
     results = (multiply(tile_address(format), x[:rows], panel, depth) for rows in ALL_ROWS)

@@ -5,7 +5,20 @@ from numba.core import cgutils
 
 from sagegen.kernels.cpu.intrinsics import I32, I64
 from sagegen.kernels.cpu.machine import LOOK_UP, PANEL
-from sagegen.kernels.cpu.tiles.vectors import BYTES, F32, FLOATS, I8, INTS, SHORTS, Tile, Value
+from sagegen.kernels.cpu.tiles.vectors import (
+    BYTES,
+    CACHE_LINE,
+    F32,
+    FLOATS,
+    I8,
+    INTS,
+    SHORTS,
+    Tile,
+    Value,
+    is_full,
+)
+
+_UNROLLED = 4
 
 
 def _read_float32(tile: Tile, address: Value) -> Value:
@@ -30,12 +43,20 @@ _READERS = {"float32": (_read_float32, 4), "float16": (_read_float16, 2), "bfloa
 
 def float_sums(tile: Tile, totals: list[Value], kind: str) -> None:
     read, width = _READERS[kind]
-    with cgutils.for_range(tile.builder, tile.depth) as loop:
-        tile.prefetch(tile.at(tile.ahead, loop.index, tile.ahead_stride), width * PANEL, len(totals))
-        weights = read(tile, tile.at(tile.panel, loop.index, tile.panel_stride))
-        for row, total in enumerate(totals):
-            x = tile.load(F32, tile.at(tile.at(tile.x, row, tile.x_stride), loop.index, 4))
-            tile.accumulate(total, tile.spread(x), weights)
+    builder, size, done = tile.builder, width * PANEL, I64(0)
+    # Fewer instructions matter where arithmetic is the limit, most of all on a core that two threads share.
+    for steps in (_UNROLLED, 1) if is_full(len(totals)) else (1,):
+        end = builder.and_(tile.depth, I64(-steps))
+        with cgutils.for_range_slice(builder, done, end, I64(steps)) as (first, _):
+            for step in range(steps):
+                index = tile.at(first, step, 1)
+                if step * size % CACHE_LINE == 0:
+                    tile.prefetch(tile.at(tile.ahead, index, tile.ahead_stride), size, len(totals))
+                weights = read(tile, tile.at(tile.panel, index, size))
+                for row, total in enumerate(totals):
+                    x = tile.load(F32, tile.at(tile.at(tile.x, row, tile.x_stride), index, 4))
+                    tile.accumulate(total, tile.spread(x), weights)
+        done = end
 
 
 def _look_up(tile: Tile, table: list[int], levels: Value) -> Value:

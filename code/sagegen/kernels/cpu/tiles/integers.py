@@ -1,4 +1,4 @@
-"""Tiles that multiply int8 or int4 weights by int8 activations."""
+"""Tiles that multiply int8 or int4 weights by int8 activations, and int16 weights by int16 ones."""
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -14,7 +14,7 @@ from sagegen.kernels.cpu.machine import (
     NARROW_SUMS,
     PANEL,
 )
-from sagegen.kernels.cpu.tiles.vectors import BYTES, F32, FLOATS, I16, INTS, SHORTS, Tile, Value
+from sagegen.kernels.cpu.tiles.vectors import BYTES, F32, FLOATS, I16, INTS, SHORTS, Tile, Value, is_full
 
 
 def _pair_sums(tile: Tile, weights: Value, x: Value) -> Value:
@@ -23,9 +23,23 @@ def _pair_sums(tile: Tile, weights: Value, x: Value) -> Value:
     return tile.by_register(name, I16, *(tile.builder.bitcast(one, BYTES) for one in (weights, x)))
 
 
-def _widened(tile: Tile, pairs: Value) -> Value:
-    name = "x86.avx512.pmaddw.d.512" if HAS_AVX512 else "x86.avx2.pmadd.wd"
-    return tile.by_register(name, I32, pairs, SHORTS([1] * SHORTS.count))
+def _dot2(tile: Tile, sums: Value, weights: Value, x: Value) -> Value:
+    """Adds to each lane of `sums` the dot product of its two 16-bit `weights` and its two `x`."""
+    builder = tile.builder
+    if HAS_VNNI and not tile.plain:
+        return tile.by_register("x86.avx512.vpdpwssd.512", I32, sums, weights, x)
+    weights, x = builder.bitcast(weights, SHORTS), builder.bitcast(x, SHORTS)
+    if HAS_AVX2 and not tile.plain:
+        name = "x86.avx512.pmaddw.d.512" if HAS_AVX512 else "x86.avx2.pmadd.wd"
+        return builder.add(sums, tile.by_register(name, I32, weights, x))
+    # This is the pattern that LLVM turns into multiply-add of pairs.
+    products = builder.mul(*(builder.sext(one, ir.VectorType(I32, 2 * PANEL)) for one in (weights, x)))
+    even, odd = (tile.pick(products, products, range(first, 2 * PANEL, 2)) for first in (0, 1))
+    return builder.add(sums, builder.add(even, odd))
+
+
+def _add_widened(tile: Tile, sums: Value, pairs: Value) -> Value:
+    return _dot2(tile, sums, pairs, SHORTS([1] * SHORTS.count))
 
 
 def _dot4(tile: Tile, sums: Value, weights: Value, x: Value) -> Value:
@@ -38,16 +52,11 @@ def _dot4(tile: Tile, sums: Value, weights: Value, x: Value) -> Value:
         return tile.by_register("x86.avx512.vpdpbusd.512", I32, sums, weights, x)
     if HAS_AVX2 and not tile.plain:
         pairs = _pair_sums(tile, weights, x)
-        return builder.add(sums, pairs if sums.type == SHORTS else _widened(tile, pairs))
-    # Even and odd bytes as 16-bit numbers, in the pattern that LLVM turns into multiply-add of pairs.
-    wide, eight = ir.VectorType(I32, 2 * PANEL), SHORTS([8] * SHORTS.count)
+        return builder.add(sums, pairs) if sums.type == SHORTS else _add_widened(tile, sums, pairs)
+    eight = SHORTS([8] * SHORTS.count)  # even and odd bytes become 16-bit numbers
     weights, x = builder.bitcast(weights, SHORTS), builder.bitcast(x, SHORTS)
     for left, right in ((builder.shl(weights, eight), builder.shl(x, eight)), (weights, x)):
-        products = builder.mul(
-            builder.sext(builder.lshr(left, eight), wide), builder.sext(builder.ashr(right, eight), wide)
-        )
-        even, odd = (tile.pick(products, products, range(first, 2 * PANEL, 2)) for first in (0, 1))
-        sums = builder.add(sums, builder.add(even, odd))
+        sums = _dot2(tile, sums, builder.lshr(left, eight), builder.ashr(right, eight))
     return sums
 
 
@@ -64,32 +73,33 @@ def _first_sums(tile: Tile, x: Value, part: Value, bits: int, narrow: bool) -> V
 
 def integer_sums(tile: Tile, totals: list[Value], bits: int) -> None:
     """Here `depth` counts groups. The weights that share a scale are summed exactly, and then scaled."""
-    builder, parts = tile.builder, 8 // bits
-    narrow, quads = bits == 4 and NARROW_SUMS and not tile.plain, GROUP // 4 // parts
-    signed = bits == 8 and HAS_SDOT and not tile.plain  # then the weights lose their offset instead
-    with tile.groups(quads, len(totals)) as group, tile.loop(parts) as part:
+    builder, parts, dot = tile.builder, 2 if bits == 4 else 1, _dot2 if bits == 16 else _dot4
+    narrow, words = bits == 4 and NARROW_SUMS and not tile.plain, GROUP * bits // 32
+    drops_offset = bits == 8 and HAS_SDOT and not tile.plain
+    signed, scale_at = drops_offset or bits == 16, 4 * words * parts
+    with tile.groups(words, len(totals)) as group, tile.loop(parts) as part:
         inputs = [
-            tile.at(tile.at(tile.x, group.index, INPUT_GROUP_BYTES), row, tile.x_stride)
+            tile.at(tile.at(tile.x, group.index, INPUT_GROUP_BYTES[bits]), row, tile.x_stride)
             for row in range(len(totals))
         ]
         firsts = (INTS(None) if signed else _first_sums(tile, x, part, bits, narrow) for x in inputs)
         sums = [cgutils.alloca_once_value(builder, first) for first in firsts]
-        with tile.loop(quads // parts) as step:
-            word = tile.at(step, part, quads // parts)
+        with tile.loop(words // parts, 2 if bits == 16 and is_full(len(totals)) else 1) as step:
+            word = tile.at(step, part, words // parts)
             for half in range(parts):
                 if half:  # the word is read again, since no register is left to keep it in
-                    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
+                    tile.barrier()
                 weights = group.levels(word, half) if bits == 4 else group.word(word)
-                weights = builder.xor(weights, INTS([0x80808080] * PANEL)) if signed else weights
+                weights = builder.xor(weights, INTS([0x80808080] * PANEL)) if drops_offset else weights
                 for x, exact in zip(inputs, sums, strict=True):
-                    four = tile.spread(tile.load(I32, tile.at(tile.at(x, word, 4 * parts), half, 4)))
-                    builder.store(_dot4(tile, builder.load(exact), weights, four), exact)
-        scales = group.word(quads)
+                    own = tile.spread(tile.load(I32, tile.at(tile.at(x, word, 4 * parts), half, 4)))
+                    builder.store(dot(tile, builder.load(exact), weights, own), exact)
+        scales = group.word(words)
         if bits == 4:
             scales = tile.halves(tile.shifted(scales, part, 16))[0]
         for x, exact, total in zip(inputs, sums, totals, strict=True):
-            whole = _widened(tile, builder.load(exact)) if narrow else builder.load(exact)
+            whole = _add_widened(tile, INTS(None), builder.load(exact)) if narrow else builder.load(exact)
             scale = builder.fmul(
-                builder.bitcast(scales, FLOATS), tile.spread(tile.load(F32, tile.at(x, 1, GROUP)))
+                builder.bitcast(scales, FLOATS), tile.spread(tile.load(F32, tile.at(x, 1, scale_at)))
             )
             tile.accumulate(total, builder.sitofp(whole, FLOATS), scale)

@@ -18,6 +18,11 @@ SHORTS, BYTES = ir.VectorType(I16, 2 * PANEL), ir.VectorType(I8, 4 * PANEL)
 CACHE_LINE = 64
 
 
+def is_full(rows: int) -> bool:
+    """A large batch's tiles are. Only those are unrolled, since that takes longer to compile."""
+    return rows >= TILE_ROWS - 1
+
+
 @dataclass
 class Tile:
     builder: Any
@@ -25,7 +30,6 @@ class Tile:
     x: Value
     x_stride: Value
     panel: Value
-    panel_stride: Value
     depth: Value
     out: Value
     out_stride: Value
@@ -60,14 +64,19 @@ class Tile:
             pointer = self.builder.inttoptr(self.at(address, line, CACHE_LINE), I8.as_pointer())
             call(self.builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(locality), I32(1))
 
+    def barrier(self) -> None:
+        """No load moves across this."""
+        self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
+
     @contextmanager
-    def loop(self, count: int) -> Iterator[Value]:
-        """Never unrolled: LLVM would mix the turns, and run out of registers."""
+    def loop(self, count: int, unrolled: int = 1) -> Iterator[Value]:
+        """Left to itself, LLVM would unroll it all, mix the turns, and run out of registers."""
         with cgutils.for_range(self.builder, I64(count)) as loop:
             yield loop.index
+            self.barrier()
             last = self.builder.block
         module = self.builder.module
-        options = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+        options = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.count"), I32(unrolled)])
         name = module.add_metadata([ir.MetaDataString(module, last.name), options])
         name.operands = (name, options)  # a loop's metadata starts with itself
         last.terminator.set_metadata("llvm.loop", name)
@@ -78,7 +87,7 @@ class Tile:
         stride = self.builder.sdiv(self.ahead_stride, I64(words + factors))
         with cgutils.for_range(self.builder, self.depth) as loop:
             panel, ahead = (
-                self.at(self.panel, loop.index, self.panel_stride),
+                self.at(self.panel, loop.index, 4 * PANEL * (words + factors)),
                 self.at(self.ahead, loop.index, self.ahead_stride),
             )
             yield Group(self, loop.index, panel, ahead, stride, rows)

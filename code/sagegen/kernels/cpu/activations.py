@@ -1,25 +1,31 @@
-"""Rounds activations to the groups that the int8 and int4 tiles multiply.
+"""Rounds activations to the groups that the integer tiles multiply.
 
-Activations have a few huge channels, which would leave the rest of their group almost no levels. So each
-group on both sides first goes through a Hadamard transform: it spreads every channel over the whole group,
-and since it is orthogonal it leaves the group's dot product as it was.
+Activations have a few huge channels, which in 8 bits would leave the rest of their group almost no levels. So
+each group on both sides first goes through a Hadamard transform: it spreads every channel over the whole
+group, and since it is orthogonal it leaves the group's dot product as it was.
+
+In 16 bits there are levels enough. A group on either side is scaled to the length LENGTH, so their dot
+product, which is at most LENGTH squared, fits 32 bits.
 """
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 
-from sagegen.kernels.cpu.intrinsics import I32, I64, call, define, floats, kernel
+from sagegen.kernels.cpu.intrinsics import I32, I64, call, define, floats, kernel, shorts
 from sagegen.kernels.cpu.machine import GROUP, INPUT_GROUP_BYTES, NARROW_SUMS
 from sagegen.kernels.cpu.tape import Record
 
 STAGES = GROUP.bit_length() - 1
 OFFSET = 128  # the processor's dot product wants one side unsigned: the weights
 TINY = 1e-30
+LENGTH = 32760
+_BYTES_8, _BYTES_16 = INPUT_GROUP_BYTES[8], INPUT_GROUP_BYTES[16]
 
 
-def _emit_group(builder: Any, source: Any, target: Any) -> None:
+def _emit_group(builder: Any, source: Any, gains: Any, target: Any) -> None:
     real = ir.FloatType()
     reals, integers = ir.VectorType(real, GROUP), ir.VectorType(I32, GROUP)
 
@@ -35,7 +41,9 @@ def _emit_group(builder: Any, source: Any, target: Any) -> None:
         """Sizes keep their order as integers, and a NaN comes out as the largest and so reaches the scale."""
         return builder.and_(builder.bitcast(x, integers), integers([0x7FFFFFFF] * GROUP))
 
-    x = builder.load(builder.inttoptr(source, reals.as_pointer()), align=1)
+    x = builder.fmul(
+        *(builder.load(builder.inttoptr(at, reals.as_pointer()), align=1) for at in (source, gains))
+    )
     for bit in (1 << stage for stage in range(STAGES)):
         signs = reals([-1.0 if lane & bit else 1.0 for lane in range(GROUP)])
         x = call(builder, f"llvm.fmuladd.v{GROUP}f32", reals, x, signs, partners(x, bit))
@@ -62,7 +70,18 @@ def _emit_group(builder: Any, source: Any, target: Any) -> None:
         store(builder.and_(builder.mul(total, I32(-8)), I32(0xFFFF)), at)
 
 
-_quantize_group = define(types.void(types.int64, types.int64), _emit_group)
+_group_to_int8 = define(types.void(*[types.int64] * 3), _emit_group)
+
+
+@kernel
+def _group_to_int16(source: int, target: int) -> None:
+    x, levels, squares = floats(source), shorts(target), np.float32(TINY)
+    for i in range(GROUP):
+        squares += x[i] * x[i]
+    floats(target + 2 * GROUP)[0] = np.sqrt(squares) / np.float32(LENGTH)
+    inverse = np.float32(LENGTH) / np.sqrt(squares)
+    for i in range(GROUP):
+        levels[i] = np.int32(np.rint(x[i] * inverse))
 
 
 @kernel
@@ -72,4 +91,8 @@ def quantize(op: Record, row: int) -> None:
     for i in range(op.x_width, groups * GROUP):
         floats(source)[i] = 0
     for group in range(groups):
-        _quantize_group(source + 4 * GROUP * group, target + INPUT_GROUP_BYTES * group)
+        at = 4 * GROUP * group
+        if op.variant == 16:
+            _group_to_int16(source + at, target + _BYTES_16 * group)
+        else:
+            _group_to_int8(source + at, op.weight + at, target + _BYTES_8 * group)
