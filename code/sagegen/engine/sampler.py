@@ -6,6 +6,7 @@ distribution. So a seed gives the same text in any batch, and the device needs n
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,7 +23,9 @@ _CHUNK = 32
 def sample(scores: Tensor, samplings: Sequence[Sampling | None], uniforms: Sequence[float]) -> Tensor:
     """`scores` is [rows, vocabulary]. A row whose sampling is None is greedy. Nothing is read from a GPU."""
     if scores.is_cpu:  # numpy's argmax is several times faster than torch's
-        tokens = torch.from_numpy(scores.numpy().argmax(1))
+        tokens = torch.from_numpy(best := scores.numpy().argmax(1))
+        if not any(samplings) and np.isfinite(scores.numpy()[range(len(best)), best]).all():
+            return tokens  # after a step has emptied the processor's caches, each call of torch's is slow
         peaks = scores.gather(1, tokens[:, None])[:, 0]
     else:
         peaks, tokens = scores.max(1)

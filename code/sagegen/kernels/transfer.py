@@ -10,6 +10,8 @@ from torch import Tensor
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """A copy from ordinary memory would wait for the stream. torch keeps a pinned buffer until it is read."""
     host = torch.as_tensor(values, dtype=dtype)
+    if device.type == "cpu":
+        return host
     return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
 
 

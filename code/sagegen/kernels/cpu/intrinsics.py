@@ -102,13 +102,10 @@ def _pause(builder: Any) -> None:
         call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
-def _pointer(number: Any, kind: Any) -> Any:
-    return define(
-        types.CPointer(number)(types.int64), lambda builder, at: builder.inttoptr(at, kind.as_pointer())
-    )
-
-
-floats, shorts = _pointer(types.float32, ir.FloatType()), _pointer(types.int16, ir.IntType(16))
+floats = define(
+    types.CPointer(types.float32)(types.int64),
+    lambda builder, at: builder.inttoptr(at, ir.FloatType().as_pointer()),
+)
 float_from_bits = define(types.float32(types.int32), lambda builder, x: builder.bitcast(x, ir.FloatType()))
 larger = define(types.float32(types.float32, types.float32), _larger)
 store_half = define(types.void(types.int64, types.float32), _store_half)

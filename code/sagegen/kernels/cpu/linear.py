@@ -5,7 +5,7 @@ from sagegen.kernels.cpu.machine import PANEL, TILE_ROWS
 from sagegen.kernels.cpu.tape import Record
 from sagegen.kernels.cpu.tiles import run_tile
 
-_PREFETCH_DISTANCE = 4096
+_PREFETCH_DISTANCE = 1024  # for each row, as more rows make the pace less even
 
 
 @kernel
@@ -15,7 +15,7 @@ def linear(op: Record, index: int, rows: int) -> None:
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     # Reading weights overlaps with arithmetic: a lone tile prefetches just ahead of itself, and several
     # share out the next panel, since all but the first find their own in the cache.
-    ahead = panel + (_PREFETCH_DISTANCE if tiles == 1 else op.size)
+    ahead = panel + (_PREFETCH_DISTANCE * rows if tiles == 1 else op.size)
     pace = (stride + tiles - 1) // tiles
     for tile in range(tiles):
         first = tile * rows // tiles
