@@ -22,7 +22,7 @@ RANDOM = {"Llama-1B-sized": llama_sized, "Marian-sized": marian_sized}
 MODELS = [*loads.MODELS, "facebook/bart-large-cnn", "openai-community/gpt2", *RANDOM]
 # For each of sagegen's `quantize` or `dtype`, that width in the words of CTranslate2, llama.cpp and OpenVINO.
 WIDTHS = {
-    "none": ("float32", None, None),
+    "none": ("float32", "F16", "fp16"),
     "float16": (None, "F16", "fp16"),
     "int8": ("int8", "Q8_0", "int8"),
     "int4": (None, "Q4_0", "int4"),

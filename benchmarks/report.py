@@ -27,13 +27,13 @@ def medians(contenders, rounds):
 
 
 def read_bandwidth(device="cpu"):
-    """Bytes a second, summing an array far larger than any cache: the best of seven."""
-    array, best = torch.ones(1 << 28, device=device), 0.0
+    """Bytes a second, summing an array far larger than any cache: the median of seven."""
+    array, speeds = torch.ones(1 << 28, device=device), []
     for _ in range(7):
         started = time.perf_counter()
         float(array.sum())
-        best = max(best, array.nbytes / (time.perf_counter() - started))
-    return best
+        speeds.append(array.nbytes / (time.perf_counter() - started))
+    return statistics.median(speeds)
 
 
 def processor():

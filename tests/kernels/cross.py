@@ -15,10 +15,10 @@ from numba import config
 
 from sagegen.kernels.cpu import packing
 from sagegen.kernels.cpu.intrinsics import I64
-from sagegen.kernels.cpu.machine import PANEL
+from sagegen.kernels.cpu.machine import PANEL, STREAMS
 from sagegen.kernels.cpu.memory import Arena
 from sagegen.kernels.cpu.packing import _HADAMARD, _int16_words, pack
-from sagegen.kernels.cpu.tiles import ALL_ROWS, SIGNATURE, write_tile
+from sagegen.kernels.cpu.tiles import SIGNATURE, write_tile
 from sagegen.kernels.cpu.tiles.check import trial_rows
 from sagegen.models.quantization.rounding import quantize
 
@@ -73,7 +73,7 @@ def main(triple, folder):
             ir.Function(module, SIGNATURE, module.get_unique_name("tile")),
             matrix.format.depth(INPUTS),
         )
-        write_tile(tile, matrix.format)
+        write_tile(tile, matrix.format, matrix.format.counts)
         tile.attributes.add("noinline")
         rows, panel = trial_rows(matrix.format, depth), matrix.panels[0].numpy()
         x, weights, out = (
@@ -81,11 +81,13 @@ def main(triple, folder):
             stored(panel.tobytes()),
             stored(bytes(4 * PANEL * len(rows))),
         )
-        for count in ALL_ROWS:
-            sizes = I64(rows.strides[0]), weights, I64(depth)
+        for count in matrix.format.counts:
+            sizes = I64(count and rows.strides[0]), weights, I64(depth)
             start.call(tile, [I64(count), x, *sizes, out, I64(4 * PANEL), I64(0), weights, I64(0)])
-            start.call(write, [out, I64(4 * PANEL * count)])
-            expected.append(activations(rows, matrix.format)[:count] @ values.numpy().T)
+            start.call(write, [out, I64(4 * PANEL * (count or STREAMS))])
+            expected.append(
+                activations(rows, matrix.format)[range(count) or [0] * STREAMS] @ values.numpy().T
+            )
     start.ret_void()
 
     llvm.initialize_all_targets()

@@ -247,6 +247,18 @@ def test_the_number_of_threads_changes_no_bit():
     assert torch.equal(results(forward, threads=1)[0], results(forward, threads=7)[0])
 
 
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "int16", "int8", "int4", "nf4"])
+@pytest.mark.parametrize("outputs", [1152, 1170, 1190])
+def test_a_row_alone_reads_its_panels_in_streams_and_gets_the_same_bits(kind, outputs):
+    def forward(kernels, ops, x):
+        weight = random(outputs, 192).to(torch.bfloat16 if kind == "bfloat16" else torch.float32)
+        matrix = kernels.matrix(quantize(weight, kind) if kind == "nf4" else weight, random(outputs))
+        return ops.outputs(ops.linear(x, matrix, add_to=ops.linear(x, matrix)))
+
+    alone, batched = (results(forward, [rows], kind, 2, TABLE[:, :192])[0][0] for rows in (1, 2))
+    assert torch.equal(alone, batched)
+
+
 def test_a_step_past_the_compiled_sizes_is_stopped_before_the_kernels():
     with pytest.raises(IndexError, match="exceeds the sizes"):
         results(lambda _, ops, x: ops.outputs(x), lengths=(80, 80))

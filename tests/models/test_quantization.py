@@ -133,6 +133,16 @@ def test_int8_on_the_cpu_kernels_keeps_float32_s_top_token_at_95_percent_of_posi
     assert sum(agreed) / len(agreed) >= 0.95
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bits_on_the_cpu_kernels_err_less_than_transformers_does_in_that_type(dtype):
+    with Rig(SMOL, dtype=dtype) as rig:
+        handle = rig.run(PROMPTS[0], min_new_tokens=12, max_new_tokens=12)
+    judge = Oracle(SMOL)
+    exact = judge.logits(PROMPTS[0], handle.tokens)
+    judge.model = type(judge.model).from_pretrained(SMOL, dtype=dtype)
+    assert (handle.logits - exact).norm() < (judge.logits(PROMPTS[0], handle.tokens) - exact).norm()
+
+
 @pytest.mark.parametrize("named", [False, True])
 def test_int8_on_the_cpu_kernels_applies_an_adapter(named, tiny_llama, tmp_path):
     adapters.save(tmp_path, tiny_llama)

@@ -25,6 +25,7 @@ LOOK_UP = next((name for feature, name in _LOOK_UPS.items() if feature in _FEATU
 # A tile is TILE_ROWS tokens by PANEL outputs, and its sums must fit in the vector registers.
 PANEL = 32 if HAS_AVX512 else 16
 TILE_ROWS = 8 if HAS_AVX512 else 6
+STREAMS = 3  # the panels that a lone token reads at once: a core fetches several streams faster than one
 
 # Integer activations and weights have one scale for each GROUP inputs, and int4 weights two.
 GROUP = 64

@@ -15,7 +15,7 @@ from sagegen.kernels.cpu import tape
 from sagegen.kernels.cpu.machine import GROUP, INPUT_GROUP_BYTES
 from sagegen.kernels.cpu.packing import PackedMatrix
 from sagegen.kernels.cpu.replay import REPLAYED
-from sagegen.kernels.cpu.tiles import Format
+from sagegen.kernels.cpu.tiles import STREAMED, Format
 from sagegen.kernels.interface import Activation, Attention, Heads, Norm, Rotary
 
 
@@ -80,7 +80,7 @@ class Recorder:
         self._record(
             tape.LINEAR, source, out, tile=self._tiles[matrix.format].result(), weight=matrix.panels,
             x_width=matrix.format.depth(matrix.inputs), size=matrix.panels.shape[1], extra=matrix.bias,
-            flag=add_to is not None,
+            flag=add_to is not None, variant=STREAMED in matrix.format.counts,
         )  # fmt: skip
         for update in matrix.updates:
             self.adapters, rank, width = update.up.shape

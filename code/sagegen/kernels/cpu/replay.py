@@ -20,8 +20,7 @@ from numpy.typing import NDArray
 
 from sagegen.kernels.cpu import activations, attention, rowwise
 from sagegen.kernels.cpu.intrinsics import atomic_load, fetch_add, kernel, pause, yield_core
-from sagegen.kernels.cpu.linear import linear
-from sagegen.kernels.cpu.machine import PANEL
+from sagegen.kernels.cpu.linear import items_of, linear
 from sagegen.kernels.cpu.tape import (
     ACTIVATE,
     ATTEND,
@@ -114,7 +113,7 @@ def _compile_replay() -> Any:
             count = len(selected) if op.selected else len(rows)
             items, runs = count, cross_runs if op.variant == CROSS else own_runs
             if op.kind == LINEAR and count:
-                items = (op.out_width + PANEL - 1) // PANEL
+                items = items_of(op, count, threads)
             elif op.kind == ATTEND:
                 items = len(runs) * op.key_heads
             done = np.int64(counters.ctypes.data) + number * counters.strides[0]
@@ -131,7 +130,7 @@ def _compile_replay() -> Any:
                     if item >= end:
                         break
                     if op.kind == LINEAR:
-                        linear(op, item, count)
+                        linear(op, item, items, count)
                     elif op.kind == ATTEND:
                         run = runs[item // op.key_heads]
                         start = rows[run.row].position

@@ -19,7 +19,7 @@ def _record(*integers: str, **others: type) -> np.dtype[Any]:
 # Addresses and strides are in bytes. An operation uses the fields that it needs.
 OPERATION = _record(
     "kind",
-    "variant",  # the activation, the kind of attention, the weights' bits, or that a norm is centered
+    "variant",  # the activation, kind of attention or weights' bits; a norm is centered; a tile streams
     "selected",  # it runs on the rows that need logits, not on all
     "x",
     "x_stride",

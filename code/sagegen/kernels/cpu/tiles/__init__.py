@@ -7,7 +7,6 @@ LLVM splits the vectors to fit the processor. Addresses and strides are in bytes
 Each format's tile is a function of its own, compiled when a model first needs it and called by its address.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -19,14 +18,14 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from sagegen.kernels.cpu.intrinsics import I64, define
-from sagegen.kernels.cpu.machine import GROUP, TILE_ROWS
+from sagegen.kernels.cpu.machine import GROUP, STREAMS, TILE_ROWS
 from sagegen.kernels.cpu.tiles.floats import float_sums, level_sums
 from sagegen.kernels.cpu.tiles.integers import integer_sums
 from sagegen.kernels.cpu.tiles.vectors import CACHE_LINE, FLOATS, Tile
 
 CODE_PEAK = 2**15 - 1  # a 4-bit level's code is looked up in 16 bits
 SIGNATURE = ir.FunctionType(ir.VoidType(), [I64] * 10)  # the number of rows, and Tile's fields from `x` on
-ALL_ROWS = range(1, TILE_ROWS + 1)
+STREAMED = 0  # in place of a number of rows: one row, and STREAMS panels
 
 
 @dataclass(frozen=True)
@@ -43,18 +42,23 @@ class Format:
         """Of weights that are multiplied as integers, and 0 for the others."""
         return {"int16": 16, "int8": 8, "int4": 4}.get(self.kind, 0)
 
+    @property
+    def counts(self) -> range:
+        """The numbers of rows that its tile takes. Widening levels leaves no registers for streams."""
+        return range(1 if self.kind == "levels" else STREAMED, TILE_ROWS + 1)
+
     def depth(self, inputs: int) -> int:
         return -(-inputs // (GROUP if self.bits else self.group))
 
 
-def write_tile(function: Any, format: Format, counts: Iterable[int] = ALL_ROWS) -> None:
+def write_tile(function: Any, format: Format, counts: range) -> None:
     """Gives an LLVM function the body of a tile for those numbers of rows."""
     function.attributes.alignstack = CACHE_LINE  # or spilled vectors would straddle cache lines
     builder = ir.IRBuilder(function.append_basic_block())
-    rows, tile = function.args[0], Tile(builder, format.plain, *function.args[1:])
     for count in counts:  # registers cannot be indexed, so each count has its own loop
-        with builder.if_then(builder.icmp_signed("==", rows, I64(count))):
-            totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(count)]
+        tile = Tile(builder, format.plain, count == STREAMED, *function.args[1:])
+        with builder.if_then(builder.icmp_signed("==", function.args[0], I64(count))):
+            totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(count or STREAMS)]
             if format.bits:
                 integer_sums(tile, totals, format.bits)
             elif format.kind == "levels":
@@ -75,9 +79,9 @@ def _compile(format: Format, counts: range) -> Any:
     return library
 
 
-def tile_address(format: Format, counts: range = ALL_ROWS) -> int:
+def tile_address(format: Format, counts: range | None = None) -> int:
     with global_compiler_lock:
-        library = _compile(format, counts)
+        library = _compile(format, counts or format.counts)
         return int(library.get_pointer_to_function(library.name))
 
 

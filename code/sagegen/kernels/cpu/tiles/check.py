@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sagegen.kernels.cpu.activations import OFFSET
-from sagegen.kernels.cpu.machine import GROUP, PANEL, TILE_ROWS
-from sagegen.kernels.cpu.tiles import ALL_ROWS, SIGNATURE, Format, tile_address
+from sagegen.kernels.cpu.machine import GROUP, PANEL, STREAMS, TILE_ROWS
+from sagegen.kernels.cpu.tiles import SIGNATURE, Format, tile_address
 
 _TileFunction = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(SIGNATURE.args))
 
@@ -26,17 +26,26 @@ def trial_rows(format: Format, depth: int) -> NDArray[np.uint8]:
     return np.concatenate(words, 2, dtype=np.int32).reshape(TILE_ROWS, -1).view(np.uint8)
 
 
-def multiply(address: int, x: NDArray[np.uint8], panel: NDArray[np.uint8], depth: int) -> NDArray[np.float32]:
-    out, weights = np.empty((len(x), PANEL), np.float32), panel.ctypes.data
+def multiply(
+    address: int, rows: int, x: NDArray[np.uint8], panel: NDArray[np.uint8], depth: int
+) -> NDArray[np.float32]:
+    """STREAMED gives the first row once for each stream, as they all read the one panel."""
+    out, weights = np.empty((rows or STREAMS, PANEL), np.float32), panel.ctypes.data
     _TileFunction(address)(
-        len(x), x.ctypes.data, x.strides[0], weights, depth,
+        rows, x.ctypes.data, rows and x.strides[0], weights, depth,
         out.ctypes.data, out.strides[0], 0, weights, 0,
     )  # fmt: skip
     return out
 
 
 def equals_plain(format: Format, panel: NDArray[np.uint8], depth: int) -> bool:
-    x, plain = trial_rows(format, depth), tile_address(replace(format, plain=True), ALL_ROWS[:1])
-    expected = np.concatenate([multiply(plain, row[None], panel, depth) for row in x])
-    results = (multiply(tile_address(format), x[:rows], panel, depth) for rows in ALL_ROWS)
-    return all(np.array_equal(result, expected[: len(result)], equal_nan=True) for result in results)
+    x, plain = trial_rows(format, depth), tile_address(replace(format, plain=True), range(1, 2))
+    expected = np.concatenate([multiply(plain, 1, row[None], panel, depth) for row in x])
+    return all(
+        np.array_equal(
+            multiply(tile_address(format), rows, x, panel, depth),
+            expected[range(rows) or [0] * STREAMS],
+            equal_nan=True,
+        )
+        for rows in format.counts
+    )

@@ -1,5 +1,7 @@
 """Tiles that multiply in float32: weights of 32 or 16 bits, and 4-bit ones that keep their values."""
 
+from functools import partial
+
 from llvmlite import ir
 from numba.core import cgutils
 
@@ -44,18 +46,25 @@ _READERS = {"float32": (_read_float32, 4), "float16": (_read_float16, 2), "bfloa
 def float_sums(tile: Tile, totals: list[Value], kind: str) -> None:
     read, width = _READERS[kind]
     builder, size, done = tile.builder, width * PANEL, I64(0)
+
+    def weights_at(index: Value, starts_line: bool, offset: Value) -> Value:
+        if starts_line:
+            tile.prefetch(
+                tile.at(tile.at(tile.ahead, offset, 1), index, tile.ahead_stride), size, len(totals)
+            )
+        return read(tile, tile.at(tile.at(tile.panel, offset, 1), index, size))
+
     # Fewer instructions matter where arithmetic is the limit, most of all on a core that two threads share.
     for steps in (_UNROLLED, 1) if is_full(len(totals)) else (1,):
         end = builder.and_(tile.depth, I64(-steps))
         with cgutils.for_range_slice(builder, done, end, I64(steps)) as (first, _):
             for step in range(steps):
                 index = tile.at(first, step, 1)
-                if step * size % CACHE_LINE == 0:
-                    tile.prefetch(tile.at(tile.ahead, index, tile.ahead_stride), size, len(totals))
-                weights = read(tile, tile.at(tile.panel, index, size))
-                for row, total in enumerate(totals):
-                    x = tile.load(F32, tile.at(tile.at(tile.x, row, tile.x_stride), index, 4))
-                    tile.accumulate(total, tile.spread(x), weights)
+                own = tile.weights(partial(weights_at, index, step * size % CACHE_LINE == 0))
+                for row, (total, weights) in enumerate(zip(totals, own, strict=False)):
+                    tile.accumulate(
+                        total, tile.spread(tile.load(F32, tile.at(tile.row(row), index, 4))), weights
+                    )
         done = end
 
 
@@ -93,12 +102,14 @@ def level_sums(tile: Tile, totals: list[Value], size: int, table: tuple[int, ...
     """Here `depth` counts groups of `size` levels: words of eight, a scale and an offset."""
     builder, words = tile.builder, size // 8
     with tile.groups(words, len(totals), factors=2) as group:
-        scales, offsets = (builder.bitcast(group.word(words + n), FLOATS) for n in (0, 1))
+        scales, offsets = (builder.bitcast(group.word(words + n, I64(0)), FLOATS) for n in (0, 1))
         scales = builder.fmul(scales, FLOATS([2.0**-16 if table else 1.0] * PANEL))
         with tile.loop(2 * words) as quad:
             first = tile.at(tile.at(tile.x, group.index, 4 * size), quad, 16)
             for step, codes in enumerate(
-                _codes(tile, table, group.levels(builder.lshr(quad, I64(1)), builder.and_(quad, I64(1))))
+                _codes(
+                    tile, table, group.levels(builder.lshr(quad, I64(1)), builder.and_(quad, I64(1)), I64(0))
+                )
             ):
                 weights = tile.multiply_add(builder.sitofp(codes, FLOATS), scales, offsets)
                 for row, total in enumerate(totals):

@@ -1,5 +1,7 @@
 """Tiles that multiply int8 or int4 weights by int8 activations, and int16 weights by int16 ones."""
 
+from functools import partial
+
 from llvmlite import ir
 from numba.core import cgutils
 
@@ -77,11 +79,17 @@ def integer_sums(tile: Tile, totals: list[Value], bits: int) -> None:
     narrow, words = bits == 4 and NARROW_SUMS and not tile.plain, GROUP * bits // 32
     drops_offset = bits == 8 and HAS_SDOT and not tile.plain
     signed, scale_at = drops_offset or bits == 16, 4 * words * parts
+
+    def levels(word: Value, half: int, offset: Value) -> Value:
+        weights = group.levels(word, half, offset) if bits == 4 else group.word(word, offset)
+        return builder.xor(weights, INTS([0x80808080] * PANEL)) if drops_offset else weights
+
+    def scales(offset: Value) -> Value:
+        word = group.word(words, offset)
+        return builder.bitcast(tile.halves(tile.shifted(word, part, 16))[0] if bits == 4 else word, FLOATS)
+
     with tile.groups(words, len(totals)) as group, tile.loop(parts) as part:
-        inputs = [
-            tile.at(tile.at(tile.x, group.index, INPUT_GROUP_BYTES[bits]), row, tile.x_stride)
-            for row in range(len(totals))
-        ]
+        inputs = [tile.at(tile.row(row), group.index, INPUT_GROUP_BYTES[bits]) for row in range(len(totals))]
         firsts = (INTS(None) if signed else _first_sums(tile, x, part, bits, narrow) for x in inputs)
         sums = [cgutils.alloca_once_value(builder, first) for first in firsts]
         with tile.loop(words // parts, 2 if bits == 16 and is_full(len(totals)) else 1) as step:
@@ -89,17 +97,12 @@ def integer_sums(tile: Tile, totals: list[Value], bits: int) -> None:
             for half in range(parts):
                 if half:  # the word is read again, since no register is left to keep it in
                     tile.barrier()
-                weights = group.levels(word, half) if bits == 4 else group.word(word)
-                weights = builder.xor(weights, INTS([0x80808080] * PANEL)) if drops_offset else weights
-                for x, exact in zip(inputs, sums, strict=True):
+                for x, exact, weights in zip(
+                    inputs, sums, tile.weights(partial(levels, word, half)), strict=False
+                ):
                     own = tile.spread(tile.load(I32, tile.at(tile.at(x, word, 4 * parts), half, 4)))
                     builder.store(dot(tile, builder.load(exact), weights, own), exact)
-        scales = group.word(words)
-        if bits == 4:
-            scales = tile.halves(tile.shifted(scales, part, 16))[0]
-        for x, exact, total in zip(inputs, sums, totals, strict=True):
+        for x, exact, total, scale in zip(inputs, sums, totals, tile.weights(scales), strict=False):
             whole = _add_widened(tile, INTS(None), builder.load(exact)) if narrow else builder.load(exact)
-            scale = builder.fmul(
-                builder.bitcast(scales, FLOATS), tile.spread(tile.load(F32, tile.at(x, 1, scale_at)))
-            )
-            tile.accumulate(total, builder.sitofp(whole, FLOATS), scale)
+            both = builder.fmul(scale, tile.spread(tile.load(F32, tile.at(x, 1, scale_at))))
+            tile.accumulate(total, builder.sitofp(whole, FLOATS), both)

@@ -1,15 +1,16 @@
 """A tile's arguments, and the vector instructions that every format uses."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
 
 from sagegen.kernels.cpu.intrinsics import I32, I64, call
-from sagegen.kernels.cpu.machine import PANEL, REGISTER_BYTES, TILE_ROWS
+from sagegen.kernels.cpu.machine import PANEL, REGISTER_BYTES, STREAMS, TILE_ROWS
 
 Value = Any  # an LLVM value
 I8, I16, F32 = ir.IntType(8), ir.IntType(16), ir.FloatType()
@@ -27,6 +28,7 @@ def is_full(rows: int) -> bool:
 class Tile:
     builder: Any
     plain: bool  # leaves out the processor's own instructions
+    streams: bool  # each row has the same `x` and its own panel, and `x_stride` lies between the panels
     x: Value
     x_stride: Value
     panel: Value
@@ -40,6 +42,15 @@ class Tile:
     def at(self, base: Value, index: Value | int, stride: Value | int) -> Value:
         index, stride = (I64(term) if isinstance(term, int) else term for term in (index, stride))
         return self.builder.add(base, self.builder.mul(index, stride))
+
+    def row(self, number: int) -> Value:
+        return self.x if self.streams else self.at(self.x, number, self.x_stride)
+
+    def weights(self, read: Callable[[Value], Value]) -> Iterator[Value]:
+        """What `read` gives for each row in turn. It is told how far that row's panel lies from the first."""
+        if not self.streams:
+            return repeat(read(I64(0)))
+        return (read(self.at(I64(0), number, self.x_stride)) for number in range(STREAMS))
 
     def load(self, kind: Any, address: Value) -> Value:
         return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), align=1)
@@ -143,10 +154,12 @@ class Group:
     ahead_stride: Value
     rows: int
 
-    def word(self, number: Value | int) -> Value:
-        self.tile.prefetch(self.tile.at(self.ahead, number, self.ahead_stride), 4 * PANEL, self.rows)
-        return self.tile.load(INTS, self.tile.at(self.panel, number, 4 * PANEL))
+    def word(self, number: Value | int, offset: Value) -> Value:
+        tile, ahead, panel = self.tile, *(self.tile.at(at, offset, 1) for at in (self.ahead, self.panel))
+        tile.prefetch(tile.at(ahead, number, self.ahead_stride), 4 * PANEL, self.rows)
+        return tile.load(INTS, tile.at(panel, number, 4 * PANEL))
 
-    def levels(self, word: Value, half: Value | int) -> Value:
+    def levels(self, word: Value, half: Value | int, offset: Value) -> Value:
         """Four inputs' 4-bit levels, a byte each."""
-        return self.tile.builder.and_(self.tile.shifted(self.word(word), half, 4), INTS([0x0F0F0F0F] * PANEL))
+        shifted = self.tile.shifted(self.word(word, offset), half, 4)
+        return self.tile.builder.and_(shifted, INTS([0x0F0F0F0F] * PANEL))
