@@ -138,7 +138,7 @@ def test_a_model_that_cannot_generate_does_not_start(folder):
         sagegen.load(folder)
 
 
-@pytest.mark.parametrize("kernels", ["numba", "torch", "triton"])
+@pytest.mark.parametrize("kernels", ["auto", "torch", "triton"])
 @pytest.mark.parametrize("factors", [{"wo": 1e5}, {"wi_0": 400, "wi_1": 400}], ids=["result", "gate"])
 def test_t5_in_float16_survives_a_feed_forward_layer_that_overflows_it(factors, kernels, tiny_t5, tmp_path):
     folder, layer = shutil.copytree(tiny_t5, tmp_path / "t5"), "encoder.block.0.layer.1.DenseReluDense"

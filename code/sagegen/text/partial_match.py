@@ -5,7 +5,10 @@ from collections.abc import Sequence
 
 def start_of_possible_match(text: str, patterns: Sequence[str]) -> int:
     """Where the longest end of `text` that begins one of `patterns` starts."""
-    for start in range(len(text) if patterns else 0):
-        if any(pattern.startswith(text[start:]) for pattern in patterns):
-            return start
-    return len(text)
+    earliest = len(text)
+    for pattern in patterns:
+        start = text.find(pattern[:1], max(len(text) - len(pattern), 0), earliest)
+        while start >= 0 and not pattern.startswith(text[start:]):
+            start = text.find(pattern[:1], start + 1, earliest)
+        earliest = earliest if start < 0 else start
+    return earliest
