@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_SELDOM = 500_000  # new objects between collections
 _M_ARENA_MAX = -8  # from malloc.h
 
 
@@ -15,11 +16,12 @@ _M_ARENA_MAX = -8  # from malloc.h
 def collecting_seldom() -> Iterator[None]:
     """Importing torch and transformers makes a million objects, and next to no garbage."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(500_000)
+    gc.set_threshold(_SELDOM)
     try:
         yield
     finally:
-        gc.set_threshold(*thresholds)
+        if thresholds[0] != _SELDOM:  # or another thread's block began first, and restores them
+            gc.set_threshold(*thresholds)
 
 
 def share_arenas() -> None:

@@ -184,6 +184,7 @@ def test_excel_and_parquet_keep_numbers_and_a_bad_row_keeps_its_cells(sagegen, t
         ("in.tsv", 'id\tbody\n1\t"Big\n2\tb\n3\t6"\n', ["--column=body"], "--quoting absent"),
         ("in.tsv", 'body\n"Big\nb\n6"\n', ["--column=body"], "--quoting absent"),
         ("in.csv", "body," + ",".join(map(str, range(300))), ["--column=body"], "more than 256 columns"),
+        ("in.csv", ",".join(map(str, range(300))) + ",body", ["--column=body"], "more than 256 columns"),
         ("in.csv", "id,body\n", ["--column=body"], "holds no records"),
         ("in.csv", "", ["--column=body"], "it is empty"),
         ("in.csv", "id,body\n1,a\n", ["--template=Summarize"], "names no column"),

@@ -132,6 +132,7 @@ def _weight_bytes(model: ModelFacts, quantize: str, dtype: str, on_numba: bool) 
     total, plain = sum(floats.values()), stored_width(dtype)
     if on_numba:  # weights keep the checkpoint's width
         plain = min(plain, sum(count * stored_width(kind) for kind, count in floats.items()) / max(total, 1))
+        plain *= 1 if dtype == "float32" else 66 / 64  # with a scale for each group
     narrow = plain if model.scheme else _QUANTIZED_BYTES.get(quantize, plain)
     if on_numba and quantize in OWN_FORMATS and not model.scheme:
         plain = _QUANTIZED_BYTES["int8"]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sagegen.errors import SagegenError, UnreadableBodyError, quote
+from sagegen.parameters import normalize_key
 from sagegen.protocol import media
 from sagegen.protocol.decode import guess_type
 from sagegen.protocol.json_text import json_records
@@ -69,6 +70,10 @@ def _header_line(top: list[str], is_header: Callable[[Collection[str]], bool]) -
         for separator in ONE_COLUMN + SEPARATORS
     ]
     found = [split for split in splits if is_header(keys_of(split[2]))]
+    if any(len(names) > MAX_KEYS for *_, names in found[:1] or splits):
+        raise UnreadableBodyError(
+            f"The table has more than {MAX_KEYS} columns. Remove some, or save it as .xlsx."
+        )
     if not found:
         raise NoHeaderError(max((names for *_, names in splits), key=len, default=[]))
     wider = next((split for split in found if len(split[2]) > 1), found[0])
@@ -85,7 +90,7 @@ def _header_line(top: list[str], is_header: Callable[[Collection[str]], bool]) -
 def _header_row(rows: Rows, is_header: Callable[[Collection[str]], bool]) -> list[str]:
     above: list[list[str]] = []
     for _, cells in islice(rows, LOOKAHEAD):
-        if is_header(keys_of(header := _names(cells or []))):
+        if is_header(list(map(normalize_key, header := _names(cells or [])))):
             _warn_of_title(above)
             return header
         above.append(header)
@@ -93,13 +98,11 @@ def _header_row(rows: Rows, is_header: Callable[[Collection[str]], bool]) -> lis
 
 
 def _by_name(header: list[str], rows: Rows) -> Iterator[Cells]:
-    if len(header) > MAX_KEYS:
-        raise UnreadableBodyError(f"The table has more than {MAX_KEYS} columns; remove some.")
-    keys = keys_of(header)
+    keys = list(map(normalize_key, header))
     if twice := [key for key in keys if key and keys.count(key) > 1]:
         raise UnreadableBodyError(f"The header has two {quote(twice[0])} columns; rename one.")
     names = [name or f"column {place}" for place, name in enumerate(header, 1)]
-    for line, cells in without_repeats(rows, keys if keys[1:] else None):
+    for line, cells in without_repeats(rows, keys_of(header) if keys[1:] else None):
         if cells is None:
             yield dict.fromkeys(names, ""), STRAY_QUOTE.format(line)
         else:

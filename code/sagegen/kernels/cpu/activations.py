@@ -48,9 +48,8 @@ def _emit_int16(builder: Any, source: Any, target: Any) -> None:
     x = _load(builder, source)
     squares = call(builder, f"llvm.vector.reduce.fadd.v{GROUP}f32", _F32, _F32(TINY), builder.fmul(x, x))
     squares.fastmath.add("reassoc")
-    _round(
-        builder, target, x, builder.fmul(call(builder, "llvm.sqrt.f32", _F32, squares), _F32(1 / LENGTH)), 16
-    )
+    length = call(builder, "llvm.sqrt.f32", _F32, squares)
+    _round(builder, target, x, builder.fmul(length, _F32(1 / LENGTH)), 16)
 
 
 def _emit_int8(builder: Any, source: Any, gains: Any, target: Any) -> None:

@@ -45,9 +45,8 @@ class _KernelCompiler(Compiler):  # type: ignore[misc]
 def kernel(function: Function, fastmath: Iterable[str] = ("reassoc", "contract", "nsz")) -> Function:
     """Compiles a function that only other kernels call. NaN and infinity keep their meaning."""
     options = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(
-        Function, numba.njit(fastmath=set(fastmath), pipeline_class=_KernelCompiler, **options)(function)
-    )
+    compiler = numba.njit(fastmath=set(fastmath), pipeline_class=_KernelCompiler, **options)
+    return cast(Function, compiler(function))
 
 
 def ordered_kernel(function: Function) -> Function:

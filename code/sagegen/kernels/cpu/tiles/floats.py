@@ -49,10 +49,9 @@ def float_sums(tile: Tile, totals: list[Value], kind: str) -> None:
 
     def weights_at(index: Value, starts_line: bool, offset: Value) -> Value:
         if starts_line:
-            tile.prefetch(
-                tile.at(tile.at(tile.ahead, offset, 1), index, tile.ahead_stride), size, len(totals)
-            )
-        return read(tile, tile.at(tile.at(tile.panel, offset, 1), index, size))
+            ahead = tile.at(builder.add(tile.ahead, offset), index, tile.ahead_stride)
+            tile.prefetch(ahead, size, len(totals))
+        return read(tile, tile.at(builder.add(tile.panel, offset), index, size))
 
     # Fewer instructions matter where arithmetic is the limit, most of all on a core that two threads share.
     for steps in (_UNROLLED, 1) if is_full(len(totals)) else (1,):
@@ -62,9 +61,8 @@ def float_sums(tile: Tile, totals: list[Value], kind: str) -> None:
                 index = tile.at(first, step, 1)
                 own = tile.weights(partial(weights_at, index, step * size % CACHE_LINE == 0))
                 for row, (total, weights) in enumerate(zip(totals, own, strict=False)):
-                    tile.accumulate(
-                        total, tile.spread(tile.load(F32, tile.at(tile.row(row), index, 4))), weights
-                    )
+                    x = tile.load(F32, tile.at(tile.row(row), index, 4))
+                    tile.accumulate(total, tile.spread(x), weights)
         done = end
 
 
@@ -102,15 +100,12 @@ def level_sums(tile: Tile, totals: list[Value], size: int, table: tuple[int, ...
     """Here `depth` counts groups of `size` levels: words of eight, a scale and an offset."""
     builder, words = tile.builder, size // 8
     with tile.groups(words, len(totals), factors=2) as group:
-        scales, offsets = (builder.bitcast(group.word(words + n, I64(0)), FLOATS) for n in (0, 1))
+        scales, offsets = (builder.bitcast(group.word(words + n), FLOATS) for n in (0, 1))
         scales = builder.fmul(scales, FLOATS([2.0**-16 if table else 1.0] * PANEL))
         with tile.loop(2 * words) as quad:
             first = tile.at(tile.at(tile.x, group.index, 4 * size), quad, 16)
-            for step, codes in enumerate(
-                _codes(
-                    tile, table, group.levels(builder.lshr(quad, I64(1)), builder.and_(quad, I64(1)), I64(0))
-                )
-            ):
+            levels = group.levels(builder.lshr(quad, I64(1)), builder.and_(quad, I64(1)))
+            for step, codes in enumerate(_codes(tile, table, levels)):
                 weights = tile.multiply_add(builder.sitofp(codes, FLOATS), scales, offsets)
                 for row, total in enumerate(totals):
                     x = tile.load(F32, tile.at(tile.at(first, row, tile.x_stride), step, 4))

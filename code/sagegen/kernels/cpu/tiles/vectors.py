@@ -17,6 +17,7 @@ I8, I16, F32 = ir.IntType(8), ir.IntType(16), ir.FloatType()
 FLOATS, INTS = ir.VectorType(F32, PANEL), ir.VectorType(I32, PANEL)
 SHORTS, BYTES = ir.VectorType(I16, 2 * PANEL), ir.VectorType(I8, 4 * PANEL)
 CACHE_LINE = 64
+_HERE = I64(0)  # the offset of a tile's first panel
 
 
 def is_full(rows: int) -> bool:
@@ -49,7 +50,7 @@ class Tile:
     def weights(self, read: Callable[[Value], Value]) -> Iterator[Value]:
         """What `read` gives for each row in turn. It is told how far that row's panel lies from the first."""
         if not self.streams:
-            return repeat(read(I64(0)))
+            return repeat(read(_HERE))
         return (read(self.at(I64(0), number, self.x_stride)) for number in range(STREAMS))
 
     def load(self, kind: Any, address: Value) -> Value:
@@ -154,12 +155,13 @@ class Group:
     ahead_stride: Value
     rows: int
 
-    def word(self, number: Value | int, offset: Value) -> Value:
-        tile, ahead, panel = self.tile, *(self.tile.at(at, offset, 1) for at in (self.ahead, self.panel))
+    def word(self, number: Value | int, offset: Value = _HERE) -> Value:
+        tile = self.tile
+        ahead, panel = tile.builder.add(self.ahead, offset), tile.builder.add(self.panel, offset)
         tile.prefetch(tile.at(ahead, number, self.ahead_stride), 4 * PANEL, self.rows)
         return tile.load(INTS, tile.at(panel, number, 4 * PANEL))
 
-    def levels(self, word: Value, half: Value | int, offset: Value) -> Value:
+    def levels(self, word: Value, half: Value | int, offset: Value = _HERE) -> Value:
         """Four inputs' 4-bit levels, a byte each."""
         shifted = self.tile.shifted(self.word(word, offset), half, 4)
         return self.tile.builder.and_(shifted, INTS([0x0F0F0F0F] * PANEL))
