@@ -217,4 +217,5 @@ def test_closing_waits_for_threads_that_end_late(tiny_llama, monkeypatch):
     before = set(threading.enumerate())
     with sagegen.load(tiny_llama, threads=3):
         ours = [one for one in set(threading.enumerate()) - before if one.name.startswith("sagegen")]
-    assert len(ours) == 3 and not any(one.is_alive() for one in ours)
+    assert len(ours) == 4  # two for the kernels, their compiler, and the engine
+    assert not any(one.is_alive() for one in ours)
