@@ -16,7 +16,8 @@ from typing import Any
 class MainThread:
     def __init__(self) -> None:
         self._owner = threading.current_thread()
-        self._waiting: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        # A SimpleQueue's `get` waits for ever if a signal's handler returns after the timeout.
+        self._waiting: queue.Queue[tuple[Callable[[], Any], Future[Any]]] = queue.Queue()
         self._lock, self._closed = threading.Lock(), False
 
     def call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
