@@ -67,7 +67,8 @@ class SageMaker(Components):
         self.traffic = []  # the bodies that callers send while an update is watched
 
     def get(self, kind, name):
-        name = next((each for each in self.resources[kind] if each.lower() == name.lower()), name)
+        names = list(self.resources[kind])  # a copy, since invocations come here without the lock
+        name = next((each for each in names if each.lower() == name.lower()), name)
         if name not in self.resources[kind]:
             words = _ARN_KINDS[kind].replace("-config", " configuration")
             raise Refusal(f'Could not find {words} "{name}".')
