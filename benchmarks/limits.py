@@ -110,7 +110,7 @@ CASES = {
 
 def tiny_model(folder):
     tokenizer = AutoTokenizer.from_pretrained(MODELS[1])
-    sizes = {"hidden_size": 64, "intermediate_size": 88, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes = {"hidden_size": 64, "intermediate_size": 88, "num_hidden_layers": 2, "num_attention_heads": 2}
     LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
