@@ -75,6 +75,12 @@ def has_torch(process):
     return "libtorch" in Path(f"/proc/{process.pid}/maps").read_text()
 
 
+def _has_log_pipes(process):
+    with contextlib.suppress(OSError):
+        return "-stderr" in os.readlink(f"/proc/{process.pid}/fd/2")
+    return False
+
+
 @dataclass
 class Toolkit:
     name: str
@@ -100,6 +106,10 @@ class Toolkit:
         if self.name == "pytorch":
             return found
         return [worker for worker in found if worker.parent() in found]  # forks of one parent
+
+    def ready_workers(self):
+        """multi-model-server's open their log pipes after loading, and hang if it stops meanwhile."""
+        return [one for one in self.workers() if self.name == "pytorch" or _has_log_pipes(one)]
 
     def ping(self):
         """None while the port is closed."""

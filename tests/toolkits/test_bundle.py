@@ -172,7 +172,7 @@ def test_the_engine_outlives_one_worker_but_not_the_toolkit(toolkit):
     starter = engine.parent()
     assert starter in toolkit.workers()
     starter.kill()
-    wait_for(lambda: len(toolkit.workers()) == WORKERS and starter not in toolkit.workers())
+    wait_for(lambda: len(set(toolkit.ready_workers()) - {starter}) == WORKERS)
     wait_for(lambda: toolkit.post({"ask": "Hello"}).status_code == 200)
     assert toolkit.engines() == [engine]
 
