@@ -8,20 +8,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_SELDOM = 500_000  # new objects between collections
 _M_ARENA_MAX = -8  # from malloc.h
 
 
 @contextmanager
-def collecting_seldom() -> Iterator[None]:
+def not_collecting() -> Iterator[None]:
     """Importing torch and transformers makes a million objects, and next to no garbage."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(_SELDOM)
+    was_enabled = gc.isenabled()  # if not, another thread's block may have begun first
+    gc.disable()
     try:
         yield
     finally:
-        if thresholds[0] != _SELDOM:  # or another thread's block began first, and restores them
-            gc.set_threshold(*thresholds)
+        if was_enabled:
+            gc.freeze()  # with the next line, this moves them to the oldest generation unvisited
+            gc.unfreeze()
+            gc.enable()
 
 
 def share_arenas() -> None:

@@ -75,9 +75,9 @@ def start_engine(source: Source, gpu_id: int | None) -> Service:
     """In this process."""
     settings = source.settings
     on_cpu = settings.device == "cpu" or not _NVIDIA_DRIVER.exists()
-    if on_cpu and settings.kernels in ("auto", "numba") and settings.runner != "general":
-        precompile.start()
-    with heap.collecting_seldom():
+    with heap.not_collecting():
+        if on_cpu and settings.kernels in ("auto", "numba") and settings.runner != "general":
+            precompile.start()
         from sagegen.service.local import LocalService  # brings in torch
 
         return LocalService(source, gpu_id)

@@ -18,21 +18,23 @@ Emit = Callable[..., Any]  # (builder, *arguments) -> LLVM value
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
 
-# A kernel is linked into the function that Python calls, and optimized there. numba would also optimize it
-# alone and in each of its callers, which takes longer than all the rest.
-class _Unoptimized(JITCodeLibrary):  # type: ignore[misc]
+# A kernel is linked into the function that Python calls, and becomes machine code there. numba would also
+# optimize and emit it alone and in each of its callers, which takes longer than all the rest.
+class _LinkedOnly(JITCodeLibrary):  # type: ignore[misc]
     def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_specific(self) -> None:
         pass
 
 
 class _UnusedCode(JITCPUCodegen):  # type: ignore[misc]
     """In numba's own, the unoptimized code would stand in for the optimized code of the same name."""
 
-    _library_class = _Unoptimized
+    _library_class = _LinkedOnly
 
-    def _customize_tm_options(self, options: dict[str, Any]) -> None:
-        super()._customize_tm_options(options)
-        options["opt"] = 0
+    def set_env(self, *arguments: Any) -> None:
+        pass
 
 
 class _KernelCompiler(Compiler):  # type: ignore[misc]
@@ -45,7 +47,7 @@ class _KernelCompiler(Compiler):  # type: ignore[misc]
 def kernel(function: Function, fastmath: Iterable[str] = ("reassoc", "contract", "nsz")) -> Function:
     """Compiles a function that only other kernels call. NaN and infinity keep their meaning."""
     options = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    compiler = numba.njit(fastmath=set(fastmath), pipeline_class=_KernelCompiler, **options)
+    compiler = numba.njit(fastmath=set(fastmath), pipeline_class=_KernelCompiler, no_rewrites=True, **options)
     return cast(Function, compiler(function))
 
 
