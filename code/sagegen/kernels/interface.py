@@ -137,7 +137,7 @@ class Ops(Protocol[Rows]):
         """Paged attention of the queries that start each row."""
 
     def outputs(self, x: Rows) -> Rows:
-        """The rows that need logits."""
+        """The rows that need logits. Every later operation works on those."""
 
     def softcap(self, x: Rows, limit: float) -> Rows:
         """limit * tanh(x / limit)"""

@@ -89,11 +89,13 @@ class TorchOps:
             self._forms.prefill_attention(out, x, self._cache[layer], self._layout.prefill, attention)
         return out
 
-    def outputs(self, x: Residual) -> Residual:
+    def outputs(self, x: Tensor | Residual) -> Tensor | Residual:
         selected = self._layout.selected
         if selected is None:
             return x
-        self._rows = self._rows[selected]
+        self._rows = self._layout.rows[selected]
+        if isinstance(x, Tensor):
+            return x[selected]
         return Residual(x.sums[selected], None if x.addend is None else x.addend[selected])
 
     def softcap(self, x: Tensor, limit: float) -> Tensor:

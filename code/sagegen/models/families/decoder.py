@@ -76,10 +76,13 @@ class Decoder:
             ops.store(qkv, number, layer.rotary, self.clip)
             if self.parallel and layer.mlp_norm:
                 normed = ops.norm(x, layer.mlp_norm)
-            x = add(ops.attend(qkv, number, layer.attention), layer.attention_out, layer.after_attention)
+            attended = ops.attend(qkv, number, layer.attention)
+            if layer is self._layers[-1]:  # the other rows have left their last keys and values
+                x, normed, attended = map(ops.outputs, (x, normed, attended))
+            x = add(attended, layer.attention_out, layer.after_attention)
             if not self.parallel and layer.mlp_norm:
                 normed = ops.norm(x, layer.mlp_norm)
             hidden = ops.activate(ops.linear(normed, layer.up), self.activation, self.gated)
             x = add(hidden, layer.down, layer.after_mlp)
-        logits = ops.linear(ops.norm(ops.outputs(x), self._norm), self._head)
+        logits = ops.linear(ops.norm(x, self._norm), self._head)
         return ops.softcap(logits, self.softcap) if self.softcap else logits
