@@ -77,7 +77,7 @@ def has_torch(process):
 
 def _has_log_pipes(process):
     with contextlib.suppress(OSError):
-        return "-stderr" in os.readlink(f"/proc/{process.pid}/fd/2")
+        return "-stderr" in Path(f"/proc/{process.pid}/fd/2").readlink().name
     return False
 
 
