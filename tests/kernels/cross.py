@@ -15,10 +15,10 @@ from numba import config
 
 from sagegen.kernels.cpu import packing
 from sagegen.kernels.cpu.intrinsics import I64
-from sagegen.kernels.cpu.machine import PANEL, STREAMS
+from sagegen.kernels.cpu.machine import PAGES_AHEAD, PANEL, STREAMS
 from sagegen.kernels.cpu.memory import Arena
 from sagegen.kernels.cpu.packing import _HADAMARD, _int16_words, pack
-from sagegen.kernels.cpu.tiles import SIGNATURE, write_tile
+from sagegen.kernels.cpu.tiles import SIGNATURE, Format, write_tile
 from sagegen.kernels.cpu.tiles.check import trial_rows
 from sagegen.models.quantization.rounding import quantize
 
@@ -48,6 +48,20 @@ def cases():
         yield rotated, kind, levels
 
 
+def matrices():
+    for weight, rounding, values in cases():
+        matrix = pack(weight, None, rounding, Arena())
+        yield matrix.format, matrix.panels[0].numpy(), values.numpy()
+
+
+def pages():
+    """Of the KV cache. In int16 a word holds two steps of depth."""
+    values = np.random.default_rng(0).integers(-2000, 2000, (INPUTS, PANEL), np.int16)
+    for kind, together in (("float32", 1), ("float16", 1), ("int16", 2)):
+        panel = values.astype(kind).reshape(INPUTS // PANEL, -1, together, PANEL).swapaxes(2, 3)
+        yield Format(kind, paged=True), panel, values.T
+
+
 def activations(rows, format):
     if not format.bits:
         return rows.view(np.float32)
@@ -67,27 +81,25 @@ def main(triple, folder):
         return start.ptrtoint(variable, I64)
 
     write = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64, I64]), "write")
-    for weight, rounding, values in cases():
-        matrix = pack(weight, None, rounding, Arena())
-        tile, depth = (
-            ir.Function(module, SIGNATURE, module.get_unique_name("tile")),
-            matrix.format.depth(INPUTS),
-        )
-        write_tile(tile, matrix.format, matrix.format.counts)
+    for format, panel, values in [*matrices(), *pages()]:
+        tile = ir.Function(module, SIGNATURE, module.get_unique_name("tile"))
+        write_tile(tile, format, format.counts)
         tile.attributes.add("noinline")
-        rows, panel = trial_rows(matrix.format, depth), matrix.panels[0].numpy()
-        x, weights, out = (
-            stored(rows.tobytes()),
-            stored(panel.tobytes()),
-            stored(bytes(4 * PANEL * len(rows))),
-        )
-        for count in matrix.format.counts:
-            sizes = I64(count and rows.strides[0]), weights, I64(depth)
-            start.call(tile, [I64(count), x, *sizes, out, I64(4 * PANEL), I64(0), weights, I64(0)])
+        rows = laid_out = trial_rows(format, INPUTS)
+        weights = stored(panel.tobytes())
+        if format.paged:
+            first, weights = weights, stored(bytes(8 * (len(panel) + PAGES_AHEAD)))
+            for page in range(len(panel)):
+                place = start.inttoptr(start.add(weights, I64(8 * page)), I64.as_pointer())
+                start.store(start.add(first, I64(page * panel[0].nbytes)), place, align=1)
+        if format.paged and format.bits:
+            laid_out = rows.reshape(len(rows), INPUTS // 64, -1).swapaxes(0, 1)
+        x, out = stored(laid_out.tobytes()), stored(bytes(4 * PANEL * len(rows)))
+        for count in format.counts:
+            sizes = I64(count and rows.strides[0]), weights, I64(format.depth(INPUTS))
+            start.call(tile, [I64(count), x, *sizes, out, I64(4 * PANEL), *[I64(0)] * 3])
             start.call(write, [out, I64(4 * PANEL * (count or STREAMS))])
-            expected.append(
-                activations(rows, matrix.format)[range(count) or [0] * STREAMS] @ values.numpy().T
-            )
+            expected.append(activations(rows, format)[range(count) or [0] * STREAMS] @ values.T)
     start.ret_void()
 
     llvm.initialize_all_targets()

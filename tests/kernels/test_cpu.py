@@ -45,7 +45,7 @@ class PlainRows:
         return self._ops.linear(x, matrix) + (0 if add_to is None else add_to)
 
     def outputs(self, x):
-        return self._ops.outputs(Residual(x)).sums
+        return self._ops.outputs(x)
 
 
 def on_plain_rows(forward, kernels, table, ops):
@@ -215,23 +215,6 @@ def test_rotation_and_clipping(norm, clip):
     check(lambda _, ops, x: ops.store(x, 0, Rotary(random(150, 20), norm), clip) or x)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"window": 5},
-        {"window": 40},
-        {"kind": "full"},
-        {"bias": random(6, 19)},
-        {"slopes": random(6).abs()},
-        {"softcap": 0.7},
-    ],
-)
-def test_attention(options):
-    attention = Attention(HEADS, 0.4, **options)
-    check(lambda _, ops, x: ops.store(x, 0) or ops.attend(x, 0, attention), lengths=(1, 101, 32))
-
-
 def test_log_softmax_works_in_place_and_spreads_what_is_not_finite():
     logits = (random(5, 1003) * 9)[:, :1000]
     logits[1, 7], logits[2, 8], logits[3, 999] = -torch.inf, torch.inf, torch.nan
@@ -282,4 +265,5 @@ def test_the_recorder_refuses_what_the_tape_would_get_wrong(forward, message):
 @pytest.mark.parametrize("features", ["+avx,+avx2,+fma,+f16c", ""], ids=["avx2", "sse2"])
 def test_the_kernels_for_older_processors(features):
     environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
-    subprocess.run([sys.executable, "-m", "pytest", "-q", __file__], env=environment, check=True)
+    files = __file__, __file__.replace("cpu.py", "cpu_attention.py")
+    subprocess.run([sys.executable, "-m", "pytest", "-q", *files], env=environment, check=True)

@@ -122,6 +122,7 @@ WIDE = {
         ("llama", {}),
         ("llama", {"quantize": "int8"}),
         ("llama", {"quantize": "int4"}),
+        ("llama", {"dtype": "bfloat16"}),
         ("llama", {"adapter": True}),
         ("llama", {"kernels": "torch"}),
         ("llama", {"kernels": "torch", "dtype": "bfloat16"}),

@@ -70,15 +70,22 @@ class ModelFacts:
         return (self._figure("num_layers") + self._layers) * self._figure("d_ff", default=0) * self._width
 
     @property
-    def cache_numbers(self) -> int:
-        """The keys and values of one token."""
-        heads = self._figure(
+    def _heads(self) -> int:
+        return self._figure(
             "num_attention_heads", "decoder_attention_heads", "num_heads", "n_head", "n_heads"
         )
-        key_heads = 1 if self.config.get("multi_query") else heads
+
+    @property
+    def head_size(self) -> int:
+        return self._figure("head_dim", "d_kv", default=self._width // self._heads)
+
+    @property
+    def cache_numbers(self) -> int:
+        """The keys and values of one token."""
+        key_heads = 1 if self.config.get("multi_query") else self._heads
         grouped = "num_kv_heads" if self.config.get("new_decoder_architecture") else "num_key_value_heads"
         key_heads = self._figure(grouped, default=key_heads)
-        return 2 * self._layers * key_heads * self._figure("head_dim", "d_kv", default=self._width // heads)
+        return 2 * self._layers * key_heads * self.head_size
 
     def window(self, settings: Settings) -> Window:
         wanted = settings.max_input_tokens

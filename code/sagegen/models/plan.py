@@ -65,11 +65,8 @@ def make_plan(
     new_tokens = settings.parameters.max_new_tokens or _TYPICAL_NEW_TOKENS
     tokens = min(window.prompt + new_tokens, window.decoder + model.seq2seq * window.prompt)
     token: float = model.cache_numbers * (GENERAL_CACHE_COPIES if why_general else 1)
-    token *= (
-        (2 if dtype == "float16" or (settings.quantize in OWN_FORMATS and not model.scheme) else 4)
-        if on_numba
-        else stored_width(dtype)
-    )
+    rounds = on_numba and (dtype != "float32" or (settings.quantize in OWN_FORMATS and not model.scheme))
+    token *= 2 + 4 / model.head_size if rounds else stored_width(dtype)  # int16 has a scale for each head
     cache = settings.cache_memory or int(tokens * token)
     weights = _weight_bytes(model, settings.quantize, dtype, on_numba) + settings.adapter_memory
     device = f"cuda:{machine.gpu}" if on_gpu else "cpu"

@@ -87,14 +87,27 @@ _group_to_int8 = define(types.void(*[types.int64] * 3), _emit_int8)
 
 
 @kernel
+def _pad(address: int, width: int) -> int:
+    """Fills the last group with zeros, and returns the number of groups."""
+    groups = (width + GROUP - 1) // GROUP
+    for i in range(width, groups * GROUP):
+        floats(address)[i] = 0
+    return groups
+
+
+@kernel
+def to_int16(source: int, target: int, width: int, rows: int) -> None:
+    """`target` has that many rows' first groups, then their second, and so on."""
+    for group in range(_pad(source, width)):
+        _group_to_int16(source + 4 * GROUP * group, target + _BYTES_16 * rows * group)
+
+
+@kernel
 def quantize(op: Record, row: int) -> None:
     source, target = op.x + row * op.x_stride, op.out + row * op.out_stride
-    groups = (op.x_width + GROUP - 1) // GROUP
-    for i in range(op.x_width, groups * GROUP):
-        floats(source)[i] = 0
-    for group in range(groups):
-        at = 4 * GROUP * group
-        if op.variant == 16:
-            _group_to_int16(source + at, target + _BYTES_16 * group)
-        else:
+    if op.variant == 16:
+        to_int16(source, target, op.x_width, 1)
+    else:
+        for group in range(_pad(source, op.x_width)):
+            at = 4 * GROUP * group
             _group_to_int8(source + at, op.weight + at, target + _BYTES_8 * group)

@@ -1,74 +1,92 @@
 """Attention straight from the cache's blocks.
 
 A block holds PANEL tokens. For each head it has keys as [size, PANEL] and then values as
-[size / PANEL, PANEL, PANEL], with the size rounded up. So both products of attention are ordinary tiles.
+[size / PANEL, PANEL, PANEL], with the size rounded up. So both products of attention are paged tiles, whose
+pages are those squares of PANEL by PANEL.
+
+In int16, two rows of a page are interleaved, as the processor multiplies pairs. Each key and value is scaled
+to a fixed length, and the head ends with their own lengths, as float32 [2, PANEL].
 """
 
 from typing import Any
 
 import numpy as np
 
-from sagegen.kernels.cpu.intrinsics import floats, kernel, store_half
-from sagegen.kernels.cpu.machine import PANEL, TILE_ROWS
-from sagegen.kernels.cpu.rowwise import copy, exp, largest, softcap
+from sagegen.kernels.cpu.activations import LENGTH, TINY, to_int16
+from sagegen.kernels.cpu.intrinsics import addresses, copy_panel, floats, kernel, prefetch, shorts, store_half
+from sagegen.kernels.cpu.machine import GROUP, INPUT_GROUP_BYTES, PAGES_AHEAD, PANEL, TILE_ROWS
+from sagegen.kernels.cpu.rowwise import copy, exp_in_range, largest, softcap
 from sagegen.kernels.cpu.tape import CAUSAL, Record
 from sagegen.kernels.cpu.tiles import run_tile
 
-_NEGLIGIBLE = np.float32(-60)  # ALiBi leaves most keys below this, and subnormal products are slow
+f32 = np.float32
+_NEGLIGIBLE = f32(-30)  # ALiBi leaves most keys below this, and subnormal products are slow
+_GROUP_BYTES = INPUT_GROUP_BYTES[16]
+_VALUE_LENGTH = 8191  # values are summed across tokens, and so GROUP of them must fit within 2 * LENGTH
+
+
+def head_bytes(size: int, kind: str) -> int:
+    """Of one head in a block."""
+    return 2 * PANEL * (np.dtype(kind).itemsize * (size + -size % PANEL) + 4 * (kind == "int16"))
 
 
 def scratch_floats(head_size: int, max_keys: int) -> int:
-    """What one thread needs: a tile's queries, results and scores."""
-    return TILE_ROWS * (2 * (head_size + PANEL) + max_keys + 2 * PANEL)
+    """What one thread needs: a tile's queries, results and scores, a rounded copy, lengths and pages."""
+    size, keys = head_size + GROUP, max_keys + 2 * GROUP
+    return 3 * TILE_ROWS * size + (2 * TILE_ROWS + 1) * keys + 4 * (size * keys // PANEL**2 + PAGES_AHEAD)
 
 
 @kernel
-def _padded(size: int) -> int:
-    return (size + PANEL - 1) // PANEL * PANEL
-
-
-@kernel
-def _keys_of(op: Record, block: int, head: int) -> int:
-    address: int = (
-        op.weight + (block * op.key_heads + head) * 2 * PANEL * _padded(op.head_size) * op.cache_width
-    )
+def _head_at(op: Record, block: int, head: int) -> int:
+    address: int = op.weight + (block * op.key_heads + head) * op.head_bytes
     return address
 
 
 @kernel
 def store(op: Record, row: int, slot: int) -> None:
-    size, padded, token = op.head_size, _padded(op.head_size), slot % PANEL
-    for head in range(op.key_heads):
-        source, target = op.x + row * op.x_stride + 4 * head * size, _keys_of(op, slot // PANEL, head)
-        key, value = floats(source), floats(source + 4 * op.key_heads * size)
+    size, token, odd = op.head_size, slot % PANEL, op.integers
+    padded = (size + PANEL - 1) // PANEL * PANEL
+    for number in range(2 * op.key_heads):  # each head's key, and then each head's value
+        is_value, x = number // op.key_heads, floats(op.x + row * op.x_stride + 4 * number * size)
+        head, squares = _head_at(op, slot // PANEL, number % op.key_heads), f32(TINY)
+        if odd:
+            for i in range(size):
+                squares += x[i] * x[i]
+            floats(head + 4 * PANEL * padded)[is_value * PANEL + token] = np.sqrt(squares)
+        scale = f32(_VALUE_LENGTH if is_value else LENGTH) / np.sqrt(squares)
         for i in range(size):
-            key_at, value_at = i * PANEL + token, PANEL * (padded + i // PANEL * PANEL + token) + i % PANEL
-            if op.cache_width == 2:
-                store_half(target + 2 * key_at, key[i])
-                store_half(target + 2 * value_at, value[i])
+            line, column = (padded + (i & -PANEL) + token, i & PANEL - 1) if is_value else (i, token)
+            at = (line & ~odd) * PANEL + (column << odd) + (line & odd)
+            if odd:
+                shorts(head)[at] = np.rint(x[i] * scale)
+            elif op.cache_width == 2:
+                store_half(head + 2 * at, x[i])
             else:
-                floats(target)[key_at], floats(target)[value_at] = key[i], value[i]
+                floats(head)[at] = x[i]
 
 
 @kernel
-def _softmax(op: Record, address: int, head: int, position: int, first: int, end: int) -> np.float32:
-    """Turns the scores of keys first..end into weights, and returns their sum."""
-    scores, count = floats(address), end - first
+def _softmax(op: Record, address: int, head: int, offset: int, count: int, lengths: int) -> f32:
+    """Turns scores into weights, and returns their sum. The first key lies `offset` from the query.
+
+    In int16 each weight takes on its value's length.
+    """
+    scores = floats(address)
     if op.softcap:
         softcap(address, count, op.softcap)
     if op.extra:
         reach = op.size
         bias = floats(op.extra + 4 * head * (2 * reach + 1))
         for i in range(count):
-            scores[i] += bias[min(max(first + i - position + reach, 0), 2 * reach)]
+            scores[i] += bias[min(max(offset + i + reach, 0), 2 * reach)]
     if op.slopes:
         slope = floats(op.slopes)[head]
         for i in range(count):
-            scores[i] += slope * np.float32(np.int32(first + i - position))
-    peak, total = largest(address, count), np.float32(0)
+            scores[i] += slope * f32(np.int32(offset + i))
+    peak, total = largest(address, count), f32(0)
     for i in range(count):
-        weight = np.float32(0) if scores[i] - peak < _NEGLIGIBLE else exp(scores[i] - peak)
-        scores[i] = weight
+        weight = exp_in_range(_NEGLIGIBLE if scores[i] - peak < _NEGLIGIBLE else scores[i] - peak)
+        scores[i] = weight * floats(lengths)[i] if op.integers else weight
         total += weight
     return total
 
@@ -76,60 +94,64 @@ def _softmax(op: Record, address: int, head: int, position: int, first: int, end
 @kernel
 def attend(op: Record, run: Record, key_head: int, start: int, blocks: Any, scratch: int) -> None:
     """The queries of one run of tokens, at positions from `start`, that share one head of keys."""
-    size, padded, group = op.head_size, _padded(op.head_size), op.query_heads // op.key_heads
-    table, length = run.table, start + run.count if op.variant == CAUSAL else run.length
-    first_block = max(0, start + 1 - op.window) // PANEL if op.window else 0
-    last_block = (length - 1) // PANEL
-
-    step, to_values = op.cache_width * PANEL, op.cache_width * PANEL * padded
-    first_keys = _keys_of(op, blocks[table + first_block], key_head)
-    stride, score_stride = 4 * padded, 4 * (PANEL * (last_block + 1) + 16)
+    size, group, causal = op.head_size, op.query_heads // op.key_heads, op.variant == CAUSAL
+    # Whole groups of keys are skipped, so that the rest are rounded alike in any run.
+    skipped = max(0, start + 1 - op.window) // GROUP * GROUP if op.window else 0
+    length = (start + run.count if causal else run.length) - skipped
+    used, squares = (length + PANEL - 1) // PANEL, (size + PANEL - 1) // PANEL
+    square = op.cache_width * PANEL * PANEL
+    stride, score_stride = 4 * (size + -size % GROUP), 4 * (length + -length % GROUP + 16)
     queries, results, scores = scratch, scratch + TILE_ROWS * stride, scratch + 2 * TILE_ROWS * stride
+    lengths = scores + TILE_ROWS * score_stride
+    pages = lengths + score_stride
+    rounded = pages + 8 * (2 * squares * used + PAGES_AHEAD)  # int16 [groups, TILE_ROWS, group]
+
+    # The pages in the order that they are read: keys by block, values by column, then the next head's.
+    for block in range(used):
+        address = _head_at(op, blocks[run.table + skipped // PANEL + block], key_head)
+        for i in range(squares):
+            addresses(pages)[block * squares + i] = address + i * square
+            addresses(pages)[(squares + i) * used + block] = address + (squares + i) * square
+        for i in range(0, 8 * PANEL * op.integers, 64):
+            prefetch(address + 2 * squares * square + i)
+    for i in range(PAGES_AHEAD):
+        addresses(pages)[2 * squares * used + i] = addresses(pages)[0] + op.head_bytes + i * square
 
     for base in range(0, run.count * group, TILE_ROWS):  # over (token, head of the group) pairs
         count = min(TILE_ROWS, run.count * group - base)
         for i in range(count):
             token, head = (base + i) // group, key_head * group + (base + i) % group
-            query = op.x + (run.row + token) * op.x_stride + 4 * head * size
-            copy(query, queries + i * stride, size, op.scalar)
+            query, own = op.x + (run.row + token) * op.x_stride + 4 * head * size, queries + i * stride
+            copy(query, own, size, op.scalar / f32(LENGTH if op.integers else 1))
+            to_int16(own, rounded + i * _GROUP_BYTES, size * op.integers, TILE_ROWS)
 
-        # Each product prefetches the next one's half block: keys, then values, then the next head's keys.
-        ahead = first_keys
-        for block in range(first_block, last_block + 1):
-            keys, out = ahead, scores + 4 * PANEL * block
-            ahead = (
-                _keys_of(op, blocks[table + block + 1], key_head)
-                if block < last_block
-                else first_keys + to_values
-            )
-            run_tile(op.tile, count, queries, stride, keys, size, out, score_stride, 0, ahead, step)
+        for block in range(used):
+            keys, out = pages + 8 * squares * block, scores + 4 * PANEL * block
+            x, scales = rounded if op.integers else queries, addresses(keys)[0] + 2 * squares * square
+            run_tile(op.tile, count, x, stride, keys, size, out, score_stride, 0, scales, 0)
+            if op.integers:
+                copy_panel(scales + 4 * PANEL, lengths + 4 * PANEL * block)
 
         for i in range(count):
-            position, head = start + (base + i) // group, key_head * group + (base + i) % group
+            position = start + (base + i) // group - skipped
             first = max(0, position + 1 - op.window) if op.window else 0
-            end = position + 1 if op.variant == CAUSAL else length
-            own = scores + i * score_stride
-            for key in range(first_block * PANEL, first):
+            end, own = position + 1 if causal else length, scores + i * score_stride
+            head = key_head * group + (base + i) % group
+            total = _softmax(op, own + 4 * first, head, first - position, end - first, lengths + 4 * first)
+            floats(queries + i * stride)[0] = total  # the query is spent, so its place is free
+            for key in range(first):
                 floats(own)[key] = 0
             for key in range(end, length):
                 floats(own)[key] = 0
-            total = _softmax(op, own + 4 * first, head, position, first, end)
-            floats(queries + i * stride)[0] = total  # the query is spent, so its place is free
+            to_int16(own, rounded + i * _GROUP_BYTES, length * op.integers, TILE_ROWS)
 
-        for block in range(first_block, last_block + 1):
-            values, x, depth = ahead, scores + 4 * PANEL * block, min(PANEL, length - block * PANEL)
-            ahead = to_values + (
-                _keys_of(op, blocks[table + block + 1], key_head)
-                if block < last_block
-                else first_keys + to_values
-            )
-            for column in range(0, padded, PANEL):
-                at, out, add = step * column, results + 4 * column, block > first_block
-                run_tile(
-                    op.tile, count, x, score_stride, values + at, depth, out, stride, add, ahead + at, step
-                )
+        for i in range(squares):
+            values, out = pages + 8 * (squares + i) * used, results + 4 * PANEL * i
+            x = rounded if op.integers else scores
+            run_tile(op.tile, count, x, score_stride, values, length, out, stride, 0, 0, 0)
 
         for i in range(count):
             token, head = (base + i) // group, key_head * group + (base + i) % group
             target = op.out + (run.row + token) * op.out_stride + 4 * head * size
-            copy(results + i * stride, target, size, np.float32(1) / floats(queries + i * stride)[0])
+            total = floats(queries + i * stride)[0] * f32(_VALUE_LENGTH if op.integers else 1)
+            copy(results + i * stride, target, size, f32(1) / total)

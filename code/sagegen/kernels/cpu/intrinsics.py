@@ -11,7 +11,7 @@ from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
 from numba.core.compiler import Compiler
 from numba.extending import intrinsic
 
-from sagegen.kernels.cpu.machine import HAS_FLOAT16, IS_X86
+from sagegen.kernels.cpu.machine import HAS_FLOAT16, IS_X86, PANEL
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Emit = Callable[..., Any]  # (builder, *arguments) -> LLVM value
@@ -98,18 +98,37 @@ def _larger(builder: Any, left: Any, right: Any) -> Any:
     return result
 
 
+def _copy_panel(builder: Any, source: Any, target: Any) -> None:
+    row = ir.VectorType(ir.FloatType(), PANEL).as_pointer()
+    builder.store(
+        builder.load(builder.inttoptr(source, row), align=1), builder.inttoptr(target, row), align=1
+    )
+
+
+def emit_prefetch(builder: Any, address: Any, locality: int = 3) -> None:
+    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(locality), I32(1))
+
+
 def _pause(builder: Any) -> None:
     if IS_X86:
         call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
-floats = define(
-    types.CPointer(types.float32)(types.int64),
-    lambda builder, at: builder.inttoptr(at, ir.FloatType().as_pointer()),
-)
+def _pointer_to(number: Any, kind: Any) -> Any:
+    return define(
+        types.CPointer(number)(types.int64), lambda builder, at: builder.inttoptr(at, kind.as_pointer())
+    )
+
+
+floats = _pointer_to(types.float32, ir.FloatType())
+shorts = _pointer_to(types.int16, ir.IntType(16))
+addresses = _pointer_to(types.int64, I64)
 float_from_bits = define(types.float32(types.int32), lambda builder, x: builder.bitcast(x, ir.FloatType()))
 larger = define(types.float32(types.float32, types.float32), _larger)
 store_half = define(types.void(types.int64, types.float32), _store_half)
+copy_panel = define(types.void(types.int64, types.int64), _copy_panel)
+prefetch = define(types.void(types.int64), emit_prefetch)
 fetch_add = define(types.int64(types.int64, types.int64), _fetch_add)
 atomic_load = define(types.int64(types.int64), _load)
 pause = define(types.void(), _pause)

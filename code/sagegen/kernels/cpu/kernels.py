@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from sagegen.kernels.cpu import precompile, tape
-from sagegen.kernels.cpu.attention import scratch_floats
-from sagegen.kernels.cpu.machine import HAS_AVX2, HAS_FLOAT16, PANEL, TILE_ROWS
+from sagegen.kernels.cpu.attention import head_bytes, scratch_floats
+from sagegen.kernels.cpu.machine import GROUP, HAS_AVX2, HAS_FLOAT16, PANEL, TILE_ROWS
 from sagegen.kernels.cpu.memory import Arena
 from sagegen.kernels.cpu.packing import PackedMatrix, pack
 from sagegen.kernels.cpu.recorder import Recorder
 from sagegen.kernels.cpu.replay import Array, ThreadPool
 from sagegen.kernels.cpu.tiles import Format, tile_address
-from sagegen.kernels.cpu.tiles.check import equals_plain
+from sagegen.kernels.cpu.tiles.check import equals_plain, trial_pages
 from sagegen.kernels.interface import Forward, Heads, LowRank, Pass, Quantized, Span, encoder_runs
 
 
@@ -31,14 +31,13 @@ class CpuKernels:
         # x86 multiplies 16-bit integers faster than floats, and they round less than either 16-bit type.
         self._quantize = "int16" if quantize == "none" and dtype != "float32" and HAS_AVX2 else quantize
         # Beside rounded weights, reading a float32 cache would take most of a batch's time.
-        halves = quantize in ("int8", "int4") or dtype == "float16"
-        self._cache_type = torch.float16 if halves and HAS_FLOAT16 else torch.float32
+        narrow = "int16" if HAS_AVX2 else "float16" if HAS_FLOAT16 else "float32"
+        self._cache_kind = narrow if quantize in ("int8", "int4") or dtype != "float32" else "float32"
         self._arena, self._pool = Arena(), ThreadPool(threads)
         self._compiler = ThreadPoolExecutor(1, "sagegen-compiler")  # works while the weights are packed
         self._tiles: dict[Format, Future[int]] = {}
-        self._cache_tile = self._compiler.submit(
-            tile_address, Format(str(self._cache_type).removeprefix("torch."))
-        )
+        paged = Format(self._cache_kind, paged=True)
+        self._cache_tile = self._compiler.submit(self._checked_tile, paged, trial_pages(), GROUP)
 
     def constant(self, tensor: Tensor) -> Tensor:
         return tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -57,7 +56,8 @@ class CpuKernels:
         finally:
             torch.set_num_threads(threads)
         if matrix.format not in self._tiles:
-            self._tiles[matrix.format] = self._compiler.submit(self._checked_tile, matrix)
+            trial = matrix.format, matrix.panels[0].numpy(), matrix.inputs
+            self._tiles[matrix.format] = self._compiler.submit(self._checked_tile, *trial)
         return matrix
 
     def set_updates(self, matrix: PackedMatrix, updates: Sequence[LowRank]) -> None:
@@ -69,11 +69,12 @@ class CpuKernels:
         return matrix.updates
 
     def block_bytes(self, layers: int, heads: Heads) -> int:
-        return self._cache_type.itemsize * layers * _block_numbers(heads)
+        return layers * heads.keys * head_bytes(heads.size, self._cache_kind)
 
     def allocate(self, layers: int, heads: Heads, blocks: int) -> None:
         self._heads = heads
-        self._cache = Arena().take(layers, blocks, self.block_bytes(1, heads)).view(self._cache_type)
+        memory = Arena().take(layers, blocks, heads.keys, head_bytes(heads.size, self._cache_kind))
+        self._cache = memory.view(getattr(torch, self._cache_kind))
 
     def copy_block(self, source: int, target: int) -> None:
         self._cache[:, target] = self._cache[:, source]
@@ -117,17 +118,14 @@ class CpuKernels:
         self._compiler.shutdown()
         self._pool.close()
 
-    def _checked_tile(self, matrix: PackedMatrix) -> int:
-        format = matrix.format
+    def _checked_tile(self, format: Format, panel: Array, inputs: int) -> int:
         is_plain = not (format.bits or format.codes)
-        if is_plain or equals_plain(format, matrix.panels[0].numpy(), format.depth(matrix.inputs)):
+        if is_plain or equals_plain(format, panel, inputs):
             return tile_address(format)
-        self.notes.append(f"the {format.kind} tile failed its check, so a plain one runs")
+        self.notes.append(
+            f"the {'paged ' * format.paged}{format.kind} tile failed its check, so a plain one runs"
+        )
         return tile_address(replace(format, plain=True))
-
-
-def _block_numbers(heads: Heads) -> int:
-    return heads.keys * 2 * PANEL * (heads.size + -heads.size % PANEL)
 
 
 def _describe(spans: Sequence[Span]) -> tuple[Array, ...]:

@@ -26,6 +26,7 @@ LOOK_UP = next((name for feature, name in _LOOK_UPS.items() if feature in _FEATU
 PANEL = 32 if HAS_AVX512 else 16
 TILE_ROWS = 8 if HAS_AVX512 else 6
 STREAMS = 3  # the panels that a lone token reads at once: a core fetches several streams faster than one
+PAGES_AHEAD = 2 if HAS_AVX512 else 6  # how far attention prefetches, in squares of PANEL by PANEL
 
 # Integer activations and weights have one scale for each GROUP inputs, and int4 weights two.
 GROUP = 64

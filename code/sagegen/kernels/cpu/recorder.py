@@ -133,7 +133,8 @@ class Recorder:
             "kind": kind, "selected": out.selected,
             "x": source.memory, "x_stride": 4 * source.memory.stride(0), "x_width": source.width,
             "out": out.memory, "out_stride": 4 * out.memory.stride(0), "out_width": out.width,
-            "cache_width": self._cache.element_size(),
+            "cache_width": self._cache.element_size(), "integers": not self._cache.is_floating_point(),
+            "head_bytes": self._cache.stride(2) * self._cache.element_size(),
             "query_heads": self._heads.queries, "key_heads": self._heads.keys, "head_size": self._heads.size,
         } | fields  # fmt: skip
         self._held += [value for value in fields.values() if isinstance(value, Tensor)]

@@ -7,18 +7,24 @@ from sagegen.kernels.cpu.tape import GELU, GELU_TANH, RELU, Record
 
 f32 = np.float32
 _ZERO, _ONE = f32(0), f32(1)
+_LOG2_E, _ROUNDER = f32(1.4426950408889634), f32(1.5 * 2**23 + 127)
 
 
 @ordered_kernel
+def exp_in_range(x: f32) -> f32:
+    """From -87 to 88, within 2e-7 + 5e-8 * |x| of libm's, which cannot be vectorized."""
+    biased = x * _LOG2_E + _ROUNDER  # its low bits are now the exponent of the nearest power of two
+    rest = x * _LOG2_E - (biased - _ROUNDER)
+    # The minimax polynomial for 2 ** rest.
+    series = f32(0.0555073375) + rest * (f32(0.00967151286) + rest * f32(0.00132647271))
+    series = _ONE + rest * (f32(0.693146978) + rest * (f32(0.240222421) + rest * series))
+    return f32(series * float_from_bits(f32(biased).view(np.int32) << 23))
+
+
+@kernel
 def exp(x: f32) -> f32:
-    """Within two float32 steps of libm's, which cannot be vectorized. Saturates near the type's ends."""
     x = f32(-87) if x < f32(-87) else x
-    x = f32(88) if x > f32(88) else x
-    power = np.rint(x * f32(1.4426950408889634))
-    rest = x - power * f32(0.693359375) + power * f32(2.12194440e-4)  # ln 2 in two parts
-    series = f32(1 / 120) + rest * (f32(1 / 720) + rest * f32(1 / 5040))
-    series = f32(1 / 2) + rest * (f32(1 / 6) + rest * (f32(1 / 24) + rest * series))
-    return f32((_ONE + rest * (_ONE + rest * series)) * float_from_bits((np.int32(power) + 127) << 23))
+    return exp_in_range(f32(88) if x > f32(88) else x)
 
 
 @kernel

@@ -37,7 +37,9 @@ OPERATION = _record(
     "key_heads",
     "head_size",
     "window",
+    "head_bytes",  # in a block of the cache
     "cache_width",  # bytes a number
+    "integers",  # the cache holds int16
     scalar=np.float32,  # epsilon, a limit, or attention's scale
     softcap=np.float32,  # attention's
 )

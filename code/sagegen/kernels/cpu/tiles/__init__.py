@@ -7,6 +7,7 @@ LLVM splits the vectors to fit the processor. Addresses and strides are in bytes
 Each format's tile is a function of its own, compiled when a model first needs it and called by its address.
 """
 
+import re
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -21,6 +22,7 @@ from sagegen.kernels.cpu.intrinsics import I64, define
 from sagegen.kernels.cpu.machine import GROUP, STREAMS, TILE_ROWS
 from sagegen.kernels.cpu.tiles.floats import float_sums, level_sums
 from sagegen.kernels.cpu.tiles.integers import integer_sums
+from sagegen.kernels.cpu.tiles.paged import paged_float_sums, paged_integer_sums
 from sagegen.kernels.cpu.tiles.vectors import CACHE_LINE, FLOATS, Tile
 
 CODE_PEAK = 2**15 - 1  # a 4-bit level's code is looked up in 16 bits
@@ -36,6 +38,7 @@ class Format:
     group: int = 1  # the levels that share a scale
     codes: tuple[int, ...] = ()  # with none, a level is its own code
     plain: bool = False  # its tile leaves out the processor's own dot products and look-ups
+    paged: bool = False  # it lies in the KV cache, in float32, float16 or int16
 
     @property
     def bits(self) -> int:
@@ -45,10 +48,10 @@ class Format:
     @property
     def counts(self) -> range:
         """The numbers of rows that its tile takes. Widening levels leaves no registers for streams."""
-        return range(1 if self.kind == "levels" else STREAMED, TILE_ROWS + 1)
+        return range(1 if self.kind == "levels" or self.paged else STREAMED, TILE_ROWS + 1)
 
     def depth(self, inputs: int) -> int:
-        return -(-inputs // (GROUP if self.bits else self.group))
+        return -(-inputs // (GROUP if self.bits and not self.paged else self.group))
 
 
 def write_tile(function: Any, format: Format, counts: range) -> None:
@@ -59,7 +62,11 @@ def write_tile(function: Any, format: Format, counts: range) -> None:
         tile = Tile(builder, format.plain, count == STREAMED, *function.args[1:])
         with builder.if_then(builder.icmp_signed("==", function.args[0], I64(count))):
             totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(count or STREAMS)]
-            if format.bits:
+            if format.paged and format.bits:
+                paged_integer_sums(tile, totals)
+            elif format.paged:
+                paged_float_sums(tile, totals, format.kind)
+            elif format.bits:
                 integer_sums(tile, totals, format.bits)
             elif format.kind == "levels":
                 level_sums(tile, totals, format.group, format.codes)
@@ -71,8 +78,8 @@ def write_tile(function: Any, format: Format, counts: range) -> None:
 
 @cache
 def _compile(format: Format, counts: range) -> Any:
-    parts = "tile", format.kind, format.group, format.plain, len(counts), *map(abs, format.codes)
-    library = cpu_target.target_context.codegen().create_library("_".join(map(str, parts)))
+    name = "_".join(re.findall(r"\w+", f"tile {format} {counts}"))
+    library = cpu_target.target_context.codegen().create_library(name)
     function = ir.Function(library.create_ir_module(library.name), SIGNATURE, library.name)
     write_tile(function, format, counts)
     library.add_ir_module(function.module)

@@ -25,7 +25,7 @@ def _pair_sums(tile: Tile, weights: Value, x: Value) -> Value:
     return tile.by_register(name, I16, *(tile.builder.bitcast(one, BYTES) for one in (weights, x)))
 
 
-def _dot2(tile: Tile, sums: Value, weights: Value, x: Value) -> Value:
+def dot2(tile: Tile, sums: Value, weights: Value, x: Value) -> Value:
     """Adds to each lane of `sums` the dot product of its two 16-bit `weights` and its two `x`."""
     builder = tile.builder
     if HAS_VNNI and not tile.plain:
@@ -41,7 +41,7 @@ def _dot2(tile: Tile, sums: Value, weights: Value, x: Value) -> Value:
 
 
 def _add_widened(tile: Tile, sums: Value, pairs: Value) -> Value:
-    return _dot2(tile, sums, pairs, SHORTS([1] * SHORTS.count))
+    return dot2(tile, sums, pairs, SHORTS([1] * SHORTS.count))
 
 
 def _dot4(tile: Tile, sums: Value, weights: Value, x: Value) -> Value:
@@ -58,7 +58,7 @@ def _dot4(tile: Tile, sums: Value, weights: Value, x: Value) -> Value:
     eight = SHORTS([8] * SHORTS.count)  # even and odd bytes become 16-bit numbers
     weights, x = builder.bitcast(weights, SHORTS), builder.bitcast(x, SHORTS)
     for left, right in ((builder.shl(weights, eight), builder.shl(x, eight)), (weights, x)):
-        sums = _dot2(tile, sums, builder.lshr(left, eight), builder.ashr(right, eight))
+        sums = dot2(tile, sums, builder.lshr(left, eight), builder.ashr(right, eight))
     return sums
 
 
@@ -75,7 +75,7 @@ def _first_sums(tile: Tile, x: Value, part: Value, bits: int, narrow: bool) -> V
 
 def integer_sums(tile: Tile, totals: list[Value], bits: int) -> None:
     """Here `depth` counts groups. The weights that share a scale are summed exactly, and then scaled."""
-    builder, parts, dot = tile.builder, 2 if bits == 4 else 1, _dot2 if bits == 16 else _dot4
+    builder, parts, dot = tile.builder, 2 if bits == 4 else 1, dot2 if bits == 16 else _dot4
     narrow, words = bits == 4 and NARROW_SUMS and not tile.plain, GROUP * bits // 32
     drops_offset = bits == 8 and HAS_SDOT and not tile.plain
     signed, scale_at = drops_offset or bits == 16, 4 * words * parts

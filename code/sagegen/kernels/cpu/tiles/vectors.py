@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from sagegen.kernels.cpu.intrinsics import I32, I64, call
+from sagegen.kernels.cpu.intrinsics import I32, I64, call, emit_prefetch
 from sagegen.kernels.cpu.machine import PANEL, REGISTER_BYTES, STREAMS, TILE_ROWS
 
 Value = Any  # an LLVM value
@@ -73,8 +73,7 @@ class Tile:
         # A few rows soon read what they fetch, so it goes to the first cache; for more, to the second.
         locality = 3 if rows <= TILE_ROWS // 2 else 2
         for line in range(max(1, size // CACHE_LINE)):
-            pointer = self.builder.inttoptr(self.at(address, line, CACHE_LINE), I8.as_pointer())
-            call(self.builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(locality), I32(1))
+            emit_prefetch(self.builder, self.at(address, line, CACHE_LINE), locality)
 
     def barrier(self) -> None:
         """No load moves across this."""
