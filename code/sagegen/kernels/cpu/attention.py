@@ -69,7 +69,7 @@ def store(op: Record, row: int, slot: int) -> None:
 def _softmax(op: Record, address: int, head: int, offset: int, count: int, lengths: int) -> f32:
     """Turns scores into weights, and returns their sum. The first key lies `offset` from the query.
 
-    In int16 each weight takes on its value's length.
+    Each weight takes on its value's length, which is 1 in a cache of floats.
     """
     scores = floats(address)
     if op.softcap:
@@ -86,7 +86,7 @@ def _softmax(op: Record, address: int, head: int, offset: int, count: int, lengt
     peak, total = largest(address, count), f32(0)
     for i in range(count):
         weight = exp_in_range(_NEGLIGIBLE if scores[i] - peak < _NEGLIGIBLE else scores[i] - peak)
-        scores[i] = weight * floats(lengths)[i] if op.integers else weight
+        scores[i] = weight * floats(lengths)[i]
         total += weight
     return total
 
@@ -114,6 +114,8 @@ def attend(op: Record, run: Record, key_head: int, start: int, blocks: Any, scra
             addresses(pages)[(squares + i) * used + block] = address + (squares + i) * square
         for i in range(0, 8 * PANEL * op.integers, 64):
             prefetch(address + 2 * squares * square + i)
+    for i in range(0 if op.integers else length):
+        floats(lengths)[i] = 1
     for i in range(PAGES_AHEAD):
         addresses(pages)[2 * squares * used + i] = addresses(pages)[0] + op.head_bytes + i * square
 

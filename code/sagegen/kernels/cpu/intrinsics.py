@@ -98,6 +98,11 @@ def _larger(builder: Any, left: Any, right: Any) -> Any:
     return result
 
 
+def _as_exponent(builder: Any, x: Any) -> Any:
+    """Moves a float's low bits to its exponent. numba would shift in 64 bits, and so fill half a vector."""
+    return builder.bitcast(builder.shl(builder.bitcast(x, I32), I32(23)), x.type)
+
+
 def _copy_panel(builder: Any, source: Any, target: Any) -> None:
     row = ir.VectorType(ir.FloatType(), PANEL).as_pointer()
     builder.store(
@@ -124,7 +129,7 @@ def _pointer_to(number: Any, kind: Any) -> Any:
 floats = _pointer_to(types.float32, ir.FloatType())
 shorts = _pointer_to(types.int16, ir.IntType(16))
 addresses = _pointer_to(types.int64, I64)
-float_from_bits = define(types.float32(types.int32), lambda builder, x: builder.bitcast(x, ir.FloatType()))
+as_exponent = define(types.float32(types.float32), _as_exponent)
 larger = define(types.float32(types.float32, types.float32), _larger)
 store_half = define(types.void(types.int64, types.float32), _store_half)
 copy_panel = define(types.void(types.int64, types.int64), _copy_panel)

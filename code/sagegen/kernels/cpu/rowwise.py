@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sagegen.kernels.cpu.intrinsics import float_from_bits, floats, kernel, larger, ordered_kernel
+from sagegen.kernels.cpu.intrinsics import as_exponent, floats, kernel, larger, ordered_kernel
 from sagegen.kernels.cpu.tape import GELU, GELU_TANH, RELU, Record
 
 f32 = np.float32
@@ -18,7 +18,7 @@ def exp_in_range(x: f32) -> f32:
     # The minimax polynomial for 2 ** rest.
     series = f32(0.0555073375) + rest * (f32(0.00967151286) + rest * f32(0.00132647271))
     series = _ONE + rest * (f32(0.693146978) + rest * (f32(0.240222421) + rest * series))
-    return f32(series * float_from_bits(f32(biased).view(np.int32) << 23))
+    return f32(series * as_exponent(biased))
 
 
 @kernel
