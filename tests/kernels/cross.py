@@ -15,10 +15,10 @@ from numba import config
 
 from sagegen.kernels.cpu import packing
 from sagegen.kernels.cpu.intrinsics import I64
-from sagegen.kernels.cpu.machine import PAGES_AHEAD, PANEL, STREAMS
+from sagegen.kernels.cpu.machine import PAGES_AHEAD, PANEL
 from sagegen.kernels.cpu.memory import Arena
 from sagegen.kernels.cpu.packing import _HADAMARD, _int16_words, pack
-from sagegen.kernels.cpu.tiles import SIGNATURE, Format, write_tile
+from sagegen.kernels.cpu.tiles import SIGNATURE, Format, rows_of, write_tile
 from sagegen.kernels.cpu.tiles.check import trial_rows
 from sagegen.models.quantization.rounding import quantize
 
@@ -98,8 +98,8 @@ def main(triple, folder):
         for count in format.counts:
             sizes = I64(count and rows.strides[0]), weights, I64(format.depth(INPUTS))
             start.call(tile, [I64(count), x, *sizes, out, I64(4 * PANEL), *[I64(0)] * 3])
-            start.call(write, [out, I64(4 * PANEL * (count or STREAMS))])
-            expected.append(activations(rows, format)[range(count) or [0] * STREAMS] @ values.T)
+            start.call(write, [out, I64(4 * PANEL * len(rows_of(count)))])
+            expected.append(activations(rows, format)[rows_of(count)] @ values.T)
     start.ret_void()
 
     llvm.initialize_all_targets()

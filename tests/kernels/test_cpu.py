@@ -242,6 +242,19 @@ def test_a_row_alone_reads_its_panels_in_streams_and_gets_the_same_bits(kind, ou
     assert torch.equal(alone, batched)
 
 
+@pytest.mark.parametrize("kind", ["float32", "int16", "int8", "int4", "nf4"])
+def test_many_rows_go_in_bands_and_get_the_same_bits(kind):
+    table, weight = random(150, 1536), random(77, 1536)
+
+    def forward(kernels, ops, x):
+        matrix = kernels.matrix(quantize(weight, kind) if kind == "nf4" else weight, random(77))
+        return ops.outputs(ops.linear(x, matrix, add_to=ops.linear(x, matrix)))
+
+    banded, whole = (results(forward, [rows], kind, table=table)[0] for rows in (141, 127))
+    last = results(forward, [14], kind, table=table.roll(-127, 0))[0]
+    assert torch.equal(banded[:141], torch.cat([whole[:127], last[:14]]))
+
+
 def test_a_step_past_the_compiled_sizes_is_stopped_before_the_kernels():
     with pytest.raises(IndexError, match="exceeds the sizes"):
         results(lambda _, ops, x: ops.outputs(x), lengths=(80, 80))

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 from functools import partial
@@ -66,6 +67,7 @@ def test_avx512(more, instructions, run, tmp_path):
     features = "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl" + more
     assembly = assembly_for("x86_64-linux-gnu", features, tmp_path)
     assert all(word in assembly for word in ["zmm", *instructions.split()])
+    assert ("vpmaddwd" in assembly) != bool(more)  # LLVM has not split VNNI's products in two
     run(["as"], input=(assembly + (HERE / "boot.s").read_text()).encode())
     run(["ld", "-o", "all", "-e", "main", "--section-start=.boot=0x7c00", "-Ttext=0x100000", "a.out"])
     for flag, name in (("-j", "boot"), ("-R", "tiles")):
@@ -77,3 +79,14 @@ def test_avx512(more, instructions, run, tmp_path):
     environment = os.environ | {"TERM": "dumb"}
     done = subprocess.run(["bochs", "-q"], input=b"c\n", capture_output=True, cwd=tmp_path, env=environment)
     check(done.stdout.partition(b"> c\n")[2], tmp_path)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for x86")
+def test_on_intel_a_kernel_s_loops_fill_the_registers():
+    script = """import numba
+from sagegen.kernels.cpu import intrinsics, rowwise
+caller = numba.njit("(int64,)")(lambda x: (intrinsics.fill_registers(), rowwise.log_softmax(x, x))[1])
+print(caller.inspect_asm(caller.signatures[0]))"""
+    environment = os.environ | {"NUMBA_CPU_NAME": "icelake-server", "NUMBA_CPU_FEATURES": "+avx512bw"}
+    assembly = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert re.search(r"vfmadd.*zmm", assembly)

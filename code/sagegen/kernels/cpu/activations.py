@@ -19,11 +19,13 @@ from sagegen.kernels.cpu.tape import Record
 
 STAGES = GROUP.bit_length() - 1
 OFFSET = 128  # the processor's dot product wants one side unsigned: the weights
+SUM_MASK = 0xFFFF if NARROW_SUMS else -1
 TINY = 1e-30
 LENGTH = 32760
 _BYTES_8, _BYTES_16 = INPUT_GROUP_BYTES[8], INPUT_GROUP_BYTES[16]
 _F32 = ir.FloatType()
 _REALS, _INTEGERS = ir.VectorType(_F32, GROUP), ir.VectorType(I32, GROUP)
+_ROUNDER = _REALS([1.5 * 2**23] * GROUP)  # adding it leaves the nearest integer in a float's low bits
 
 
 def _load(builder: Any, address: Any) -> Any:
@@ -37,8 +39,9 @@ def _store(builder: Any, target: Any, value: Any, offset: int) -> None:
 def _round(builder: Any, target: Any, x: Any, scale: Any, bits: int) -> Any:
     """Stores the levels and then the scale, and returns the levels."""
     inverse = builder.insert_element(_REALS(None), builder.fdiv(_F32(1), scale), I32(0))
-    x = builder.fmul(x, builder.shuffle_vector(inverse, inverse, _INTEGERS(None)))
-    levels = builder.fptosi(call(builder, f"llvm.rint.v{GROUP}f32", _REALS, x), _INTEGERS)
+    inverses = builder.shuffle_vector(inverse, inverse, _INTEGERS(None))
+    biased = call(builder, f"llvm.fmuladd.v{GROUP}f32", _REALS, x, inverses, _ROUNDER)
+    levels = builder.sub(builder.bitcast(biased, _INTEGERS), builder.bitcast(_ROUNDER, _INTEGERS))
     _store(builder, target, builder.trunc(levels, ir.VectorType(ir.IntType(bits), GROUP)), 0)
     _store(builder, target, scale, GROUP * bits // 8)
     return levels
@@ -79,7 +82,7 @@ def _emit_int8(builder: Any, source: Any, gains: Any, target: Any) -> None:
     low, high = (call(builder, f"llvm.vector.reduce.add.v{halves.count}i32", I32, part) for part in parts)
     _store(builder, target, builder.mul(builder.add(low, high), I32(-OFFSET)), GROUP + 4)
     for at, total in ((GROUP + 8, low), (GROUP + 12, high)):  # int4's sums start from these
-        _store(builder, target, builder.and_(builder.mul(total, I32(-8)), I32(0xFFFF)), at)
+        _store(builder, target, builder.and_(builder.mul(total, I32(-8)), I32(SUM_MASK)), at)
 
 
 _group_to_int16 = define(types.void(*[types.int64] * 2), _emit_int16)

@@ -18,9 +18,19 @@ Emit = Callable[..., Any]  # (builder, *arguments) -> LLVM value
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
 
+def _fill_registers(function: Any) -> None:
+    """On Intel, LLVM would vectorize loops to half of a 512-bit register. llvmlite lacks this attribute."""
+    set.add(function.attributes, '"prefer-vector-width"="512"')
+
+
 # A kernel is linked into the function that Python calls, and becomes machine code there. numba would also
 # optimize and emit it alone and in each of its callers, which takes longer than all the rest.
 class _LinkedOnly(JITCodeLibrary):  # type: ignore[misc]
+    def add_ir_module(self, module: Any) -> None:
+        for function in module.functions:
+            _fill_registers(function)
+        super().add_ir_module(module)
+
     def _optimize_final_module(self) -> None:
         pass
 
@@ -136,5 +146,6 @@ copy_panel = define(types.void(types.int64, types.int64), _copy_panel)
 prefetch = define(types.void(types.int64), emit_prefetch)
 fetch_add = define(types.int64(types.int64, types.int64), _fetch_add)
 atomic_load = define(types.int64(types.int64), _load)
+fill_registers = define(types.void(), lambda builder: _fill_registers(builder.function))
 pause = define(types.void(), _pause)
 yield_core = define(types.int32(), lambda builder: call(builder, "sched_yield", I32))

@@ -14,6 +14,7 @@ HAS_VNNI = HAS_AVX512 and "+avx512vnni" in _FEATURES
 NARROW_SUMS = HAS_AVX2 and not HAS_VNNI  # products of bytes are first added in 16 bits
 HAS_FLOAT16 = "+f16c" in _FEATURES or not IS_X86
 HAS_SDOT = "+dotprod" in _FEATURES  # Graviton2 and later
+CACHE_LINE = 64
 REGISTER_BYTES = 64 if HAS_AVX512 else 32 if HAS_AVX2 else 16
 _LOOK_UPS = {
     "+avx512bw": "x86.avx512.pshuf.b.512",
@@ -25,6 +26,7 @@ LOOK_UP = next((name for feature, name in _LOOK_UPS.items() if feature in _FEATU
 # A tile is TILE_ROWS tokens by PANEL outputs, and its sums must fit in the vector registers.
 PANEL = 32 if HAS_AVX512 else 16
 TILE_ROWS = 8 if HAS_AVX512 else 6
+UNROLLED = 4  # steps of depth in one turn of an unrolled loop
 STREAMS = 3  # the panels that a lone token reads at once: a core fetches several streams faster than one
 PAGES_AHEAD = 2 if HAS_AVX512 else 6  # how far attention prefetches, in squares of PANEL by PANEL
 

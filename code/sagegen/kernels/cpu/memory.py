@@ -7,8 +7,9 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from sagegen.kernels.cpu.machine import CACHE_LINE
+
 _CHUNK = 64 << 20
-_CACHE_LINE = 64
 
 
 class Arena:
@@ -24,5 +25,5 @@ class Arena:
             with suppress(AttributeError, OSError):
                 pages.madvise(mmap.MADV_HUGEPAGE)
             self._rest = torch.frombuffer(pages, dtype=torch.uint8)
-        taken, self._rest = self._rest[:size], self._rest[size + -size % _CACHE_LINE :]
+        taken, self._rest = self._rest[:size], self._rest[size + -size % CACHE_LINE :]
         return taken.view(shape)

@@ -19,8 +19,9 @@ from numba.core.caching import FunctionCache
 from numpy.typing import NDArray
 
 from sagegen.kernels.cpu import activations, attention, rowwise
-from sagegen.kernels.cpu.intrinsics import atomic_load, fetch_add, kernel, pause, yield_core
+from sagegen.kernels.cpu.intrinsics import atomic_load, fetch_add, fill_registers, kernel, pause, yield_core
 from sagegen.kernels.cpu.linear import items_of, linear
+from sagegen.kernels.cpu.machine import CACHE_LINE
 from sagegen.kernels.cpu.tape import (
     ACTIVATE,
     ATTEND,
@@ -45,7 +46,6 @@ from sagegen.kernels.cpu.tape import (
 logger = logging.getLogger(__name__)
 
 Array = NDArray[Any]
-_LINE = 64  # each counter has a cache line to itself
 _SPINS_BEFORE_YIELD = 1000
 _SOURCES = sorted(Path(__file__).parent.rglob("*.py"))
 # A kernel cannot raise, so the recorder refuses any other.
@@ -106,6 +106,7 @@ def _compile_replay() -> Any:
         tape: Array, rows: Array, own_runs: Array, cross_runs: Array, blocks: Array, selected: Array,
         counters: Array, scratch: Array, thread: int,
     ) -> None:  # fmt: skip
+        fill_registers()
         threads = scratch.shape[0] if version else 0
         own_scratch: Any = np.int64(scratch.ctypes.data) + thread * scratch.strides[0]
         for number in range(len(tape)):
@@ -124,7 +125,7 @@ def _compile_replay() -> Any:
                     (share * items + threads - 1) // threads,
                     ((share + 1) * items + threads - 1) // threads,
                 )
-                claimed = done + _LINE * (share + 1)
+                claimed = done + CACHE_LINE * (share + 1)  # each counter has a line to itself
                 while first < end and first + atomic_load(claimed) < end:
                     item = first + fetch_add(claimed, 1)
                     if item >= end:
@@ -132,9 +133,11 @@ def _compile_replay() -> Any:
                     if op.kind == LINEAR:
                         linear(op, item, items, count)
                     elif op.kind == ATTEND:
-                        run = runs[item // op.key_heads]
-                        start = rows[run.row].position
-                        attention.attend(op, run, item % op.key_heads, start, blocks, own_scratch)
+                        own, head = divmod(item, op.key_heads)  # in the order of the cache
+                        if count > 4 * len(runs):  # a prompt's runs read the same keys, so they go together
+                            head, own = divmod(item, len(runs))
+                        start = rows[runs[own].row].position
+                        attention.attend(op, runs[own], head, start, blocks, own_scratch)
                     else:
                         source_row = selected[item] if op.selected else item
                         _run_row(op, item, rows[source_row], source_row)
@@ -181,7 +184,7 @@ class ThreadPool:
 
     def replay(self, tape: Array, step: tuple[Array, ...], scratch: Array) -> None:
         """Runs the tape on a step's rows, runs, blocks and selected rows. `scratch` has a row a thread."""
-        counters = np.zeros((len(tape), self.threads + 1, _LINE // 8), np.int64)
+        counters = np.zeros((len(tape), self.threads + 1, CACHE_LINE // 8), np.int64)
         work = (tape, *step, counters, scratch)
         for inbox in self._inboxes:
             inbox.put(work)

@@ -19,15 +19,18 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from sagegen.kernels.cpu.intrinsics import I64, define
-from sagegen.kernels.cpu.machine import GROUP, STREAMS, TILE_ROWS
+from sagegen.kernels.cpu.machine import CACHE_LINE, GROUP, HAS_VNNI, STREAMS, TILE_ROWS
 from sagegen.kernels.cpu.tiles.floats import float_sums, level_sums
 from sagegen.kernels.cpu.tiles.integers import integer_sums
 from sagegen.kernels.cpu.tiles.paged import paged_float_sums, paged_integer_sums
-from sagegen.kernels.cpu.tiles.vectors import CACHE_LINE, FLOATS, Tile
+from sagegen.kernels.cpu.tiles.vectors import FLOATS, Tile
 
 CODE_PEAK = 2**15 - 1  # a 4-bit level's code is looked up in 16 bits
 SIGNATURE = ir.FunctionType(ir.VoidType(), [I64] * 10)  # the number of rows, and Tile's fields from `x` on
 STREAMED = 0  # in place of a number of rows: one row, and STREAMS panels
+# Likewise: a full tile that is one of many on its panel, and so is unrolled and prefetches less. Without
+# VNNI the unrolled sums would not fit in the registers, so there it is an ordinary full tile.
+SHARED = TILE_ROWS + HAS_VNNI
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,18 @@ class Format:
 
     @property
     def counts(self) -> range:
-        """The numbers of rows that its tile takes. Widening levels leaves no registers for streams."""
-        return range(1 if self.kind == "levels" or self.paged else STREAMED, TILE_ROWS + 1)
+        """The numbers of rows that its tile takes. Widening levels leaves no registers for the other two."""
+        if self.kind == "levels":
+            return range(1, TILE_ROWS + 1)
+        return range(1 if self.paged else STREAMED, SHARED + 1)
 
     def depth(self, inputs: int) -> int:
         return -(-inputs // (GROUP if self.bits and not self.paged else self.group))
+
+
+def rows_of(count: int) -> list[int]:
+    """For each row of a tile's result, its row of `x`."""
+    return [*range(min(count, TILE_ROWS))] or [0] * STREAMS
 
 
 def write_tile(function: Any, format: Format, counts: range) -> None:
@@ -59,9 +69,9 @@ def write_tile(function: Any, format: Format, counts: range) -> None:
     function.attributes.alignstack = CACHE_LINE  # or spilled vectors would straddle cache lines
     builder = ir.IRBuilder(function.append_basic_block())
     for count in counts:  # registers cannot be indexed, so each count has its own loop
-        tile = Tile(builder, format.plain, count == STREAMED, *function.args[1:])
+        tile = Tile(builder, format.plain, count == STREAMED, count > TILE_ROWS, *function.args[1:])
         with builder.if_then(builder.icmp_signed("==", function.args[0], I64(count))):
-            totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(count or STREAMS)]
+            totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in rows_of(count)]
             if format.paged and format.bits:
                 paged_integer_sums(tile, totals)
             elif format.paged:

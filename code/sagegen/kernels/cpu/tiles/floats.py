@@ -6,10 +6,9 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from sagegen.kernels.cpu.intrinsics import I32, I64
-from sagegen.kernels.cpu.machine import LOOK_UP, PANEL
+from sagegen.kernels.cpu.machine import CACHE_LINE, LOOK_UP, PANEL, UNROLLED
 from sagegen.kernels.cpu.tiles.vectors import (
     BYTES,
-    CACHE_LINE,
     F32,
     FLOATS,
     I8,
@@ -19,8 +18,6 @@ from sagegen.kernels.cpu.tiles.vectors import (
     Value,
     is_full,
 )
-
-_UNROLLED = 4
 
 
 def _read_float32(tile: Tile, address: Value) -> Value:
@@ -54,9 +51,10 @@ def float_sums(tile: Tile, totals: list[Value], kind: str) -> None:
         return read(tile, tile.at(builder.add(tile.panel, offset), index, size))
 
     # Fewer instructions matter where arithmetic is the limit, most of all on a core that two threads share.
-    for steps in (_UNROLLED, 1) if is_full(len(totals)) else (1,):
+    for steps in (UNROLLED, 1) if is_full(len(totals)) else (1,):
         end = builder.and_(tile.depth, I64(-steps))
         with cgutils.for_range_slice(builder, done, end, I64(steps)) as (first, _):
+            tile.prefetch_share(tile.at(tile.ahead, first, tile.ahead_stride))
             for step in range(steps):
                 index = tile.at(first, step, 1)
                 own = tile.weights(partial(weights_at, index, step * size % CACHE_LINE == 0))

@@ -5,7 +5,7 @@ from functools import partial
 from llvmlite import ir
 from numba.core import cgutils
 
-from sagegen.kernels.cpu.intrinsics import I32
+from sagegen.kernels.cpu.intrinsics import I32, I64
 from sagegen.kernels.cpu.machine import (
     GROUP,
     HAS_AVX2,
@@ -16,7 +16,7 @@ from sagegen.kernels.cpu.machine import (
     NARROW_SUMS,
     PANEL,
 )
-from sagegen.kernels.cpu.tiles.vectors import BYTES, F32, FLOATS, I16, INTS, SHORTS, Tile, Value, is_full
+from sagegen.kernels.cpu.tiles.vectors import BYTES, F32, FLOATS, I16, INTS, SHORTS, Tile, Value
 
 
 def _pair_sums(tile: Tile, weights: Value, x: Value) -> Value:
@@ -28,8 +28,8 @@ def _pair_sums(tile: Tile, weights: Value, x: Value) -> Value:
 def dot2(tile: Tile, sums: Value, weights: Value, x: Value) -> Value:
     """Adds to each lane of `sums` the dot product of its two 16-bit `weights` and its two `x`."""
     builder = tile.builder
-    if HAS_VNNI and not tile.plain:
-        return tile.by_register("x86.avx512.vpdpwssd.512", I32, sums, weights, x)
+    if HAS_VNNI and not tile.plain:  # no sum saturates, but on Intel LLVM splits the wrapping form in two
+        return tile.by_register("x86.avx512.vpdpwssds.512", I32, sums, weights, x)
     weights, x = builder.bitcast(weights, SHORTS), builder.bitcast(x, SHORTS)
     if HAS_AVX2 and not tile.plain:
         name = "x86.avx512.pmaddw.d.512" if HAS_AVX512 else "x86.avx2.pmadd.wd"
@@ -67,10 +67,10 @@ def _first_sums(tile: Tile, x: Value, part: Value, bits: int, narrow: bool) -> V
     builder = tile.builder
     if bits == 8:
         return tile.spread(tile.load(I32, tile.at(x, 1, GROUP + 4)))
-    address = tile.at(tile.at(x, part, 4), 1, GROUP + 8)  # 16 bits, and then 16 zeros
-    if narrow:
-        return builder.bitcast(tile.spread(tile.load(I32, address)), SHORTS)
-    return tile.spread(builder.sext(tile.load(I16, address), I32))
+    address = tile.at(tile.at(x, part, 4), 1, GROUP + 8)  # with NARROW_SUMS, 16 bits and then 16 zeros
+    if NARROW_SUMS and not narrow:
+        return tile.spread(builder.sext(tile.load(I16, address), I32))
+    return builder.bitcast(tile.spread(tile.load(I32, address)), SHORTS if narrow else INTS)
 
 
 def integer_sums(tile: Tile, totals: list[Value], bits: int) -> None:
@@ -92,8 +92,7 @@ def integer_sums(tile: Tile, totals: list[Value], bits: int) -> None:
         inputs = [tile.at(tile.row(row), group.index, INPUT_GROUP_BYTES[bits]) for row in range(len(totals))]
         firsts = (INTS(None) if signed else _first_sums(tile, x, part, bits, narrow) for x in inputs)
         sums = [cgutils.alloca_once_value(builder, first) for first in firsts]
-        with tile.loop(words // parts, 2 if bits == 16 and is_full(len(totals)) else 1) as step:
-            word = tile.at(step, part, words // parts)
+        for word in group.steps(tile.at(I64(0), part, words // parts), words // parts):
             for half in range(parts):
                 if half:  # the word is read again, since no register is left to keep it in
                     tile.barrier()

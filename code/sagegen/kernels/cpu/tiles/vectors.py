@@ -10,13 +10,12 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from sagegen.kernels.cpu.intrinsics import I32, I64, call, emit_prefetch
-from sagegen.kernels.cpu.machine import PANEL, REGISTER_BYTES, STREAMS, TILE_ROWS
+from sagegen.kernels.cpu.machine import CACHE_LINE, PANEL, REGISTER_BYTES, STREAMS, TILE_ROWS, UNROLLED
 
 Value = Any  # an LLVM value
 I8, I16, F32 = ir.IntType(8), ir.IntType(16), ir.FloatType()
 FLOATS, INTS = ir.VectorType(F32, PANEL), ir.VectorType(I32, PANEL)
 SHORTS, BYTES = ir.VectorType(I16, 2 * PANEL), ir.VectorType(I8, 4 * PANEL)
-CACHE_LINE = 64
 _HERE = I64(0)  # the offset of a tile's first panel
 
 
@@ -30,6 +29,7 @@ class Tile:
     builder: Any
     plain: bool  # leaves out the processor's own instructions
     streams: bool  # each row has the same `x` and its own panel, and `x_stride` lies between the panels
+    shared: bool  # many tiles use this panel, so each prefetches only a line in UNROLLED steps
     x: Value
     x_stride: Value
     panel: Value
@@ -72,22 +72,26 @@ class Tile:
     def prefetch(self, address: Value, size: int, rows: int) -> None:
         # A few rows soon read what they fetch, so it goes to the first cache; for more, to the second.
         locality = 3 if rows <= TILE_ROWS // 2 else 2
-        for line in range(max(1, size // CACHE_LINE)):
+        for line in range(0 if self.shared else max(1, size // CACHE_LINE)):
             emit_prefetch(self.builder, self.at(address, line, CACHE_LINE), locality)
+
+    def prefetch_share(self, address: Value) -> None:
+        if self.shared:
+            emit_prefetch(self.builder, address, 2)
 
     def barrier(self) -> None:
         """No load moves across this."""
         self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
 
     @contextmanager
-    def loop(self, count: int, unrolled: int = 1) -> Iterator[Value]:
+    def loop(self, count: int) -> Iterator[Value]:
         """Left to itself, LLVM would unroll it all, mix the turns, and run out of registers."""
         with cgutils.for_range(self.builder, I64(count)) as loop:
             yield loop.index
             self.barrier()
             last = self.builder.block
         module = self.builder.module
-        options = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.count"), I32(unrolled)])
+        options = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.count"), I32(1)])
         name = module.add_metadata([ir.MetaDataString(module, last.name), options])
         name.operands = (name, options)  # a loop's metadata starts with itself
         last.terminator.set_metadata("llvm.loop", name)
@@ -153,6 +157,16 @@ class Group:
     ahead: Value
     ahead_stride: Value
     rows: int
+
+    def steps(self, first: Value, count: int) -> Iterator[Value]:
+        """The numbers of that many words."""
+        tile, together = self.tile, UNROLLED if self.tile.shared else 1
+        with tile.loop(count // together) as turn:
+            word = tile.at(first, turn, together)
+            tile.prefetch_share(tile.at(self.ahead, word, self.ahead_stride))
+            for step in range(together):
+                yield tile.at(word, step, 1)
+                tile.barrier()
 
     def word(self, number: Value | int, offset: Value = _HERE) -> Value:
         tile = self.tile
