@@ -14,10 +14,10 @@ import numpy as np
 
 from sagegen.kernels.cpu.activations import LENGTH, TINY, to_int16
 from sagegen.kernels.cpu.intrinsics import addresses, copy_panel, floats, kernel, prefetch, shorts, store_half
-from sagegen.kernels.cpu.machine import GROUP, INPUT_GROUP_BYTES, PAGES_AHEAD, PANEL, TILE_ROWS
+from sagegen.kernels.cpu.machine import CACHE_LINE, GROUP, INPUT_GROUP_BYTES, PAGES_AHEAD, PANEL, TILE_ROWS
 from sagegen.kernels.cpu.rowwise import copy, exp_in_range, largest, softcap
 from sagegen.kernels.cpu.tape import CAUSAL, Record
-from sagegen.kernels.cpu.tiles import SHARED, run_tile
+from sagegen.kernels.cpu.tiles import run_tile
 
 f32 = np.float32
 _NEGLIGIBLE = f32(-30)  # ALiBi leaves most keys below this, and subnormal products are slow
@@ -112,7 +112,7 @@ def attend(op: Record, run: Record, key_head: int, start: int, blocks: Any, scra
         for i in range(squares):
             addresses(pages)[block * squares + i] = address + i * square
             addresses(pages)[(squares + i) * used + block] = address + (squares + i) * square
-        for i in range(0, 8 * PANEL * op.integers, 64):
+        for i in range(0, 8 * PANEL * op.integers, CACHE_LINE):
             prefetch(address + 2 * squares * square + i)
     for i in range(0 if op.integers else length):
         floats(lengths)[i] = 1
@@ -121,7 +121,6 @@ def attend(op: Record, run: Record, key_head: int, start: int, blocks: Any, scra
 
     for base in range(0, run.count * group, TILE_ROWS):  # over (token, head of the group) pairs
         count = min(TILE_ROWS, run.count * group - base)
-        code = SHARED if count == TILE_ROWS and (base or run.count == TILE_ROWS) else count  # pages are warm
         for i in range(count):
             token, head = (base + i) // group, key_head * group + (base + i) % group
             query, own = op.x + (run.row + token) * op.x_stride + 4 * head * size, queries + i * stride
@@ -131,7 +130,7 @@ def attend(op: Record, run: Record, key_head: int, start: int, blocks: Any, scra
         for block in range(used):
             keys, out = pages + 8 * squares * block, scores + 4 * PANEL * block
             x, scales = rounded if op.integers else queries, addresses(keys)[0] + 2 * squares * square
-            run_tile(op.tile, code, x, stride, keys, size, out, score_stride, 0, scales, 0)
+            run_tile(op.tile, count, x, stride, keys, size, out, score_stride, 0, scales, 0)
             if op.integers:
                 copy_panel(scales + 4 * PANEL, lengths + 4 * PANEL * block)
 
@@ -151,7 +150,7 @@ def attend(op: Record, run: Record, key_head: int, start: int, blocks: Any, scra
         for i in range(squares):
             values, out = pages + 8 * (squares + i) * used, results + 4 * PANEL * i
             x = rounded if op.integers else scores
-            run_tile(op.tile, code, x, score_stride, values, length, out, stride, 0, 0, 0)
+            run_tile(op.tile, count, x, score_stride, values, length, out, stride, 0, 0, 0)
 
         for i in range(count):
             token, head = (base + i) // group, key_head * group + (base + i) % group

@@ -19,7 +19,8 @@ def _record(*integers: str, **others: type) -> np.dtype[Any]:
 # Addresses and strides are in bytes. An operation uses the fields that it needs.
 OPERATION = _record(
     "kind",
-    "variant",  # the activation, kind of attention or weights' bits; a norm is centered; a tile streams
+    # The activation, kind of attention or weights' bits; a norm is centered; a tile has STREAMED and SHARED.
+    "variant",
     "selected",  # it runs on the rows that need logits, not on all
     "x",
     "x_stride",

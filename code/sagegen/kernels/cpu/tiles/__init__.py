@@ -50,10 +50,10 @@ class Format:
 
     @property
     def counts(self) -> range:
-        """The numbers of rows that its tile takes. Widening levels leaves no registers for the other two."""
-        if self.kind == "levels":
+        """The rows that its tile takes. Widening levels leaves no registers for STREAMED or SHARED."""
+        if self.kind == "levels" or self.paged:
             return range(1, TILE_ROWS + 1)
-        return range(1 if self.paged else STREAMED, SHARED + 1)
+        return range(STREAMED, SHARED + 1)
 
     def depth(self, inputs: int) -> int:
         return -(-inputs // (GROUP if self.bits and not self.paged else self.group))

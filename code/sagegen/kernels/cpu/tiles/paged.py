@@ -44,13 +44,11 @@ def paged_integer_sums(tile: Tile, totals: list[Value]) -> None:
     builder, rows, size = tile.builder, len(totals), INPUT_GROUP_BYTES[16]
     with _parts(replace(tile, x_stride=I64(size)), GROUP, TILE_ROWS * size) as group:
         sums = [cgutils.alloca_once_value(builder, INTS(None)) for _ in totals]
-        with _pages(group, 2) as page:
-            words = Group(tile, I64(0), page.panel, page.ahead, I64(4 * PANEL), rows)
-            for word in words.steps(I64(0), PANEL // 2):
-                weights = words.word(word)
-                for row, exact in enumerate(sums):
-                    own = tile.spread(tile.load(I32, tile.at(page.row(row), word, 4)))
-                    builder.store(dot2(tile, builder.load(exact), weights, own), exact)
+        with _pages(group, 2) as page, tile.loop(PANEL // 2) as word:
+            weights = Group(tile, I64(0), page.panel, page.ahead, I64(4 * PANEL), rows).word(word)
+            for row, exact in enumerate(sums):
+                own = tile.spread(tile.load(I32, tile.at(page.row(row), word, 4)))
+                builder.store(dot2(tile, builder.load(exact), weights, own), exact)
         for row, (exact, total) in enumerate(zip(sums, totals, strict=True)):
             scale = tile.spread(tile.load(F32, tile.at(group.row(row), GROUP, 2)))
             tile.accumulate(total, builder.sitofp(builder.load(exact), FLOATS), scale)
