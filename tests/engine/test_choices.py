@@ -67,7 +67,9 @@ def test_a_mixed_step_s_tokens_come_to_the_host_in_one_copy_that_nothing_waits_f
         search.sequences[0].random = random.Random(0)
     with Transfers() as seen:
         download = Download()
-        results = Choices(logits, turns, BeamStep(searches, logits[14:], download), download).results()
+        results = Choices(
+            logits, turns, BeamStep(searches, logits[14:], download, torch.topk), download, torch.topk
+        ).results()
     assert seen.downloads == 1
     assert [len(choices) for choices in results] == [1, 3, 1, 3, 1]
     assert [len(choice.ranked[1]) for choice in results[1]] == [3] * 3 and results[0][0].ranked is None
@@ -79,7 +81,7 @@ def test_the_sampler_stays_within_the_memory_that_is_kept_for_it(rows):
     turns = [Turn(request, sequence, 0, []) for sequence in request.sequences]
     logits = torch.empty(1, VOCABULARY, device="meta")
     with Transfers() as seen:
-        Choices(logits, turns, None, Download())
+        Choices(logits, turns, None, Download(), torch.topk)
     assert 0.7 < seen.peak / sampler_bytes(rows, VOCABULARY) <= 1
 
 

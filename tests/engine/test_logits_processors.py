@@ -8,7 +8,7 @@ import transformers as hf
 
 from sagegen.engine.logits_processors import process_logits
 from sagegen.engine.ngrams import Phrases
-from sagegen.engine.sampler import NO_TOKEN, NOT_FINITE, kept_probabilities, sample, top_scores
+from sagegen.engine.sampler import NO_TOKEN, NOT_FINITE, kept_probabilities, sample
 from sagegen.engine.sequence import GenerationOptions, Sampling, Sequence
 from sagegen.types import Token
 
@@ -126,13 +126,6 @@ def test_top_k_keeps_every_token_that_ties_with_its_last():
     scores[:, :40] = 1
     chosen = sample(scores, [Sampling(0, top_k=2)] * 200, [n / 200 for n in range(200)])
     assert set(chosen.tolist()) == set(range(40))
-
-
-def test_the_short_cut_to_the_best_scores_equals_topk():
-    scores = scores_of(3, 32_117)
-    scores[0, -1] = 99
-    for ours, theirs in zip(top_scores(scores, 58), scores.topk(58), strict=True):
-        assert torch.equal(ours, theirs)
 
 
 @pytest.mark.usefixtures("either_way")

@@ -197,7 +197,7 @@ def test_a_beam_search_that_runs_out_of_memory_fails_alone(monkeypatch):
 
     batch = EngineCore(FakeRunner(99), VOCABULARY, Settings())
     (search, failed), (plain, events) = make_request(False, [1], 6, "beams"), make_request(False, [2], 6)
-    monkeypatch.setattr("sagegen.engine.beam_search.top_scores", no_memory)
+    monkeypatch.setattr(FakeRunner, "top_scores", no_memory)
     add(batch, search, plain)
     drain(batch)
     assert "OutOfMemoryError" in str(failed[0].error) and answers(events) == answers_alone(False, [2], 6)

@@ -223,6 +223,16 @@ def test_log_softmax_works_in_place_and_spreads_what_is_not_finite():
     torch.testing.assert_close(logits, expected, atol=1e-5, rtol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(("width", "count"), [(32_117, 1), (32_117, 58), (32_117, 264), (7, 7)])
+def test_top_scores_equal_topk(width, count):
+    scores = random(5, width + 3)[:, :width]
+    scores[0, -1], scores[1], scores[2, 3:], scores[3] = 99, scores[1].sort().values, -torch.inf, torch.nan
+    best, tokens = CpuKernels(2).top_scores(scores, count)
+    torch.testing.assert_close(best, scores.topk(count).values, atol=0, rtol=0, equal_nan=True)
+    torch.testing.assert_close(best, scores.gather(1, tokens), atol=0, rtol=0, equal_nan=True)
+    assert all(len(set(row)) == count for row in tokens.tolist())
+
+
 def test_the_number_of_threads_changes_no_bit():
     def forward(kernels, ops, x):
         return ops.outputs(ops.linear(ops.norm(x, NORM), kernels.matrix(random(333, WIDTH), None)))

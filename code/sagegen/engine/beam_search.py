@@ -1,8 +1,9 @@
 """One step of every beam search in the batch, with the same results as transformers'."""
 
 from dataclasses import replace
-from functools import cached_property
-from itertools import accumulate
+from functools import cache, cached_property
+from itertools import accumulate, zip_longest
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from sagegen.engine.logits_processors import only_bans, process_logits
 from sagegen.engine.outputs import OutputProcessor, Ranked, download_logprobs, no_token_left, not_finite
-from sagegen.engine.sampler import kept_probabilities, top_scores
+from sagegen.engine.sampler import TopScores, kept_probabilities
 from sagegen.engine.sequence import GenerationOptions, Request, Sampling, Sequence
 from sagegen.kernels.transfer import Download, upload
 
@@ -18,14 +19,14 @@ from sagegen.kernels.transfer import Download, upload
 class BeamStep:
     """Finds each beam's best tokens on the device. Once they are downloaded, `advance` makes new beams."""
 
-    def __init__(self, requests: list[Request], scores: Tensor, download: Download) -> None:
+    def __init__(self, requests: list[Request], scores: Tensor, download: Download, top: TopScores) -> None:
         """`scores` has the log-probabilities of each of their sequences in turn, and is changed."""
         self.requests = requests
         ends = accumulate(len(request.sequences) for request in requests)
         self._rows = {
             one: slice(end - len(one.sequences), end) for one, end in zip(requests, ends, strict=True)
         }
-        self._spoiled = download.add(scores[:, 0].isnan())
+        self._spoiled = cache(download.add(scores[:, 0].isnan()))
         shown = {one: scores[rows].clone() for one, rows in self._rows.items() if _needs_raw_scores(one)}
         self._dead_ends = process_logits(
             scores, [(one.options, beam) for one in requests for beam in one.sequences]
@@ -38,41 +39,62 @@ class BeamStep:
             ):  # the largest after Gumbel noise are a sample, none twice
                 scores[rows] = _filtered(scores[rows], sampling, _spares(request.options))
                 keys[rows] = scores[rows] + upload(_gumbel_noise(request, scores.shape[1]), scores.device)
-        best, tokens = top_scores(keys, max(_spares(one.options) * one.options.beams for one in requests))
+        # Enough candidates to fill the beams beside every end token.
+        self._wanted = np.array([[_spares(one.options) * one.options.beams] for one in requests])
+        best, tokens = top(keys, min(int(self._wanted.max()), keys.shape[1]))
         self._columns = [download.add(column) for column in (best, scores.gather(1, tokens), tokens)]
         self._ranked = {}
         for request, logprobs in shown.items():
             own = tokens[self._rows[request]]
             places = torch.arange(own.numel(), device=own.device) // own.shape[1]
-            top = request.options.top_tokens
-            self._ranked[request] = download_logprobs(download, logprobs, places, own.flatten(), top)
+            count = request.options.top_tokens
+            self._ranked[request] = download_logprobs(download, logprobs, places, own.flatten(), count)
 
     @cached_property
-    def _downloaded(self) -> list[np.ndarray]:
-        return [np.array(column()) for column in (self._spoiled, *self._columns)]
+    def _winners(self) -> dict[Request, list[list[Any]]]:
+        """Ranks all the requests' candidates at once. Each request's that go on or finish, the best first."""
+        requests, options = self.requests, [request.options for request in self.requests]
+        counts = np.array([[len(request.sequences)] for request in requests])
+        before = np.array([[beam.score] for request in requests for beam in request.sequences], np.float32)
+        keys, scores, tokens = (np.array(column(), np.float32) for column in self._columns)
+        table = np.full((4, len(requests), counts.max(), keys.shape[1]), -np.inf, np.float32)
+        table[:, np.arange(counts.max()) < counts] = keys + before, scores + before, scores, tokens
+        table, each = table.reshape(4, len(requests), -1), np.arange(len(requests))[:, None]
+
+        places = np.argsort(-table[0], kind="stable")[:, : self._wanted.max()]
+        ranks = np.arange(places.shape[1])
+        # Sampled beams are drawn by their keys, and then ranked by their totals.
+        totals = np.where(ranks < self._wanted, table[1, each, places], -np.inf)
+        places = places[each, np.argsort(-totals, kind="stable")]
+        _, totals, scores, tokens = table[:, each, places]
+
+        enders = zip_longest(*((-1, *one.end_tokens, *one.stop_tokens) for one in options), fillvalue=-1)
+        ends = (tokens == np.array([*enders])[:, :, None]).any(0)
+        beams, has_stops = np.array([(one.beams, bool(one.stops)) for one in options]).T[:, :, None]
+        # Only its text shows that a beam has met a stop string, so such a search keeps its spares.
+        wins = np.where(ends, ranks < beams, ((~ends).cumsum(1) <= beams) | (has_stops > 0))
+        wins &= (ranks < self._wanted) & (totals > -np.inf)
+        found = np.stack(
+            np.broadcast_arrays(ranks, places, places // keys.shape[1], tokens, totals, scores), 2
+        )
+        return {request: found[n, wins[n]].tolist() for n, request in enumerate(requests)}
 
     def advance(
         self, request: Request, outputs: OutputProcessor, now: float
     ) -> list[tuple[Sequence, Sequence]]:
         """Returns the next beams, each after its parent; none when `request.finished_beams` is final."""
-        rows, options, parents = self._rows[request], request.options, request.sequences
-        spoiled, keys, scores, tokens = (column[rows] for column in self._downloaded)
-        if spoiled.any():
+        rows, options = self._rows[request], request.options
+        if any(self._spoiled()[rows]):
             raise not_finite()
-        before = np.array([[parent.score] for parent in parents], np.float32)
-        keys, totals = ((one.astype(np.float32) + before).ravel() for one in (keys, scores))
-        # Enough candidates to fill the beams beside every end token.
-        places = np.argsort(-keys, kind="stable")[: _spares(options) * options.beams]
-        places = places[np.argsort(-totals[places], kind="stable")]
         ranked = self._ranked[request]() if request in self._ranked else None
 
         following: list[tuple[Sequence, Sequence]] = []
-        for rank, place in enumerate(places[totals[places] > -np.inf].tolist()):
-            parent = parents[place // tokens.shape[1]]
+        for rank, place, row, token, total, score in self._winners[request]:
+            parent = request.sequences[int(row)]
             beam = parent.branch()
-            beam.score = float(totals[place])
-            own: Ranked = ranked[place] if ranked else (float(scores.flat[place]), [], [])
-            outputs.append(request, beam, int(tokens.flat[place]), own if options.logprobs else None, now)
+            beam.score = total
+            own: Ranked = ranked[int(place)] if ranked else (score, [], [])
+            outputs.append(request, beam, int(token), own if options.logprobs else None, now)
             if beam.finish_reason and rank < options.beams:
                 request.finished_beams.append(beam)
             elif not beam.finish_reason:
@@ -89,9 +111,10 @@ class BeamStep:
         return []
 
 
-def best_beams(request: Request, cut: list[Sequence]) -> list[Sequence]:
+def best_beams(request: Request, cut: list[Sequence], outputs: OutputProcessor) -> list[Sequence]:
     """The sequences to return, from the finished beams and those that were `cut` short."""
     best = _ranked(request.options, request.finished_beams + cut)
+    best = [outputs.spelled(request, beam) for beam in best[: request.options.sequences]]
     return [replace(best[min(n, len(best) - 1)], index=n) for n in range(request.options.sequences)]
 
 

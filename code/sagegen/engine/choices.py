@@ -8,7 +8,7 @@ from torch import Tensor
 from sagegen.engine.beam_search import BeamStep
 from sagegen.engine.logits_processors import process_logits
 from sagegen.engine.outputs import Ranked, download_logprobs, no_token_left, not_finite
-from sagegen.engine.sampler import NOT_FINITE, sample
+from sagegen.engine.sampler import NOT_FINITE, TopScores, sample
 from sagegen.engine.sequence import Request, Sequence
 from sagegen.errors import SagegenError
 from sagegen.kernels.transfer import Download, upload
@@ -40,11 +40,13 @@ def rows_of(logits: Tensor, places: list[int]) -> Tensor:
 class Choices:
     """Making this only queues work on a GPU. `results` waits for it."""
 
-    def __init__(self, logits: Tensor, turns: list[Turn], beams: BeamStep | None, download: Download) -> None:
+    def __init__(
+        self, logits: Tensor, turns: list[Turn], beams: BeamStep | None, download: Download, top: TopScores
+    ) -> None:
         """`download` already holds what `beams` found."""
         self.turns, self.beams = turns, beams
         if turns:
-            self._choose(logits, download)
+            self._choose(logits, download, top)
         download.start()
 
     @property
@@ -67,7 +69,7 @@ class Choices:
         )
         return [list(islice(choices, 1 + len(turn.draft))) for turn in self.turns]
 
-    def _choose(self, logits: Tensor, download: Download) -> None:
+    def _choose(self, logits: Tensor, download: Download, top: TopScores) -> None:
         device = logits.device
         places = [turn.row + ahead for turn in self.turns for ahead in range(1 + len(turn.draft))]
         scores = rows_of(logits, places)
@@ -83,11 +85,11 @@ class Choices:
 
         self._dead_ends = process_logits(scores, rows)
         samplings, uniforms = [options.sampling for options, _ in rows], [one.uniform() for _, one in rows]
-        self._on_device = tokens = sample(scores, samplings, uniforms)
+        self._on_device = tokens = sample(scores, samplings, uniforms, top)
         self._tokens = download.add(tokens)
         if self._shown:
-            top = max(options.top_tokens for options, _ in rows)
-            self._ranked = download_logprobs(download, logprobs, own, tokens[shown].clamp_min(0), top)
+            count = max(options.top_tokens for options, _ in rows)
+            self._ranked = download_logprobs(download, logprobs, own, tokens[shown].clamp_min(0), count)
 
     def _error(self, row: int, token: int) -> SagegenError | None:
         if token >= 0:

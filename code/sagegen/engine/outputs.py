@@ -1,7 +1,7 @@
 """Adds a chosen token to a sequence, and reports what a sequence has come to."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -50,7 +50,7 @@ class OutputProcessor:
     ) -> None:
         forced = bool(forced_tokens(request.options, sequence))
         reason = _finish_reason(request, sequence, token, forced, now)
-        text = sequence.text.add(token, last=reason is not None)
+        text = "" if _spells_last(request) else sequence.text.add(token, last=reason is not None)
         sequence.finish_reason = "stop_sequence" if sequence.text.stopped else reason
         if sequence.constraint and not forced and not sequence.finish_reason:
             sequence.constraint.advance(token)
@@ -59,6 +59,16 @@ class OutputProcessor:
         sequence.tokens.append(token)
         special = token in self.vocabulary.special and not text
         sequence.generated.append(Token(token, text, special, logprob, top))
+
+    def spelled(self, request: Request, beam: Sequence) -> Sequence:
+        """A beam that is to be returned, with its text."""
+        if not _spells_last(request):
+            return beam
+        text, generated = beam.text.fork(), []
+        for count, token in enumerate(beam.generated, 1):
+            own = text.add(token.id, last=count == len(beam.generated))
+            generated.append(replace(token, text=own, special=token.special and not own))
+        return replace(beam, generated=generated)
 
     def score(self, request: Request, logprobs: Tensor) -> None:
         """`logprobs` has a row for each of the prompt's next unscored tokens."""
@@ -84,6 +94,11 @@ class OutputProcessor:
             Token(token, self.vocabulary.spell(token), token in self.vocabulary.special, value)
             for token, value in zip(tokens, values, strict=False)
         )
+
+
+def _spells_last(request: Request) -> bool:
+    """Most beams are dropped, and only a stop string needs their text before the end."""
+    return request.options.beams > 1 and not request.options.stops
 
 
 def _finish_reason(

@@ -4,7 +4,8 @@ A sampled row spends one uniform number from its own generator, which picks a to
 distribution. So a seed gives the same text in any batch, and the device needs no generator.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,10 +18,16 @@ from sagegen.models.plan import SAMPLER_ROWS
 NO_TOKEN, NOT_FINITE = -1, -2  # in place of a token
 _CANDIDATES = 256  # without top_k, the best tokens that are tried before the whole vocabulary is sorted
 _TIES = 8  # top_k keeps the tokens that tie with its last
-_CHUNK = 32
+
+TopScores = Callable[[Tensor, int], tuple[Tensor, Tensor]]  # as torch.topk
 
 
-def sample(scores: Tensor, samplings: Sequence[Sampling | None], uniforms: Sequence[float]) -> Tensor:
+def sample(
+    scores: Tensor,
+    samplings: Sequence[Sampling | None],
+    uniforms: Sequence[float],
+    top: TopScores = torch.topk,
+) -> Tensor:
     """`scores` is [rows, vocabulary]. A row whose sampling is None is greedy. Nothing is read from a GPU."""
     if scores.is_cpu:  # numpy's argmax is several times faster than torch's
         tokens = torch.from_numpy(best := scores.numpy().argmax(1))
@@ -32,7 +39,8 @@ def sample(scores: Tensor, samplings: Sequence[Sampling | None], uniforms: Seque
 
     sampled = {row: one for row, one in enumerate(samplings) if one is not None}
     # The short list of candidates may not be enough, which only a CPU can find out at no cost.
-    for draw in (_draw_unfiltered, *([_draw_from_best] if scores.is_cpu else []), _draw_from_all):
+    from_best = partial(_draw_from_best, top)
+    for draw in (_draw_unfiltered, *([from_best] if scores.is_cpu else []), _draw_from_all):
         suited = [row for row, sampling in sampled.items() if _suits(draw, sampling)]
         for first in range(0, len(suited), SAMPLER_ROWS):
             rows = suited[first : first + SAMPLER_ROWS]
@@ -45,7 +53,7 @@ def sample(scores: Tensor, samplings: Sequence[Sampling | None], uniforms: Seque
             )
             tokens[places] = drawn
             for number, row in enumerate(rows):
-                if draw is not _draw_from_best or drawn[number] != NO_TOKEN:
+                if draw is not from_best or drawn[number] != NO_TOKEN:
                     del sampled[row]
     return torch.where(peaks.isfinite(), tokens, torch.where(peaks < 0, NO_TOKEN, NOT_FINITE))
 
@@ -99,27 +107,10 @@ def _typical(probabilities: Tensor, mass: Tensor, min_kept: int) -> Tensor:
     return distances <= nearest.gather(1, last.clamp(min_kept - 1, distances.shape[1] - 1))
 
 
-def top_scores(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """As `topk`. On a CPU that is slow, so it runs only on the chunks with the highest maxima."""
-    rows, width = scores.shape
-    chunks = width // _CHUNK
-    if scores.device.type != "cpu" or 2 * count > chunks:
-        return scores.topk(min(count, width))
-    # A chunk is every `chunks`-th token, so that its maximum is taken across vectors.
-    maxima = scores.numpy()[:, : chunks * _CHUNK].reshape(rows, _CHUNK, chunks).max(1)
-    best = torch.from_numpy(maxima.argpartition(-count)[:, None, -count:])
-    inside = best + torch.arange(0, chunks * _CHUNK, chunks)[:, None]
-    tokens = torch.cat([inside.flatten(1), torch.arange(chunks * _CHUNK, width).expand(rows, -1)], dim=1)
-    values, order = scores.gather(1, tokens).topk(count)
-    return values, tokens.gather(1, order)
-
-
 def _suits(draw: object, one: Sampling) -> bool:
     if draw is _draw_unfiltered:
         return (one.top_k, one.top_p, one.min_p, one.typical_p) == (0, 1, 0, 1)
-    if draw is _draw_from_best:
-        return one.top_k <= _CANDIDATES and (one.top_k > 0 or one.typical_p == 1)
-    return True
+    return draw is _draw_from_all or (one.top_k <= _CANDIDATES and (one.top_k > 0 or one.typical_p == 1))
 
 
 def _draw_unfiltered(scores: Tensor, samplings: Sequence[Sampling], uniforms: Tensor) -> Tensor:
@@ -127,9 +118,13 @@ def _draw_unfiltered(scores: Tensor, samplings: Sequence[Sampling], uniforms: Te
     return _pick(((scores - scores.amax(1, keepdim=True)) / temperatures).exp_(), uniforms)
 
 
-def _draw_from_best(scores: Tensor, samplings: Sequence[Sampling], uniforms: Tensor) -> Tensor:
+def _draw_from_best(
+    top: TopScores, scores: Tensor, samplings: Sequence[Sampling], uniforms: Tensor
+) -> Tensor:
     """NO_TOKEN for a row whose filters keep more than the candidates."""
-    best, tokens = top_scores(scores, max(one.top_k or _CANDIDATES for one in samplings) + _TIES)
+    best, tokens = top(
+        scores, min(max(one.top_k or _CANDIDATES for one in samplings) + _TIES, scores.shape[1])
+    )
     probabilities = kept_probabilities(best, samplings, whole=scores)
     return torch.where(probabilities[:, -1] > 0, NO_TOKEN, _pick_token(probabilities, tokens, uniforms))
 

@@ -84,7 +84,7 @@ class EngineCore:
             request.first_token = now
             cut = [replace(cut[0], index=index) for index in range(request.options.sequences)]
         elif request.options.beams > 1:
-            cut = best_beams(request, cut)
+            cut = best_beams(request, cut, self._outputs)
         for sequence in cut:
             request.emit(completion(request, sequence))
 
@@ -162,9 +162,9 @@ class EngineCore:
         if searches:
             with self._blaming([*searches]):
                 scores = self._runner.log_softmax(rows_of(logits, [*chain(*searches.values())]))
-                beams = BeamStep([*searches], scores, download)
+                beams = BeamStep([*searches], scores, download, self._runner.top_scores)
         with self._blaming([*(turn.request for turn in turns), *searches]):
-            self._choices = Choices(logits, turns, beams, download)
+            self._choices = Choices(logits, turns, beams, download, self._runner.top_scores)
             # What a beam search or a draft computes next depends on what this step finds.
             if self._overlaps and turns and not searches and not any(turn.draft for turn in turns):
                 self._choices.leave_pending()
@@ -246,6 +246,6 @@ class EngineCore:
         if following:
             return
         # Any beam may still be overtaken until the end, so a stream gets its tokens with the completion.
-        for beam in best_beams(request, []):
+        for beam in best_beams(request, [], self._outputs):
             self.totals["generated_tokens"] += len(beam.generated)
             request.emit(completion(request, beam))

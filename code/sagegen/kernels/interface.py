@@ -187,6 +187,9 @@ class Kernels(Protocol):
     def log_softmax(self, logits: Tensor) -> Tensor:
         """Of rows of a pass's result, and perhaps in place."""
 
+    def top_scores(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """As `topk` of float32 rows."""
+
     def compile(self, forward: Forward, max_rows: int, max_keys: int, decodes: bool) -> Pass:
         """Prepares `forward` to run on any spans, and leaves the cache as it is.
 

@@ -51,6 +51,10 @@ class Runner:
         """Of rows that `forward` gave, and perhaps in place."""
         return logits.log_softmax(1)
 
+    def top_scores(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """As `topk`."""
+        return scores.topk(count)
+
     def copy_block(self, source: int, target: int) -> None:
         """For a runner whose KV cache is in blocks. The others' blocks are only counted."""
 

@@ -101,6 +101,9 @@ class TunedRunner(Runner):
     def log_softmax(self, logits: Tensor) -> Tensor:
         return self._kernels.log_softmax(logits)
 
+    def top_scores(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return self._kernels.top_scores(scores, count)
+
     def copy_block(self, source: int, target: int) -> None:
         self._kernels.copy_block(source, target)
 

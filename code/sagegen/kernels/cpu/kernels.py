@@ -80,11 +80,19 @@ class CpuKernels:
         self._cache[:, target] = self._cache[:, source]
 
     def log_softmax(self, logits: Tensor) -> Tensor:
-        rows, width = logits.shape
-        self._pool.on_rows(
-            rows, kind=tape.LOG_SOFTMAX, x=logits.data_ptr(), x_stride=4 * logits.stride(0), x_width=width
-        )
+        self._pool.on_rows(len(logits), kind=tape.LOG_SOFTMAX, **_fields("x", logits))
         return logits
+
+    def top_scores(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        found = torch.empty(2, len(scores), count)  # the scores, and their tokens
+        self._pool.on_rows(
+            len(scores),
+            kind=tape.TOP,
+            **_fields("x", scores),
+            **_fields("out", found[0]),
+            size=found[0].nbytes,
+        )
+        return found[0], found[1].long()
 
     def compile(self, forward: Forward, max_rows: int, max_keys: int, decodes: bool) -> Pass:
         recorder = Recorder(self._cache, self._heads, max_rows, self._tiles, self._cache_tile)
@@ -126,6 +134,10 @@ class CpuKernels:
             f"the {'paged ' * format.paged}{format.kind} tile failed its check, so a plain one runs"
         )
         return tile_address(replace(format, plain=True))
+
+
+def _fields(name: str, rows: Tensor) -> dict[str, int]:
+    return {name: rows.data_ptr(), f"{name}_stride": 4 * rows.stride(0), f"{name}_width": rows.shape[1]}
 
 
 def _describe(spans: Sequence[Span]) -> tuple[Array, ...]:

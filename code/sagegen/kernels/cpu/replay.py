@@ -40,6 +40,7 @@ from sagegen.kernels.cpu.tape import (
     SELECT,
     SOFTCAP,
     STORE,
+    TOP,
     Record,
 )
 
@@ -49,7 +50,7 @@ Array = NDArray[Any]
 _SPINS_BEFORE_YIELD = 1000
 _SOURCES = sorted(Path(__file__).parent.rglob("*.py"))
 # A kernel cannot raise, so the recorder refuses any other.
-REPLAYED = range(LOG_SOFTMAX + 1)
+REPLAYED = range(TOP + 1)
 
 
 @kernel
@@ -73,6 +74,8 @@ def _run_row(op: Record, row: int, facts: Record, source_row: int) -> None:
         rowwise.low_rank(op, row, facts.adapter)
     elif op.kind == LOG_SOFTMAX:
         rowwise.log_softmax(x, op.x_width)
+    elif op.kind == TOP:
+        rowwise.top(x, op.x_width, out, out + op.size, op.out_width)
     elif op.kind == REORDER:
         rowwise.reorder(x, out, op.weight, op.x_width)
     elif op.kind == SELECT:

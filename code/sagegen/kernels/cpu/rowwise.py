@@ -7,6 +7,7 @@ from sagegen.kernels.cpu.tape import GELU, GELU_TANH, RELU, Record
 
 f32 = np.float32
 _ZERO, _ONE = f32(0), f32(1)
+_CHUNK = 256
 _LOG2_E, _ROUNDER = f32(1.4426950408889634), f32(1.5 * 2**23 + 127)
 
 
@@ -149,6 +150,23 @@ def log_softmax(address: int, width: int) -> None:
     shift = peak + np.log(total)
     for i in range(width):
         x[i] -= shift
+
+
+@kernel
+def top(address: int, width: int, scores: int, tokens: int, count: int) -> None:
+    """An insertion sort, which skips each chunk that has nothing above the last score kept."""
+    x, best, places = floats(address), floats(scores), floats(tokens)
+    for first in range(0, width, _CHUNK):
+        end = min(first + _CHUNK, width)
+        if first >= count and not largest(address + 4 * first, end - first) > best[count - 1]:
+            continue
+        for token in range(first, end):
+            if token < count or x[token] > best[count - 1]:
+                place = min(token, count - 1)
+                while place and x[token] > best[place - 1]:
+                    best[place], places[place] = best[place - 1], places[place - 1]
+                    place -= 1
+                best[place], places[place] = x[token], token
 
 
 @kernel

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 NORM, QUANTIZE, REORDER, LINEAR, LOW_RANK, ACTIVATE, CLAMP = range(7)
-ROTATE, STORE, ATTEND, SELECT, SOFTCAP, LOG_SOFTMAX = range(7, 13)
+ROTATE, STORE, ATTEND, SELECT, SOFTCAP, LOG_SOFTMAX, TOP = range(7, 14)
 RELU, SILU, GELU, GELU_TANH = range(4)  # the interface's names, in upper case
 CAUSAL, FULL, CROSS = range(3)  # likewise
 
@@ -33,7 +33,7 @@ OPERATION = _record(
     "extra",  # a bias, a head norm, or an adapter's second matrix; 0 for none
     "slopes",  # ALiBi's; 0 for none
     "flag",  # LINEAR and NORM add to `out`; ACTIVATE is gated
-    "size",  # a panel's bytes, an adapter's rank, or a bias table's reach
+    "size",  # a panel's bytes, an adapter's rank, a bias table's reach, or from TOP's scores to its tokens
     "query_heads",
     "key_heads",
     "head_size",

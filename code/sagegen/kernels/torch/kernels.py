@@ -73,6 +73,9 @@ class TorchKernels:
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(1)
 
+    def top_scores(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return scores.topk(count)
+
     def copy_block(self, source: int, target: int) -> None:
         self._cache[:, :, RESERVED_BLOCKS + target] = self._cache[:, :, RESERVED_BLOCKS + source]
 
