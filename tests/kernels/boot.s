@@ -1,4 +1,4 @@
-# A boot sector that enters 64-bit mode, turns AVX-512 on, and calls cross.py's `main`.
+# A boot sector that enters 64-bit mode, turns AVX-512 and AMX on, and calls cross.py's `main`.
 .section .boot, "ax"
 .code16
     cli
@@ -16,7 +16,8 @@
 .code64
 start:
     mov $0x400000, %esp
-    xor %ecx, %ecx; xor %edx, %edx; mov $0xE7, %eax; xsetbv    # the vector and mask registers
+    mov $0xD, %eax; xor %ecx, %ecx; cpuid; and $0x600E7, %eax  # the vector, mask and tile registers
+    xor %ecx, %ecx; xor %edx, %edx; xsetbv
     call main
     mov $word, %esi; mov $8, %ecx; mov $0x8900, %dx; rep outsb
 write:                                                         # to the emulator's stdout

@@ -5,6 +5,7 @@
 """
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -15,14 +16,14 @@ from numba import config
 
 from sagegen.kernels.cpu import packing
 from sagegen.kernels.cpu.intrinsics import I64
-from sagegen.kernels.cpu.machine import PAGES_AHEAD, PANEL
+from sagegen.kernels.cpu.machine import HAS_AMX, PAGES_AHEAD, PANEL
 from sagegen.kernels.cpu.memory import Arena
 from sagegen.kernels.cpu.packing import _HADAMARD, _int16_words, pack
-from sagegen.kernels.cpu.tiles import SIGNATURE, Format, rows_of, write_tile
+from sagegen.kernels.cpu.tiles import SIGNATURE, Format, write_tile
 from sagegen.kernels.cpu.tiles.check import trial_rows
 from sagegen.models.quantization.rounding import quantize
 
-INPUTS = 192
+INPUTS = 128
 packing._gains = lambda _: torch.ones(INPUTS)  # they are applied outside the tiles
 
 
@@ -31,6 +32,7 @@ def cases():
     weight = torch.randn(PANEL, INPUTS, generator=torch.Generator().manual_seed(0))
     for exact in (weight, weight.half(), weight.bfloat16()):
         yield exact, "none", exact.float()
+    yield weight, "pairs", weight.bfloat16().float()
     words = _int16_words(weight)
     yield (
         weight,
@@ -49,9 +51,15 @@ def cases():
 
 
 def matrices():
+    """With AMX, only its own."""
     for weight, rounding, values in cases():
         matrix = pack(weight, None, rounding, Arena())
-        yield matrix.format, matrix.panels[0].numpy(), values.numpy()
+        if (rounding == "pairs") == HAS_AMX or rounding in ("int8", "int4"):
+            yield (
+                replace(matrix.format, amx=HAS_AMX),
+                next(iter(matrix.parts.values())).numpy(),
+                values.numpy(),
+            )
 
 
 def pages():
@@ -63,6 +71,8 @@ def pages():
 
 
 def activations(rows, format):
+    if format.kind == "pairs":
+        return torch.from_numpy(rows).view(torch.bfloat16).float().numpy()
     if not format.bits:
         return rows.view(np.float32)
     groups = rows.reshape(len(rows), INPUTS // 64, -1)
@@ -81,12 +91,13 @@ def main(triple, folder):
         return start.ptrtoint(variable, I64)
 
     write = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64, I64]), "write")
-    for format, panel, values in [*matrices(), *pages()]:
+    out = stored(bytes(4 * PANEL * INPUTS))
+    for format, panel, values in [*matrices(), *(() if HAS_AMX else pages())]:
         tile = ir.Function(module, SIGNATURE, module.get_unique_name("tile"))
-        write_tile(tile, format, format.counts)
+        write_tile(tile, format, format.shapes)
         tile.attributes.add("noinline")
         rows = laid_out = trial_rows(format, INPUTS)
-        weights = stored(panel.tobytes())
+        weights = stored(panel.tobytes() * max(panels for _, panels in format.shapes))
         if format.paged:
             first, weights = weights, stored(bytes(8 * (len(panel) + PAGES_AHEAD)))
             for page in range(len(panel)):
@@ -94,12 +105,28 @@ def main(triple, folder):
                 start.store(start.add(first, I64(page * panel[0].nbytes)), place, align=1)
         if format.paged and format.bits:
             laid_out = rows.reshape(len(rows), INPUTS // 64, -1).swapaxes(0, 1)
-        x, out = stored(laid_out.tobytes()), stored(bytes(4 * PANEL * len(rows)))
-        for count in format.counts:
-            sizes = I64(count and rows.strides[0]), weights, I64(format.depth(INPUTS))
-            start.call(tile, [I64(count), x, *sizes, out, I64(4 * PANEL), *[I64(0)] * 3])
-            start.call(write, [out, I64(4 * PANEL * len(rows_of(count)))])
-            expected.append(activations(rows, format)[rows_of(count)] @ values.T)
+        x, depth = stored(laid_out.tobytes()), format.depth(INPUTS)
+        for count, panels in format.shapes:
+            sizes = [
+                count,
+                panels,
+                1,
+                x,
+                rows.strides[0],
+                weights,
+                depth,
+                out,
+                4 * PANEL * panels,
+                0,
+                0,
+                0,
+                0,
+            ]
+            start.call(tile, [I64(one) if isinstance(one, int) else one for one in sizes])
+            # A tile of no rows gives its weights.
+            right = (activations(rows, format)[:count] @ values.T).repeat(panels, 0) if count else values.T
+            start.call(write, [out, I64(4 * right.size)])
+            expected.append(right)
     start.ret_void()
 
     llvm.initialize_all_targets()

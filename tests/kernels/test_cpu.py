@@ -78,7 +78,7 @@ def check(forward, **options):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 8, 29])
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 8, 9, 29, 41])
 def test_linear(dtype, rows):
     weight = random(77, WIDTH).to(dtype)
     check(lambda kernels, ops, x: ops.linear(x, kernels.matrix(weight, random(77))), lengths=[rows])
@@ -153,7 +153,7 @@ def test_integers_do_not_hide_an_activation_that_is_not_finite(kind, value):
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int4", "zero points", "act-order"])
-@pytest.mark.parametrize("rows", [1, 4, 29])
+@pytest.mark.parametrize("rows", [1, 4, 29, 41])
 def test_four_bit_weights_keep_their_values(kind, rows):
     if kind in ("nf4", "int4"):
         weight = quantize(random(77, 192), kind)
@@ -189,7 +189,9 @@ def test_a_tile_that_differs_from_the_plain_one_is_replaced_by_it(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16][: 1 + HAS_FLOAT16])
 def test_float32_weights_that_hold_16_bit_values_take_half_the_memory(dtype):
     kernels, weight = CpuKernels(1), random(64, WIDTH)
-    narrow, wide = (kernels.matrix(one, None).panels.nbytes for one in (weight.to(dtype).float(), weight))
+    narrow, wide = (
+        kernels.matrix(one, None).parts[range(WIDTH)].nbytes for one in (weight.to(dtype).float(), weight)
+    )
     assert narrow * 2 == wide
 
 
@@ -240,29 +242,39 @@ def test_the_number_of_threads_changes_no_bit():
     assert torch.equal(results(forward, threads=1)[0], results(forward, threads=7)[0])
 
 
-@pytest.mark.parametrize("kind", ["float32", "bfloat16", "int16", "int8", "int4", "nf4"])
-@pytest.mark.parametrize("outputs", [1152, 1170, 1190])
-def test_a_row_alone_reads_its_panels_in_streams_and_gets_the_same_bits(kind, outputs):
-    def forward(kernels, ops, x):
-        weight = random(outputs, 192).to(torch.bfloat16 if kind == "bfloat16" else torch.float32)
-        matrix = kernels.matrix(quantize(weight, kind) if kind == "nf4" else weight, random(outputs))
+ERRORS = {
+    "float32": 1e-6,
+    "float16": 1e-6,
+    "bfloat16": 1e-6,
+    "int16": 2e-4,
+    "int8": 0.012,
+    "int4": 0.1,
+    "nf4": 0.1,
+}
+
+
+@pytest.mark.parametrize("kind", ERRORS)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1152, 192), (1170, 192), (1190, 192), (77, 4160)])
+def test_a_row_gets_the_same_bits_in_streams_wide_tiles_and_bands(kind, outputs, inputs):
+    table, weight = random(150, inputs), random(outputs, inputs)
+    weight = weight.to(getattr(torch, kind)) if "float" in kind else weight
+    kernels = CpuKernels(2, kind)
+    matrix = kernels.matrix(quantize(weight, kind) if kind == "nf4" else weight, random(outputs))
+
+    def forward(ops):
+        x = ops.embed(table)
         return ops.outputs(ops.linear(x, matrix, add_to=ops.linear(x, matrix)))
 
-    alone, batched = (results(forward, [rows], kind, 2, TABLE[:, :192])[0][0] for rows in (1, 2))
-    assert torch.equal(alone, batched)
-
-
-@pytest.mark.parametrize("kind", ["float32", "int16", "int8", "int4", "nf4"])
-def test_many_rows_go_in_bands_and_get_the_same_bits(kind):
-    table, weight = random(150, 1536), random(77, 1536)
-
-    def forward(kernels, ops, x):
-        matrix = kernels.matrix(quantize(weight, kind) if kind == "nf4" else weight, random(77))
-        return ops.outputs(ops.linear(x, matrix, add_to=ops.linear(x, matrix)))
-
-    banded, whole = (results(forward, [rows], kind, table=table)[0] for rows in (141, 127))
-    last = results(forward, [14], kind, table=table.roll(-127, 0))[0]
-    assert torch.equal(banded[:141], torch.cat([whole[:127], last[:14]]))
+    kernels.allocate(1, HEADS, 30)
+    run = kernels.compile(forward, 150, 150, decodes=True)
+    whole = run([Span(0, list(range(150)), 0, list(range(30)), 150)]).clone()
+    exact = 2 * (table @ weight.float().T + random(outputs))
+    assert (whole - exact).norm() < ERRORS[kind] * exact.norm()
+    for rows in (1, 2, 8, 9, 13, 39, 40, 65):
+        assert torch.equal(
+            run([Span(0, list(range(150 - rows, 150)), 0, list(range(30)), rows)]), whole[-rows:]
+        )
+    kernels.close()
 
 
 def test_a_step_past_the_compiled_sizes_is_stopped_before_the_kernels():

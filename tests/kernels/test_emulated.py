@@ -22,14 +22,17 @@ _start: bl main; mov x0, 0; mov x8, 93; svc 0
 write: mov x2, x1; mov x1, x0; mov x0, 1; mov x8, 64; svc 0; ret
 """
 BOCHS = """
-cpu: model=corei7_icelake_u, reset_on_triple_fault=0
+cpu: model=sapphire_rapids, reset_on_triple_fault=0
 floppya: 1_44=boot, status=inserted
 boot: floppy
 port_e9_hack: enabled=1
-display_library: term
+display_library: nogui
+romimage: file=/usr/share/bochs/BIOS-bochs-latest
+vgaromimage: file=/usr/share/vgabios/vgabios.bin
+log: log
 panic: action=fatal
 """
-PIECE = 1 << 17  # Bochs loads no more from one file
+PIECE = 1 << 17  # Bochs loads no more from one file, and four files
 
 
 @pytest.fixture
@@ -60,10 +63,15 @@ def test_graviton(run, tmp_path):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it needs x86's assembler")
 @pytest.mark.parametrize(
-    ("more", "instructions"), [("", "vpmaddubsw vpmaddwd"), (",+avx512vnni", "vpdpbusd vpdpwssd")]
+    ("more", "instructions"),
+    [
+        ("", "vpmaddubsw vpmaddwd"),
+        (",+avx512vnni", "vpdpbusd vpdpwssd"),
+        (",+avx512vnni,+amx-tile,+amx-int8,+amx-bf16", "tdpbsud tdpbf16ps tilerelease"),
+    ],
 )
 def test_avx512(more, instructions, run, tmp_path):
-    need("bochs", "as")
+    need("bochs-amx", "as")
     features = "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl" + more
     assembly = assembly_for("x86_64-linux-gnu", features, tmp_path)
     assert all(word in assembly for word in ["zmm", *instructions.split()])
@@ -76,9 +84,8 @@ def test_avx512(more, instructions, run, tmp_path):
     pieces = range(len(list(tmp_path.glob("piece*"))))
     loads = (f"optramimage{n + 1}: file=piece{n}, address={0x100000 + n * PIECE:#x}\n" for n in pieces)
     (tmp_path / "bochsrc").write_text(BOCHS + "".join(loads))
-    environment = os.environ | {"TERM": "dumb"}
-    done = subprocess.run(["bochs", "-q"], input=b"c\n", capture_output=True, cwd=tmp_path, env=environment)
-    check(done.stdout.partition(b"> c\n")[2], tmp_path)
+    done = subprocess.run(["bochs-amx", "-q"], capture_output=True, cwd=tmp_path, timeout=600)
+    check(done.stdout.split(b"=" * 72 + b"\n", 2)[2], tmp_path)  # after the banner
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for x86")

@@ -104,7 +104,8 @@ def held():
     """The bytes of every live tensor. The tape's arenas count as far as they are filled."""
     gc.collect()
     things = gc.get_objects()
-    panels = {one.panels.data_ptr(): one.panels.nbytes for one in things if type(one) is PackedMatrix}
+    parts = (part for one in things if type(one) is PackedMatrix for part in one.parts.values())
+    panels = {part.data_ptr(): part.nbytes for part in parts}
     storages = (one.untyped_storage() for one in things if issubclass(type(one), torch.Tensor) and one.is_cpu)
     return panels | {one.data_ptr(): one.nbytes() for one in storages if one.nbytes() < 64 << 20}
 

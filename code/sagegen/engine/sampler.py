@@ -39,7 +39,7 @@ def sample(
 
     sampled = {row: one for row, one in enumerate(samplings) if one is not None}
     # The short list of candidates may not be enough, which only a CPU can find out at no cost.
-    from_best = partial(_draw_from_best, top)
+    from_best: Callable[..., Tensor] = partial(_draw_from_best, top)
     for draw in (_draw_unfiltered, *([from_best] if scores.is_cpu else []), _draw_from_all):
         suited = [row for row, sampling in sampled.items() if _suits(draw, sampling)]
         for first in range(0, len(suited), SAMPLER_ROWS):

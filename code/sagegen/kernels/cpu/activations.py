@@ -1,4 +1,4 @@
-"""Rounds activations to the groups that the integer tiles multiply.
+"""Rounds activations to the groups that the integer tiles and AMX multiply.
 
 Activations have a few huge channels, which in 8 bits would leave the rest of their group almost no levels. So
 each group on both sides first goes through a Hadamard transform: it spreads every channel over the whole
@@ -55,6 +55,16 @@ def _emit_int16(builder: Any, source: Any, target: Any) -> None:
     _round(builder, target, x, builder.fmul(length, _F32(1 / LENGTH)), 16)
 
 
+def _emit_bfloat16(builder: Any, source: Any, target: Any) -> None:
+    """To the nearest, and a tie to the even one."""
+    x = _load(builder, source)
+    sixteen, one, half, nan = (_INTEGERS([number] * GROUP) for number in (16, 1, 0x7FFF, -1))
+    bits = builder.bitcast(x, _INTEGERS)
+    bits = builder.add(builder.add(bits, half), builder.and_(builder.lshr(bits, sixteen), one))
+    top = builder.lshr(builder.select(builder.fcmp_unordered("uno", x, x), nan, bits), sixteen)
+    _store(builder, target, builder.trunc(top, ir.VectorType(ir.IntType(16), GROUP)), 0)
+
+
 def _emit_int8(builder: Any, source: Any, gains: Any, target: Any) -> None:
     def partners(x: Any, bit: int) -> Any:
         return builder.shuffle_vector(x, x, _INTEGERS([lane ^ bit for lane in range(GROUP)]))
@@ -86,6 +96,7 @@ def _emit_int8(builder: Any, source: Any, gains: Any, target: Any) -> None:
 
 
 _group_to_int16 = define(types.void(*[types.int64] * 2), _emit_int16)
+_group_to_bfloat16 = define(types.void(*[types.int64] * 2), _emit_bfloat16)
 _group_to_int8 = define(types.void(*[types.int64] * 3), _emit_int8)
 
 
@@ -113,4 +124,7 @@ def quantize(op: Record, row: int) -> None:
     else:
         for group in range(_pad(source, op.x_width)):
             at = 4 * GROUP * group
-            _group_to_int8(source + at, op.weight + at, target + _BYTES_8 * group)
+            if op.variant:
+                _group_to_int8(source + at, op.weight + at, target + _BYTES_8 * group)
+            else:
+                _group_to_bfloat16(source + at, target + at // 2)

@@ -130,7 +130,7 @@ def attend(op: Record, run: Record, key_head: int, start: int, blocks: Any, scra
         for block in range(used):
             keys, out = pages + 8 * squares * block, scores + 4 * PANEL * block
             x, scales = rounded if op.integers else queries, addresses(keys)[0] + 2 * squares * square
-            run_tile(op.tile, count, x, stride, keys, size, out, score_stride, 0, scales, 0)
+            run_tile(op.tile, count, 1, 0, x, stride, keys, size, out, score_stride, 0, 0, scales, 0)
             if op.integers:
                 copy_panel(scales + 4 * PANEL, lengths + 4 * PANEL * block)
 
@@ -150,7 +150,7 @@ def attend(op: Record, run: Record, key_head: int, start: int, blocks: Any, scra
         for i in range(squares):
             values, out = pages + 8 * (squares + i) * used, results + 4 * PANEL * i
             x = rounded if op.integers else scores
-            run_tile(op.tile, count, x, score_stride, values, length, out, stride, 0, 0, 0)
+            run_tile(op.tile, count, 1, 0, x, score_stride, values, length, out, stride, 0, 0, 0, 0)
 
         for i in range(count):
             token, head = (base + i) // group, key_head * group + (base + i) % group

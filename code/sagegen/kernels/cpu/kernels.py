@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,13 +9,14 @@ from torch import Tensor
 
 from sagegen.kernels.cpu import precompile, tape
 from sagegen.kernels.cpu.attention import head_bytes, scratch_floats
-from sagegen.kernels.cpu.machine import GROUP, HAS_AVX2, HAS_FLOAT16, PANEL, TILE_ROWS
+from sagegen.kernels.cpu.machine import GROUP, HAS_AVX2, HAS_FLOAT16, PANEL, PART, TILE_ROWS
 from sagegen.kernels.cpu.memory import Arena
 from sagegen.kernels.cpu.packing import PackedMatrix, pack
 from sagegen.kernels.cpu.recorder import Recorder
 from sagegen.kernels.cpu.replay import Array, ThreadPool
-from sagegen.kernels.cpu.tiles import Format, tile_address
-from sagegen.kernels.cpu.tiles.check import equals_plain, trial_pages
+from sagegen.kernels.cpu.tiles import Format
+from sagegen.kernels.cpu.tiles.check import trial_pages
+from sagegen.kernels.cpu.tiles.choice import checked_tile, linear_tiles, rounding_for, uses_amx
 from sagegen.kernels.interface import Forward, Heads, LowRank, Pass, Quantized, Span, encoder_runs
 
 
@@ -28,16 +28,16 @@ class CpuKernels:
 
     def __init__(self, threads: int, quantize: str = "none", dtype: str = "float32") -> None:
         self.notes: list[str] = []
-        # x86 multiplies 16-bit integers faster than floats, and they round less than either 16-bit type.
-        self._quantize = "int16" if quantize == "none" and dtype != "float32" and HAS_AVX2 else quantize
+        self._amx = uses_amx(self.notes)
+        self._quantize = rounding_for(dtype, self._amx) if quantize == "none" else quantize
         # Beside rounded weights, reading a float32 cache would take most of a batch's time.
         narrow = "int16" if HAS_AVX2 else "float16" if HAS_FLOAT16 else "float32"
         self._cache_kind = narrow if quantize in ("int8", "int4") or dtype != "float32" else "float32"
         self._arena, self._pool = Arena(), ThreadPool(threads)
         self._compiler = ThreadPoolExecutor(1, "sagegen-compiler")  # works while the weights are packed
-        self._tiles: dict[Format, Future[int]] = {}
+        self._tiles: dict[Format, Future[dict[str, int]]] = {}
         paged = Format(self._cache_kind, paged=True)
-        self._cache_tile = self._compiler.submit(self._checked_tile, paged, trial_pages(), GROUP)
+        self._cache_tile = self._compiler.submit(checked_tile, paged, trial_pages(), GROUP, self.notes)
 
     def constant(self, tensor: Tensor) -> Tensor:
         return tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -56,8 +56,9 @@ class CpuKernels:
         finally:
             torch.set_num_threads(threads)
         if matrix.format not in self._tiles:
-            trial = matrix.format, matrix.panels[0].numpy(), matrix.inputs
-            self._tiles[matrix.format] = self._compiler.submit(self._checked_tile, *trial)
+            steps, panels = next(iter(matrix.parts.items()))
+            trial = matrix.format, panels[0].numpy(), len(steps) * matrix.format.step_inputs
+            self._tiles[matrix.format] = self._compiler.submit(linear_tiles, *trial, self._amx, self.notes)
         return matrix
 
     def set_updates(self, matrix: PackedMatrix, updates: Sequence[LowRank]) -> None:
@@ -99,7 +100,9 @@ class CpuKernels:
         result = forward(recorder)
         logits = torch.empty(0, 0) if result is None else result.memory[:, : result.width]
         operations = recorder.operations()
-        scratch = torch.empty(self._pool.threads, scratch_floats(self._heads.size, max_keys)).numpy()
+        # For attention, or for two widened panels; in whole cache lines.
+        floats = max(scratch_floats(self._heads.size, max_keys), 2 * PANEL * PART)
+        scratch = torch.empty(self._pool.threads, floats + -floats % PANEL).numpy()
         blocks = self._cache.shape[1]
         precompile.wait()
 
@@ -125,15 +128,6 @@ class CpuKernels:
     def close(self) -> None:
         self._compiler.shutdown()
         self._pool.close()
-
-    def _checked_tile(self, format: Format, panel: Array, inputs: int) -> int:
-        is_plain = not (format.bits or format.codes)
-        if is_plain or equals_plain(format, panel, inputs):
-            return tile_address(format)
-        self.notes.append(
-            f"the {'paged ' * format.paged}{format.kind} tile failed its check, so a plain one runs"
-        )
-        return tile_address(replace(format, plain=True))
 
 
 def _fields(name: str, rows: Tensor) -> dict[str, int]:

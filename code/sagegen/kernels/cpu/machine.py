@@ -13,6 +13,7 @@ HAS_AVX512 = "+avx512bw" in _FEATURES
 HAS_VNNI = HAS_AVX512 and "+avx512vnni" in _FEATURES
 NARROW_SUMS = HAS_AVX2 and not HAS_VNNI  # products of bytes are first added in 16 bits
 HAS_FLOAT16 = "+f16c" in _FEATURES or not IS_X86
+HAS_AMX = HAS_VNNI and "+amx-int8" in _FEATURES and "+amx-bf16" in _FEATURES
 HAS_SDOT = "+dotprod" in _FEATURES  # Graviton2 and later
 CACHE_LINE = 64
 REGISTER_BYTES = 64 if HAS_AVX512 else 32 if HAS_AVX2 else 16
@@ -26,11 +27,18 @@ LOOK_UP = next((name for feature, name in _LOOK_UPS.items() if feature in _FEATU
 # A tile is TILE_ROWS tokens by PANEL outputs, and its sums must fit in the vector registers.
 PANEL = 32 if HAS_AVX512 else 16
 TILE_ROWS = 8 if HAS_AVX512 else 6
-UNROLLED = 4  # steps of depth in one turn of an unrolled loop
+# With 32 registers, a large batch's tiles take two panels and fewer rows, and so load less for each product.
+WIDE_ROWS = range(4, 7) if HAS_AVX512 else range(0)
+AMX_ROWS = 32
 STREAMS = 3  # the panels that a lone token reads at once: a core fetches several streams faster than one
 PAGES_AHEAD = 2 if HAS_AVX512 else 6  # how far attention prefetches, in squares of PANEL by PANEL
+
+# A deep matrix is multiplied in parts of this many inputs, or twice as many in integers. Then a core's second
+# cache holds the panels in use, the next ones, and a band of rows.
+PART = 1024
 
 # Integer activations and weights have one scale for each GROUP inputs, and int4 weights two.
 GROUP = 64
 # A group of activations is its levels, its scale, and sums that undo the offset of int8 and of int4's halves.
-INPUT_GROUP_BYTES = {4: GROUP + 16, 8: GROUP + 16, 16: 2 * GROUP + 16}  # by the weights' bits
+# They go by the weights' bits. With 0 the group is just bfloat16 numbers.
+INPUT_GROUP_BYTES = {4: GROUP + 16, 8: GROUP + 16, 16: 2 * GROUP + 16, 0: 2 * GROUP}

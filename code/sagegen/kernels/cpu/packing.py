@@ -1,15 +1,16 @@
-"""Weights laid out in the order that the tiles read them: [panels, inputs, PANEL]."""
+"""Weights laid out in the order that the tiles read them: [parts, panels, inputs, PANEL]."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from sagegen.kernels.cpu.activations import LENGTH, OFFSET, STAGES, TINY
-from sagegen.kernels.cpu.machine import GROUP, HAS_FLOAT16, PANEL
+from sagegen.kernels.cpu.machine import GROUP, HAS_FLOAT16, PANEL, PART
 from sagegen.kernels.cpu.memory import Arena
 from sagegen.kernels.cpu.tiles import CODE_PEAK, Format
 from sagegen.kernels.int4 import round_to_int4
@@ -25,7 +26,7 @@ class PackedMatrix:
     format: Format
     inputs: int
     outputs: int
-    panels: Tensor  # bytes, a row a panel
+    parts: dict[range, Tensor]  # by their steps of depth: bytes, a row a panel
     bias: Tensor | None
     order: Tensor | None  # a Quantized's, in float32
     gains: Tensor | None  # for int8 and int4: each input is multiplied by one, and its weights divided
@@ -33,25 +34,30 @@ class PackedMatrix:
 
 
 def pack(weight: Tensor | Quantized, bias: Tensor | None, rounding: str, arena: Arena) -> PackedMatrix:
-    """A Tensor is rounded if `rounding` is int16, int8 or int4."""
+    """A Tensor is rounded if `rounding` is int16, int8, int4 or pairs."""
     outputs, inputs = weight.shape
-    chosen, panels = _format_of(weight, rounding), torch.empty(0)
+    chosen = _format_of(weight, rounding)
+    depth = chosen.depth(inputs)
+    count = -(-depth // max(PART * (2 if chosen.rounds else 1) // chosen.step_inputs, 1))
+    parts = {range(*ends): torch.empty(0) for ends in pairwise(n * depth // count for n in range(count + 1))}
     at_once = max(_NUMBERS_AT_ONCE // inputs // PANEL, 1) * PANEL
     gains = _gains(weight) if chosen.bits in (8, 4) else None
     for first in range(0, outputs, at_once):
-        part = weight[first : first + at_once]
-        steps = _steps(part if gains is None else _values(part) / gains[:inputs], chosen)
+        rows = weight[first : first + at_once]
+        steps = _steps(rows if gains is None else _values(rows) / gains[:inputs], chosen)
         steps = pad(steps, (0, 0, 0, -len(steps) % PANEL)) if len(steps) % PANEL else steps
         if chosen.kind == "bfloat16":  # outputs n and n + PANEL / 2 share a word
             steps = steps.unflatten(0, (-1, 2, PANEL // 2)).transpose(1, 2).flatten(0, 2)
-        ordered = steps.unflatten(0, (-1, PANEL)).transpose(1, 2)
-        if first == 0:
-            panels = arena.take(-(-outputs // PANEL), ordered[0].nbytes)
-        panels[first // PANEL :][: len(ordered)].view(ordered.dtype).view(ordered.shape).copy_(ordered)
+        ordered = steps.unflatten(0, (-1, PANEL)).transpose(1, 2).unflatten(1, (depth, -1))
+        for part in parts:
+            own = ordered[:, part.start : part.stop]
+            if first == 0:
+                parts[part] = arena.take(-(-outputs // PANEL), own[0].nbytes)
+            parts[part][first // PANEL :][: len(own)].view(own.dtype).view(own.shape).copy_(own)
     if bias is not None:
         bias = pad(bias.float(), (0, -outputs % PANEL))
     order = None if isinstance(weight, Tensor) or weight.order is None else weight.order.float()
-    return PackedMatrix(chosen, inputs, outputs, panels, bias, order, gains)
+    return PackedMatrix(chosen, inputs, outputs, parts, bias, order, gains)
 
 
 def _gains(weight: Tensor | Quantized) -> Tensor:
@@ -73,7 +79,7 @@ def _format_of(weight: Tensor | Quantized, rounding: str) -> Format:
         codes = () if weight.format == "int4" else (weight.codes * CODE_PEAK).round().int().tolist()
         return Format("levels", weight.group, tuple(codes))
     if rounding in _WORDS:
-        return Format(rounding)
+        return Format(rounding, amx=rounding == "pairs")
     # Decoding is bound by the weights' bytes, and many float32 checkpoints hold 16-bit values.
     for kind in ("bfloat16", "float16")[: 1 + HAS_FLOAT16]:
         dtype = getattr(torch, kind)
@@ -91,7 +97,7 @@ def _steps(weight: Tensor | Quantized, chosen: Format) -> Tensor:
         zeros = -weight.codes[0] * (not chosen.codes) if weight.zeros is None else weight.zeros
         factors = torch.stack([scales, -zeros * scales], 2).view(torch.int32)
         return torch.cat([_nibble_words(levels), factors], 2).flatten(1)
-    if chosen.bits:
+    if chosen.rounds:
         return _WORDS[chosen.kind](weight).flatten(1)
     return weight.to(getattr(torch, chosen.kind))
 
@@ -120,7 +126,12 @@ def _int4_words(weight: Tensor) -> Tensor:
     )
 
 
-_WORDS = {"int16": _int16_words, "int8": _int8_words, "int4": _int4_words}
+def _pair_words(weight: Tensor) -> Tensor:
+    """Likewise [outputs, groups, GROUP / 2], with no scale."""
+    return _groups(weight).bfloat16().view(torch.int32)
+
+
+_WORDS = {"pairs": _pair_words, "int16": _int16_words, "int8": _int8_words, "int4": _int4_words}
 
 
 def _nibble_words(levels: Tensor) -> Tensor:

@@ -15,8 +15,10 @@ from sagegen.kernels.cpu import tape
 from sagegen.kernels.cpu.machine import GROUP, INPUT_GROUP_BYTES
 from sagegen.kernels.cpu.packing import PackedMatrix
 from sagegen.kernels.cpu.replay import REPLAYED
-from sagegen.kernels.cpu.tiles import STREAMED, Format
+from sagegen.kernels.cpu.tiles import Format
 from sagegen.kernels.interface import Activation, Attention, Heads, Norm, Rotary
+
+_BAND_BYTES = 300 << 10  # of `x`: well within a core's second cache
 
 
 @dataclass(eq=False)
@@ -36,7 +38,7 @@ class Recorder:
         cache: Tensor,
         heads: Heads,
         max_rows: int,
-        tiles: Mapping[Format, Future[int]],
+        tiles: Mapping[Format, Future[dict[str, int]]],
         cache_tile: Future[int],
     ) -> None:
         self._tiles, self._cache_tile = tiles, cache_tile
@@ -68,20 +70,23 @@ class Recorder:
         )  # fmt: skip
 
     def linear(self, x: Buffer, matrix: PackedMatrix, add_to: Buffer | None = None) -> Buffer:
-        source = x
+        source, bits = x, matrix.format.bits
         if matrix.order is not None:
             source = self._record(tape.REORDER, x, self._buffer(x.width, x.selected), weight=matrix.order)
-        if bits := matrix.format.bits:
+        if rounds := matrix.format.rounds:
             words = -(-x.width // GROUP) * INPUT_GROUP_BYTES[bits] // 4
             source = self._record(
                 tape.QUANTIZE, x, self._buffer(words, x.selected), variant=bits, weight=matrix.gains
             )
         out = add_to or self._buffer(matrix.outputs, x.selected)
-        self._record(
-            tape.LINEAR, source, out, tile=self._tiles[matrix.format].result(), weight=matrix.panels,
-            x_width=matrix.format.depth(matrix.inputs), size=matrix.panels.shape[1], extra=matrix.bias,
-            flag=add_to is not None, variant=STREAMED in matrix.format.counts,
-        )  # fmt: skip
+        step = INPUT_GROUP_BYTES[bits] if rounds else 4 * matrix.format.step_inputs  # bytes of `source`
+        for steps, panels in matrix.parts.items():
+            self._record(
+                tape.LINEAR, source, out, x=source.memory[:, steps.start * step // 4 :], x_width=len(steps),
+                weight=panels, size=panels.shape[1], extra=None if steps.start else matrix.bias,
+                flag=add_to is not None or steps.start > 0, band_rows=_BAND_BYTES // (len(steps) * step) + 1,
+                **self._tiles[matrix.format].result(),
+            )  # fmt: skip
         for update in matrix.updates:
             self.adapters, rank, width = update.up.shape
             part = Buffer(out.memory[:, update.column :], width, out.selected)

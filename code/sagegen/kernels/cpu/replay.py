@@ -134,7 +134,7 @@ def _compile_replay() -> Any:
                     if item >= end:
                         break
                     if op.kind == LINEAR:
-                        linear(op, item, items, count)
+                        linear(op, item, items, count, own_scratch)
                     elif op.kind == ATTEND:
                         own, head = divmod(item, op.key_heads)  # in the order of the cache
                         if count > 4 * len(runs):  # a prompt's runs read the same keys, so they go together

@@ -19,7 +19,7 @@ def _record(*integers: str, **others: type) -> np.dtype[Any]:
 # Addresses and strides are in bytes. An operation uses the fields that it needs.
 OPERATION = _record(
     "kind",
-    # The activation, kind of attention or weights' bits; a norm is centered; a tile has STREAMED and SHARED.
+    # The activation, kind of attention or weights' bits; a norm is centered; one row takes several panels.
     "variant",
     "selected",  # it runs on the rows that need logits, not on all
     "x",
@@ -30,6 +30,13 @@ OPERATION = _record(
     "out_width",
     "weight",
     "tile",  # the function that multiplies
+    # For LINEAR: from `many_rows` on, this function runs instead, on tiles of this shape.
+    "many_rows",
+    "many_tile",
+    "tile_rows",
+    "paired",  # they take two panels
+    "widens",  # unless 0, `tile` first writes the panels as float32, with this many inputs a step
+    "band_rows",
     "extra",  # a bias, a head norm, or an adapter's second matrix; 0 for none
     "slopes",  # ALiBi's; 0 for none
     "flag",  # LINEAR and NORM add to `out`; ACTIVATE is gated

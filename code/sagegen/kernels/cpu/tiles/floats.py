@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from sagegen.kernels.cpu.intrinsics import I32, I64
-from sagegen.kernels.cpu.machine import CACHE_LINE, LOOK_UP, PANEL, UNROLLED
+from sagegen.kernels.cpu.machine import CACHE_LINE, HAS_AVX512, LOOK_UP, PANEL, TILE_ROWS
 from sagegen.kernels.cpu.tiles.vectors import (
     BYTES,
     F32,
@@ -16,7 +16,6 @@ from sagegen.kernels.cpu.tiles.vectors import (
     SHORTS,
     Tile,
     Value,
-    is_full,
 )
 
 
@@ -37,30 +36,35 @@ def _read_bfloat16(tile: Tile, address: Value) -> Value:
     return tile.builder.bitcast(tile.pick(low, high, range(PANEL)), FLOATS)
 
 
-_READERS = {"float32": (_read_float32, 4), "float16": (_read_float16, 2), "bfloat16": (_read_bfloat16, 2)}
+_READERS = {"float32": _read_float32, "float16": _read_float16, "bfloat16": _read_bfloat16}
+_UNROLLED = 4  # steps of depth in one turn of a loop. Only full tiles have several, which compile slowly
+
+
+def _step(tile: Tile, totals: list[Value], index: Value, weights: list[Value]) -> None:
+    """One step of depth. A tile of no rows writes its weights to `out`, as a panel of float32."""
+    if not tile.rows:
+        tile.store(weights[0], tile.at(tile.out, index, 4 * PANEL))
+    for (row, panel), total in zip(tile.cells, totals, strict=True):
+        tile.accumulate(total, tile.spread(tile.load(F32, tile.at(tile.row(row), index, 4))), weights[panel])
 
 
 def float_sums(tile: Tile, totals: list[Value], kind: str) -> None:
-    read, width = _READERS[kind]
-    builder, size, done = tile.builder, width * PANEL, I64(0)
+    builder, read, size, done = tile.builder, _READERS[kind], tile.step_bytes, I64(0)
 
     def weights_at(index: Value, starts_line: bool, offset: Value) -> Value:
         if starts_line:
-            ahead = tile.at(builder.add(tile.ahead, offset), index, tile.ahead_stride)
-            tile.prefetch(ahead, size, len(totals))
+            tile.prefetch(tile.at(tile.ahead, index, tile.ahead_stride), size, offset)
         return read(tile, tile.at(builder.add(tile.panel, offset), index, size))
 
     # Fewer instructions matter where arithmetic is the limit, most of all on a core that two threads share.
-    for steps in (UNROLLED, 1) if is_full(len(totals)) else (1,):
+    # With AVX-512 there are few enough, and LLVM spills the sums of an unrolled loop.
+    for steps in (_UNROLLED, 1) if tile.rows >= TILE_ROWS - 1 and not HAS_AVX512 else (1,):
         end = builder.and_(tile.depth, I64(-steps))
         with cgutils.for_range_slice(builder, done, end, I64(steps)) as (first, _):
-            tile.prefetch_share(tile.at(tile.ahead, first, tile.ahead_stride))
             for step in range(steps):
                 index = tile.at(first, step, 1)
                 own = tile.weights(partial(weights_at, index, step * size % CACHE_LINE == 0))
-                for row, (total, weights) in enumerate(zip(totals, own, strict=False)):
-                    x = tile.load(F32, tile.at(tile.row(row), index, 4))
-                    tile.accumulate(total, tile.spread(x), weights)
+                _step(tile, totals, index, own)
         done = end
 
 
@@ -97,14 +101,12 @@ def _codes(tile: Tile, codes: tuple[int, ...], levels: Value) -> list[Value]:
 def level_sums(tile: Tile, totals: list[Value], size: int, table: tuple[int, ...]) -> None:
     """Here `depth` counts groups of `size` levels: words of eight, a scale and an offset."""
     builder, words = tile.builder, size // 8
-    with tile.groups(words, len(totals), factors=2) as group:
+    with tile.groups(words, factors=2) as group:
         scales, offsets = (builder.bitcast(group.word(words + n), FLOATS) for n in (0, 1))
         scales = builder.fmul(scales, FLOATS([2.0**-16 if table else 1.0] * PANEL))
         with tile.loop(2 * words) as quad:
-            first = tile.at(tile.at(tile.x, group.index, 4 * size), quad, 16)
+            first = tile.at(tile.at(I64(0), group.index, size), quad, 4)
             levels = group.levels(builder.lshr(quad, I64(1)), builder.and_(quad, I64(1)))
             for step, codes in enumerate(_codes(tile, table, levels)):
                 weights = tile.multiply_add(builder.sitofp(codes, FLOATS), scales, offsets)
-                for row, total in enumerate(totals):
-                    x = tile.load(F32, tile.at(tile.at(first, row, tile.x_stride), step, 4))
-                    tile.accumulate(total, tile.spread(x), weights)
+                _step(tile, totals, tile.at(first, step, 1), [weights])

@@ -1,11 +1,12 @@
 """Tiles that multiply int8 or int4 weights by int8 activations, and int16 weights by int16 ones."""
 
 from functools import partial
+from itertools import cycle
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from sagegen.kernels.cpu.intrinsics import I32, I64
+from sagegen.kernels.cpu.intrinsics import I32
 from sagegen.kernels.cpu.machine import (
     GROUP,
     HAS_AVX2,
@@ -16,7 +17,7 @@ from sagegen.kernels.cpu.machine import (
     NARROW_SUMS,
     PANEL,
 )
-from sagegen.kernels.cpu.tiles.vectors import BYTES, F32, FLOATS, I16, INTS, SHORTS, Tile, Value
+from sagegen.kernels.cpu.tiles.vectors import BYTES, F32, FLOATS, HERE, I16, INTS, SHORTS, Group, Tile, Value
 
 
 def _pair_sums(tile: Tile, weights: Value, x: Value) -> Value:
@@ -62,7 +63,7 @@ def _dot4(tile: Tile, sums: Value, weights: Value, x: Value) -> Value:
     return sums
 
 
-def _first_sums(tile: Tile, x: Value, part: Value, bits: int, narrow: bool) -> Value:
+def first_sums(tile: Tile, x: Value, part: Value, bits: int, narrow: bool = False) -> Value:
     """What undoes the weights' offset, which the activations' group holds."""
     builder = tile.builder
     if bits == 8:
@@ -73,35 +74,41 @@ def _first_sums(tile: Tile, x: Value, part: Value, bits: int, narrow: bool) -> V
     return builder.bitcast(tile.spread(tile.load(I32, address)), SHORTS if narrow else INTS)
 
 
+def group_scales(group: Group, part: Value, bits: int, offset: Value = HERE) -> Value:
+    tile, word = group.tile, group.word(GROUP * bits // 32, offset)
+    return tile.builder.bitcast(tile.halves(tile.shifted(word, part, 16))[0] if bits == 4 else word, FLOATS)
+
+
+def add_scaled(tile: Tile, total: Value, sums: Value, scales: Value, x: Value, bits: int) -> None:
+    """The activations' scale follows their levels, in the group at `x`."""
+    own = tile.spread(tile.load(F32, tile.at(x, 1, GROUP * max(bits, 8) // 8)))
+    tile.accumulate(total, tile.builder.sitofp(sums, FLOATS), tile.builder.fmul(scales, own))
+
+
 def integer_sums(tile: Tile, totals: list[Value], bits: int) -> None:
     """Here `depth` counts groups. The weights that share a scale are summed exactly, and then scaled."""
     builder, parts, dot = tile.builder, 2 if bits == 4 else 1, dot2 if bits == 16 else _dot4
     narrow, words = bits == 4 and NARROW_SUMS and not tile.plain, GROUP * bits // 32
     drops_offset = bits == 8 and HAS_SDOT and not tile.plain
-    signed, scale_at = drops_offset or bits == 16, 4 * words * parts
+    signed = drops_offset or bits == 16
 
     def levels(word: Value, half: int, offset: Value) -> Value:
         weights = group.levels(word, half, offset) if bits == 4 else group.word(word, offset)
         return builder.xor(weights, INTS([0x80808080] * PANEL)) if drops_offset else weights
 
-    def scales(offset: Value) -> Value:
-        word = group.word(words, offset)
-        return builder.bitcast(tile.halves(tile.shifted(word, part, 16))[0] if bits == 4 else word, FLOATS)
-
-    with tile.groups(words, len(totals)) as group, tile.loop(parts) as part:
-        inputs = [tile.at(tile.row(row), group.index, INPUT_GROUP_BYTES[bits]) for row in range(len(totals))]
-        firsts = (INTS(None) if signed else _first_sums(tile, x, part, bits, narrow) for x in inputs)
+    with tile.groups(words) as group, tile.loop(parts) as part:
+        inputs = [tile.at(tile.row(row), group.index, INPUT_GROUP_BYTES[bits]) for row, _ in tile.cells]
+        firsts = (INTS(None) if signed else first_sums(tile, x, part, bits, narrow) for x in inputs)
         sums = [cgutils.alloca_once_value(builder, first) for first in firsts]
-        for word in group.steps(tile.at(I64(0), part, words // parts), words // parts):
+        with tile.loop(words // parts) as step:
+            word = tile.at(step, part, words // parts)
             for half in range(parts):
                 if half:  # the word is read again, since no register is left to keep it in
                     tile.barrier()
-                for x, exact, weights in zip(
-                    inputs, sums, tile.weights(partial(levels, word, half)), strict=False
-                ):
+                for x, exact, weights in zip(inputs, sums, cycle(tile.weights(partial(levels, word, half)))):
                     own = tile.spread(tile.load(I32, tile.at(tile.at(x, word, 4 * parts), half, 4)))
                     builder.store(dot(tile, builder.load(exact), weights, own), exact)
-        for x, exact, total, scale in zip(inputs, sums, totals, tile.weights(scales), strict=False):
+        scales = cycle(tile.weights(partial(group_scales, group, part, bits)))
+        for x, exact, total, scale in zip(inputs, sums, totals, scales, strict=False):
             whole = _add_widened(tile, INTS(None), builder.load(exact)) if narrow else builder.load(exact)
-            both = builder.fmul(scale, tile.spread(tile.load(F32, tile.at(x, 1, scale_at))))
-            tile.accumulate(total, builder.sitofp(whole, FLOATS), both)
+            add_scaled(tile, total, whole, scale, x, bits)

@@ -33,7 +33,7 @@ def _pages(tile: Tile, width: int) -> Iterator[Tile]:
 
 def paged_float_sums(tile: Tile, totals: list[Value], kind: str) -> None:
     with _pages(tile, 4) as page:
-        float_sums(replace(page, ahead_stride=I64(PANEL * (4 if kind == "float32" else 2))), totals, kind)
+        float_sums(replace(page, ahead_stride=I64(tile.step_bytes)), totals, kind)
 
 
 def paged_integer_sums(tile: Tile, totals: list[Value]) -> None:
@@ -41,11 +41,11 @@ def paged_integer_sums(tile: Tile, totals: list[Value]) -> None:
 
     Unless it is 0, `ahead` is the address of the columns' scales.
     """
-    builder, rows, size = tile.builder, len(totals), INPUT_GROUP_BYTES[16]
+    builder, size = tile.builder, INPUT_GROUP_BYTES[16]
     with _parts(replace(tile, x_stride=I64(size)), GROUP, TILE_ROWS * size) as group:
         sums = [cgutils.alloca_once_value(builder, INTS(None)) for _ in totals]
         with _pages(group, 2) as page, tile.loop(PANEL // 2) as word:
-            weights = Group(tile, I64(0), page.panel, page.ahead, I64(4 * PANEL), rows).word(word)
+            weights = Group(tile, I64(0), page.panel, page.ahead, I64(4 * PANEL)).word(word)
             for row, exact in enumerate(sums):
                 own = tile.spread(tile.load(I32, tile.at(page.row(row), word, 4)))
                 builder.store(dot2(tile, builder.load(exact), weights, own), exact)

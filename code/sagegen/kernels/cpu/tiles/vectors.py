@@ -3,33 +3,30 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
 
 from sagegen.kernels.cpu.intrinsics import I32, I64, call, emit_prefetch
-from sagegen.kernels.cpu.machine import CACHE_LINE, PANEL, REGISTER_BYTES, STREAMS, TILE_ROWS, UNROLLED
+from sagegen.kernels.cpu.machine import CACHE_LINE, PANEL, REGISTER_BYTES, TILE_ROWS
 
 Value = Any  # an LLVM value
 I8, I16, F32 = ir.IntType(8), ir.IntType(16), ir.FloatType()
 FLOATS, INTS = ir.VectorType(F32, PANEL), ir.VectorType(I32, PANEL)
 SHORTS, BYTES = ir.VectorType(I16, 2 * PANEL), ir.VectorType(I8, 4 * PANEL)
-_HERE = I64(0)  # the offset of a tile's first panel
-
-
-def is_full(rows: int) -> bool:
-    """A large batch's tiles are. Only those are unrolled, since that takes longer to compile."""
-    return rows >= TILE_ROWS - 1
+HERE = I64(0)  # the offset of a tile's first panel
 
 
 @dataclass
 class Tile:
     builder: Any
     plain: bool  # leaves out the processor's own instructions
-    streams: bool  # each row has the same `x` and its own panel, and `x_stride` lies between the panels
-    shared: bool  # many tiles use this panel, so each prefetches only a line in UNROLLED steps
+    step_bytes: int  # of a panel
+    rows: int
+    panels: int
+    spacing: Value  # in panels, from one to the next
     x: Value
     x_stride: Value
     panel: Value
@@ -37,6 +34,7 @@ class Tile:
     out: Value
     out_stride: Value
     add: Value  # add to `out` instead of replacing it
+    bias: Value  # 0 for none
     ahead: Value  # memory to prefetch while computing, `ahead_stride` further at each step of depth
     ahead_stride: Value
 
@@ -44,14 +42,18 @@ class Tile:
         index, stride = (I64(term) if isinstance(term, int) else term for term in (index, stride))
         return self.builder.add(base, self.builder.mul(index, stride))
 
-    def row(self, number: int) -> Value:
-        return self.x if self.streams else self.at(self.x, number, self.x_stride)
+    @property
+    def cells(self) -> list[tuple[int, int]]:
+        """The row and the panel of each vector of sums."""
+        return list(product(range(self.rows), range(self.panels)))
 
-    def weights(self, read: Callable[[Value], Value]) -> Iterator[Value]:
-        """What `read` gives for each row in turn. It is told how far that row's panel lies from the first."""
-        if not self.streams:
-            return repeat(read(_HERE))
-        return (read(self.at(I64(0), number, self.x_stride)) for number in range(STREAMS))
+    def row(self, number: int) -> Value:
+        return self.at(self.x, number, self.x_stride)
+
+    def weights(self, read: Callable[[Value], Value]) -> list[Value]:
+        """What `read` gives for each panel. It is told how far that lies from the first."""
+        apart = self.at(I64(0), self.builder.mul(self.spacing, self.depth), self.step_bytes)
+        return [read(self.at(I64(0), number, apart) if number else HERE) for number in range(self.panels)]
 
     def load(self, kind: Any, address: Value) -> Value:
         return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), align=1)
@@ -69,15 +71,13 @@ class Tile:
     def accumulate(self, total: Value, left: Value, right: Value) -> None:
         self.builder.store(self.multiply_add(left, right, self.builder.load(total)), total)
 
-    def prefetch(self, address: Value, size: int, rows: int) -> None:
+    def prefetch(self, address: Value, size: int, offset: Value) -> None:
+        """For the panel at that offset. Only a lone row follows a stream in each of its panels."""
         # A few rows soon read what they fetch, so it goes to the first cache; for more, to the second.
-        locality = 3 if rows <= TILE_ROWS // 2 else 2
-        for line in range(0 if self.shared else max(1, size // CACHE_LINE)):
+        locality = 3 if self.rows * self.panels <= TILE_ROWS // 2 else 2
+        address = self.builder.add(address, offset)
+        for line in range(max(1, size // CACHE_LINE) if self.rows == 1 or offset is HERE else 0):
             emit_prefetch(self.builder, self.at(address, line, CACHE_LINE), locality)
-
-    def prefetch_share(self, address: Value) -> None:
-        if self.shared:
-            emit_prefetch(self.builder, address, 2)
 
     def barrier(self) -> None:
         """No load moves across this."""
@@ -97,7 +97,7 @@ class Tile:
         last.terminator.set_metadata("llvm.loop", name)
 
     @contextmanager
-    def groups(self, words: int, rows: int, factors: int = 1) -> Iterator["Group"]:
+    def groups(self, words: int, factors: int = 1) -> Iterator["Group"]:
         """Each has that many `words` of levels, and then its `factors`."""
         stride = self.builder.sdiv(self.ahead_stride, I64(words + factors))
         with cgutils.for_range(self.builder, self.depth) as loop:
@@ -105,7 +105,7 @@ class Tile:
                 self.at(self.panel, loop.index, 4 * PANEL * (words + factors)),
                 self.at(self.ahead, loop.index, self.ahead_stride),
             )
-            yield Group(self, loop.index, panel, ahead, stride, rows)
+            yield Group(self, loop.index, panel, ahead, stride)
 
     def shifted(self, words: Value, times: Value | int, bits: int) -> Value:
         return self.builder.lshr(words, self.spread(self.builder.trunc(self.at(I64(0), times, bits), I32)))
@@ -136,15 +136,22 @@ class Tile:
             results = [self.pick(low, high, range(2 * low.type.count)) for low, high in pairs]
         return results[0]
 
+    def store(self, value: Value, address: Value) -> None:
+        self.builder.store(value, self.builder.inttoptr(address, value.type.as_pointer()), align=1)
+
     def finish(self, totals: list[Value]) -> None:
-        for row, total in enumerate(totals):
-            address = self.at(self.out, row, self.out_stride)
-            with self.builder.if_then(self.builder.icmp_signed("!=", self.add, I64(0))):
-                self.builder.store(
-                    self.builder.fadd(self.builder.load(total), self.load(FLOATS, address)), total
-                )
-            pointer = self.builder.inttoptr(address, FLOATS.as_pointer())
-            self.builder.store(self.builder.load(total), pointer, align=1)
+        builder = self.builder
+
+        def places(base: Value, stride: Value | int) -> list[Value]:
+            return [self.at(self.at(base, row, stride), self.spacing, 4 * PANEL * n) for row, n in self.cells]
+
+        outs = places(self.out, self.out_stride)
+        for wanted, addresses in ((self.add, outs), (self.bias, places(self.bias, 0))):
+            with builder.if_then(builder.icmp_signed("!=", wanted, I64(0))):
+                for total, address in zip(totals, addresses, strict=True):
+                    builder.store(builder.fadd(builder.load(total), self.load(FLOATS, address)), total)
+        for total, address in zip(totals, outs, strict=True):
+            self.store(builder.load(total), address)
 
 
 @dataclass
@@ -156,25 +163,13 @@ class Group:
     panel: Value
     ahead: Value
     ahead_stride: Value
-    rows: int
 
-    def steps(self, first: Value, count: int) -> Iterator[Value]:
-        """The numbers of that many words."""
-        tile, together = self.tile, UNROLLED if self.tile.shared else 1
-        with tile.loop(count // together) as turn:
-            word = tile.at(first, turn, together)
-            tile.prefetch_share(tile.at(self.ahead, word, self.ahead_stride))
-            for step in range(together):
-                yield tile.at(word, step, 1)
-                tile.barrier()
-
-    def word(self, number: Value | int, offset: Value = _HERE) -> Value:
+    def word(self, number: Value | int, offset: Value = HERE) -> Value:
         tile = self.tile
-        ahead, panel = tile.builder.add(self.ahead, offset), tile.builder.add(self.panel, offset)
-        tile.prefetch(tile.at(ahead, number, self.ahead_stride), 4 * PANEL, self.rows)
-        return tile.load(INTS, tile.at(panel, number, 4 * PANEL))
+        tile.prefetch(tile.at(self.ahead, number, self.ahead_stride), 4 * PANEL, offset)
+        return tile.load(INTS, tile.at(tile.builder.add(self.panel, offset), number, 4 * PANEL))
 
-    def levels(self, word: Value, half: Value | int, offset: Value = _HERE) -> Value:
+    def levels(self, word: Value, half: Value | int, offset: Value = HERE) -> Value:
         """Four inputs' 4-bit levels, a byte each."""
         shifted = self.tile.shifted(self.word(word, offset), half, 4)
         return self.tile.builder.and_(shifted, INTS([0x0F0F0F0F] * PANEL))
