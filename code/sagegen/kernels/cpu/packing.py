@@ -113,7 +113,7 @@ def _int16_words(weight: Tensor) -> Tensor:
 def _int8_words(weight: Tensor) -> Tensor:
     """Likewise [outputs, groups, GROUP / 4 + 1]."""
     groups = _rotated(weight)
-    scales = groups.abs().amax(2, keepdim=True).clamp_min(TINY) / 127
+    scales = torch.maximum(groups.amax(2, keepdim=True), -groups.amin(2, keepdim=True)).clamp_min(TINY) / 127
     levels = groups.div_(scales).round_().add_(OFFSET).to(torch.uint8)
     return torch.cat([levels.view(torch.int32), scales.view(torch.int32)], dim=2)
 

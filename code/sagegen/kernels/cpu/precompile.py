@@ -9,8 +9,8 @@ import sys
 import threading
 from pathlib import Path
 
-_SCRIPT = """import gc; gc.disable()
-from sagegen.kernels.cpu.replay import ThreadPool; ThreadPool(1).on_rows(0)"""
+_SCRIPT = """import gc, os; gc.disable()
+from sagegen.kernels.cpu.replay import ThreadPool; ThreadPool(1).on_rows(0); os._exit(0)"""  # tidying up is slow
 _compiling: list[threading.Thread] = []
 
 
