@@ -235,6 +235,18 @@ def test_top_scores_equal_topk(width, count):
     assert all(len(set(row)) == count for row in tokens.tolist())
 
 
+def test_blocks_are_copied_in_order_and_bit_for_bit_before_the_next_pass():
+    kernels = CpuKernels(2, "int8")
+    kernels.allocate(3, HEADS, 5)
+    run = kernels.compile(lambda ops: ops.outputs(ops.embed(TABLE)), 1, 1, decodes=True)
+    cache = kernels._cache.view(torch.uint8).random_(256)
+    expected = cache[:, [0, 0, 1, 0, 4]]
+    for source, target in ((1, 2), (0, 1), (1, 3)):
+        kernels.copy_block(source, target)
+    run([Span(0, [0], 0, [0], 1)])
+    assert torch.equal(cache, expected)
+
+
 def test_the_number_of_threads_changes_no_bit():
     def forward(kernels, ops, x):
         return ops.outputs(ops.linear(ops.norm(x, NORM), kernels.matrix(random(333, WIDTH), None)))

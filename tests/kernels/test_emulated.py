@@ -92,7 +92,7 @@ def test_avx512(more, instructions, run, tmp_path):
 def test_on_intel_a_kernel_s_loops_fill_the_registers():
     script = """import numba
 from sagegen.kernels.cpu import intrinsics, rowwise
-caller = numba.njit("(int64,)")(lambda x: (intrinsics.fill_registers(), rowwise.log_softmax(x, x))[1])
+caller = numba.njit("(int64,)")(lambda x: (intrinsics.fill_registers(), rowwise.log_softmax(x, x, x))[1])
 print(caller.inspect_asm(caller.signatures[0]))"""
     environment = os.environ | {"NUMBA_CPU_NAME": "icelake-server", "NUMBA_CPU_FEATURES": "+avx512bw"}
     assembly = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)

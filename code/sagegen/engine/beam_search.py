@@ -74,24 +74,24 @@ class BeamStep:
         # Only its text shows that a beam has met a stop string, so such a search keeps its spares.
         wins = np.where(ends, ranks < beams, ((~ends).cumsum(1) <= beams) | (has_stops > 0))
         wins &= (ranks < self._wanted) & (totals > -np.inf)
-        found = np.stack(
-            np.broadcast_arrays(ranks, places, places // keys.shape[1], tokens, totals, scores), 2
-        )
+        columns = np.broadcast_arrays(ranks, places, places // keys.shape[1], tokens, totals, scores)
+        found = np.stack(columns, 2)
         return {request: found[n, wins[n]].tolist() for n, request in enumerate(requests)}
 
     def advance(
         self, request: Request, outputs: OutputProcessor, now: float
     ) -> list[tuple[Sequence, Sequence]]:
-        """Returns the next beams, each after its parent; none when `request.finished_beams` is final."""
+        """Returns the next beams, each after its parent or itself; none when the search has ended."""
         rows, options = self._rows[request], request.options
         if any(self._spoiled()[rows]):
             raise not_finite()
         ranked = self._ranked[request]() if request in self._ranked else None
 
         following: list[tuple[Sequence, Sequence]] = []
+        last_children = {row: rank for rank, _, row, *_ in self._winners[request]}
         for rank, place, row, token, total, score in self._winners[request]:
             parent = request.sequences[int(row)]
-            beam = parent.branch()
+            beam = parent if rank == last_children[row] else parent.branch()
             beam.score = total
             own: Ranked = ranked[int(place)] if ranked else (score, [], [])
             outputs.append(request, beam, int(token), own if options.logprobs else None, now)

@@ -238,12 +238,14 @@ class EngineCore:
         except SagegenError as error:
             self.fail(request, error)
             return
-        parents = request.sequences[:]
+        kept = [beam for _, beam in following]
         for parent, beam in following:
-            self.scheduler.fork(request, parent, beam)
-        for parent in parents:
-            self.scheduler.drop(request, parent)
-        if following:
+            if beam is not parent:
+                self.scheduler.fork(request, parent, beam)
+        for beam in [one for one in request.sequences if one not in kept]:
+            self.scheduler.drop(request, beam)
+        if kept:
+            request.sequences = kept  # the best first
             return
         # Any beam may still be overtaken until the end, so a stream gets its tokens with the completion.
         for beam in best_beams(request, [], self._outputs):

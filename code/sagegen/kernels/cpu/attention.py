@@ -43,12 +43,12 @@ def _head_at(op: Record, block: int, head: int) -> int:
 
 
 @kernel
-def store(op: Record, row: int, slot: int) -> None:
+def store(op: Record, row: int, slot: int, key_head: int) -> None:
     size, token, odd = op.head_size, slot % PANEL, op.integers
-    padded = (size + PANEL - 1) // PANEL * PANEL
-    for number in range(2 * op.key_heads):  # each head's key, and then each head's value
-        is_value, x = number // op.key_heads, floats(op.x + row * op.x_stride + 4 * number * size)
-        head, squares = _head_at(op, slot // PANEL, number % op.key_heads), f32(TINY)
+    padded, head = (size + PANEL - 1) // PANEL * PANEL, _head_at(op, slot // PANEL, key_head)
+    for is_value in range(2):
+        x = floats(op.new_keys + row * op.x_stride + 4 * (is_value * op.key_heads + key_head) * size)
+        squares = f32(TINY)
         if odd:
             for i in range(size):
                 squares += x[i] * x[i]

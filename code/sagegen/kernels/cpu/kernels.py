@@ -35,6 +35,7 @@ class CpuKernels:
         self._cache_kind = narrow if quantize in ("int8", "int4") or dtype != "float32" else "float32"
         self._arena, self._pool = Arena(), ThreadPool(threads)
         self._compiler = ThreadPoolExecutor(1, "sagegen-compiler")  # works while the weights are packed
+        self._copies: list[tuple[int, int]] = []  # of blocks, which the threads make before the next pass
         self._tiles: dict[Format, Future[dict[str, int]]] = {}
         paged = Format(self._cache_kind, paged=True)
         self._cache_tile = self._compiler.submit(checked_tile, paged, trial_pages(), GROUP, self.notes)
@@ -78,7 +79,7 @@ class CpuKernels:
         self._cache = memory.view(getattr(torch, self._cache_kind))
 
     def copy_block(self, source: int, target: int) -> None:
-        self._cache[:, target] = self._cache[:, source]
+        self._copies.append((source, target))
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         self._pool.on_rows(len(logits), kind=tape.LOG_SOFTMAX, **_fields("x", logits))
@@ -114,6 +115,8 @@ class CpuKernels:
             unknown = recorder.adapters and max(span.adapter for span in spans) >= recorder.adapters
             if len(tokens) > max_rows or longest > max_keys or step[3].max() >= blocks or unknown:
                 raise IndexError("a step exceeds the sizes that its pass was compiled for")
+            if self._copies:
+                self._copy_blocks()
             embedded, table, scale, positions = recorder.embedding
             x = embedded[: len(tokens)].copy_(table.index_select(0, torch.tensor(tokens)))
             if scale != 1:
@@ -128,6 +131,16 @@ class CpuKernels:
     def close(self) -> None:
         self._compiler.shutdown()
         self._pool.close()
+
+    def _copy_blocks(self) -> None:
+        """One after another, since a source may be a later target. A row is a layer."""
+        first, size = self._cache.data_ptr(), self._cache[0, 0].nbytes
+        sources, targets = first + size * np.array(self._copies).T
+        strides = dict.fromkeys(("x_stride", "out_stride"), self._cache[0].nbytes)
+        self._pool.on_rows(
+            len(self._cache), kind=tape.COPY, x=sources, out=targets, x_width=size // 4, **strides
+        )
+        self._copies.clear()
 
 
 def _fields(name: str, rows: Tensor) -> dict[str, int]:

@@ -27,7 +27,7 @@ def items_of(op: Record, rows: int, threads: int) -> int:
 
 
 @kernel
-def linear(op: Record, item: int, items: int, rows: int, scratch: int) -> None:
+def linear(op: Record, item: int, items: int, rows: int, threads: int, scratch: int) -> None:
     all_panels, bands = (op.out_width + PANEL - 1) // PANEL, _bands(op, rows)
     items //= bands
     band, item = item // items, item % items
@@ -46,6 +46,9 @@ def linear(op: Record, item: int, items: int, rows: int, scratch: int) -> None:
     panel, share = op.weight + index * op.size, op.size if rows == 1 else panels * op.size // tiles
     lone = _STREAM_DISTANCE if panels > 1 else _PREFETCH_DISTANCE * rows
     ahead = panel + (lone if tiles == 1 else panels * op.size)
+    owner = item * threads // items
+    if tiles > 1 and bands == 1 and op.next_weight and (item + 1) * threads // items > owner:
+        ahead = op.next_weight + owner * op.next_bytes // threads  # where this thread's next share starts
     depth = op.x_width
     if many and op.widens:
         depth *= op.widens

@@ -9,8 +9,9 @@ import sys
 import threading
 from pathlib import Path
 
+# Collecting garbage, and tidying up at the end, would only cost time.
 _SCRIPT = """import gc, os; gc.disable()
-from sagegen.kernels.cpu.replay import ThreadPool; ThreadPool(1).on_rows(0); os._exit(0)"""  # tidying up is slow
+from sagegen.kernels.cpu.replay import ThreadPool; ThreadPool(1).on_rows(0); os._exit(0)"""
 _compiling: list[threading.Thread] = []
 
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sagegen.kernels.cpu import tape
-from sagegen.kernels.cpu.machine import GROUP, INPUT_GROUP_BYTES
+from sagegen.kernels.cpu.machine import GROUP, INPUT_GROUP_BYTES, PANEL
 from sagegen.kernels.cpu.packing import PackedMatrix
 from sagegen.kernels.cpu.replay import REPLAYED
 from sagegen.kernels.cpu.tiles import Format
@@ -51,6 +52,10 @@ class Recorder:
 
     def operations(self) -> np.ndarray[Any, Any]:
         names = tape.OPERATION.names or ()
+        products = [op for op in self._operations if op["kind"] == tape.LINEAR]
+        for op, following in pairwise(products):
+            op["next_weight"] = following["weight"]
+            op["next_bytes"] = following["size"] * -(-following["out_width"] // PANEL)
         return np.array([tuple(op.get(name, 0) for name in names) for op in self._operations], tape.OPERATION)
 
     def embed(self, table: Tensor, scale: float = 1.0, positions: Tensor | None = None) -> Buffer:
@@ -104,21 +109,26 @@ class Recorder:
             norm = {"extra": rotary.norm.weight, "scalar": rotary.norm.eps} if rotary.norm else {}
             self._record(tape.ROTATE, x, x, weight=rotary.angles, **norm)
         column = x.width - 2 * self._heads.keys * self._heads.size
-        self._record(tape.STORE, x, x, x=x.memory[:, column:], weight=self._cache[layer])
+        self._record(tape.STORE, x, x, new_keys=x.memory[:, column:], weight=self._cache[layer])
 
     def attend(self, x: Buffer, layer: int, attention: Attention) -> Buffer:
         if attention.heads != self._heads:
             raise NotImplementedError("the CPU tape takes the same heads in every layer")
         out = self._buffer(attention.heads.queries * attention.heads.size, selected=False)
         reach = 0 if attention.bias is None else attention.bias.shape[1] // 2
+        # A token's own block is then read once, and not once to store and again to attend.
+        last, own = self._operations[-1], (tape.STORE, x.memory.data_ptr(), self._cache[layer].data_ptr())
+        if fuses := attention.kind != "cross" and (last["kind"], last["x"], last.get("weight")) == own:
+            last["flag"] = True
         return self._record(
             tape.ATTEND, x, out, variant=getattr(tape, attention.kind.upper()), weight=self._cache[layer],
             extra=attention.bias, size=reach, slopes=attention.slopes, window=attention.window,
-            scalar=attention.scale, softcap=attention.softcap, tile=self._cache_tile.result(),
+            scalar=attention.scale, softcap=attention.softcap, tile=self._cache_tile.result(), flag=fuses,
+            new_keys=last.get("new_keys"),
         )  # fmt: skip
 
     def outputs(self, x: Buffer) -> Buffer:
-        return self._record(tape.SELECT, x, self._buffer(x.width, selected=True))
+        return self._record(tape.COPY, x, self._buffer(x.width, selected=True))
 
     def softcap(self, x: Buffer, limit: float) -> Buffer:
         return self._record(tape.SOFTCAP, x, x, scalar=limit)

@@ -26,6 +26,7 @@ from sagegen.kernels.cpu.tape import (
     ACTIVATE,
     ATTEND,
     CLAMP,
+    COPY,
     CROSS,
     LINEAR,
     LOG_SOFTMAX,
@@ -37,7 +38,6 @@ from sagegen.kernels.cpu.tape import (
     ROTATE,
     ROW,
     RUN,
-    SELECT,
     SOFTCAP,
     STORE,
     TOP,
@@ -68,18 +68,16 @@ def _run_row(op: Record, row: int, facts: Record, source_row: int) -> None:
         rowwise.softcap(x, op.x_width, op.scalar)
     elif op.kind == ROTATE:
         rowwise.rotate(op, row, facts.position)
-    elif op.kind == STORE:
-        attention.store(op, row, facts.slot)
     elif op.kind == LOW_RANK:
         rowwise.low_rank(op, row, facts.adapter)
     elif op.kind == LOG_SOFTMAX:
-        rowwise.log_softmax(x, op.x_width)
+        rowwise.log_softmax(x, op.x_width, x + op.x_stride)
     elif op.kind == TOP:
         rowwise.top(x, op.x_width, out, out + op.size, op.out_width)
     elif op.kind == REORDER:
         rowwise.reorder(x, out, op.weight, op.x_width)
-    elif op.kind == SELECT:
-        rowwise.copy(op.x + source_row * op.x_stride, out, op.x_width, np.float32(1))
+    elif op.kind == COPY:
+        rowwise.copy_bits(op.x + source_row * op.x_stride, out, op.x_width)
 
 
 class _OptionalCache(FunctionCache):  # type: ignore[misc]
@@ -116,10 +114,11 @@ def _compile_replay() -> Any:
             op = tape[number]
             count = len(selected) if op.selected else len(rows)
             items, runs = count, cross_runs if op.variant == CROSS else own_runs
+            by_heads, fused = op.kind == ATTEND or op.kind == STORE, op.flag != 0 and len(runs) == count
             if op.kind == LINEAR and count:
                 items = items_of(op, count, threads)
-            elif op.kind == ATTEND:
-                items = len(runs) * op.key_heads
+            elif by_heads:
+                items = 0 if op.kind == STORE and fused else len(runs) * op.key_heads
             done = np.int64(counters.ctypes.data) + number * counters.strides[0]
             finished = 0
             for turn in range(threads):
@@ -134,13 +133,16 @@ def _compile_replay() -> Any:
                     if item >= end:
                         break
                     if op.kind == LINEAR:
-                        linear(op, item, items, count, own_scratch)
-                    elif op.kind == ATTEND:
+                        linear(op, item, items, count, threads, own_scratch)
+                    elif by_heads:
                         own, head = divmod(item, op.key_heads)  # in the order of the cache
                         if count > 4 * len(runs):  # a prompt's runs read the same keys, so they go together
                             head, own = divmod(item, len(runs))
-                        start = rows[runs[own].row].position
-                        attention.attend(op, runs[own], head, start, blocks, own_scratch)
+                        run = runs[own]
+                        for row in range(run.row, run.row + run.count * (op.kind == STORE or fused)):
+                            attention.store(op, row, rows[row].slot, head)
+                        if op.kind == ATTEND:
+                            attention.attend(op, run, head, rows[run.row].position, blocks, own_scratch)
                     else:
                         source_row = selected[item] if op.selected else item
                         _run_row(op, item, rows[source_row], source_row)
@@ -193,9 +195,10 @@ class ThreadPool:
             inbox.put(work)
         _replay(*work, 0)
 
-    def on_rows(self, count: int, **fields: int) -> None:
-        """Runs one operation that needs to know nothing of its rows."""
-        tape, runs, nothing = np.zeros(1, OPERATION), np.zeros(0, RUN), np.zeros(0, np.int64)
+    def on_rows(self, count: int, **fields: int | Array) -> None:
+        """Runs an operation that needs to know nothing of its rows, or one for each element of the arrays."""
+        tape = np.zeros(max(map(np.size, fields.values()), default=1), OPERATION)
+        runs, nothing = np.zeros(0, RUN), np.zeros(0, np.int64)
         for name, value in fields.items():
             tape[name] = value
         self.replay(

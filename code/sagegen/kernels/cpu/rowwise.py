@@ -2,7 +2,16 @@
 
 import numpy as np
 
-from sagegen.kernels.cpu.intrinsics import as_exponent, floats, kernel, larger, ordered_kernel
+from sagegen.kernels.cpu.intrinsics import (
+    addresses,
+    as_exponent,
+    floats,
+    kernel,
+    larger,
+    ordered_kernel,
+    prefetch,
+)
+from sagegen.kernels.cpu.machine import CACHE_LINE
 from sagegen.kernels.cpu.tape import GELU, GELU_TANH, RELU, Record
 
 f32 = np.float32
@@ -143,10 +152,18 @@ def largest(address: int, count: int) -> f32:
 
 
 @kernel
-def log_softmax(address: int, width: int) -> None:
+def _prefetch_chunk(address: int) -> None:
+    for line in range(0, 4 * _CHUNK, CACHE_LINE):
+        prefetch(address + line)
+
+
+@kernel
+def log_softmax(address: int, width: int, next_row: int) -> None:
     x, peak, total = floats(address), largest(address, width), _ZERO
-    for i in range(width):
-        total += exp(x[i] - peak)
+    for first in range(0, width, _CHUNK):
+        _prefetch_chunk(next_row + 4 * first)
+        for i in range(min(_CHUNK, width - first)):
+            total += exp(floats(address + 4 * first)[i] - peak)
     shift = peak + np.log(total)
     for i in range(width):
         x[i] -= shift
@@ -158,6 +175,7 @@ def top(address: int, width: int, scores: int, tokens: int, count: int) -> None:
     x, best, places = floats(address), floats(scores), floats(tokens)
     for first in range(0, width, _CHUNK):
         end = min(first + _CHUNK, width)
+        _prefetch_chunk(address + 4 * (first + 4 * _CHUNK))
         if first >= count and not largest(address + 4 * first, end - first) > best[count - 1]:
             continue
         for token in range(first, end):
@@ -167,6 +185,13 @@ def top(address: int, width: int, scores: int, tokens: int, count: int) -> None:
                     best[place], places[place] = best[place - 1], places[place - 1]
                     place -= 1
                 best[place], places[place] = x[token], token
+
+
+@kernel
+def copy_bits(source: int, target: int, width: int) -> None:
+    """In pairs of floats. Rows have room for one more."""
+    for i in range((width + 1) // 2):
+        addresses(target)[i] = addresses(source)[i]
 
 
 @kernel

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 NORM, QUANTIZE, REORDER, LINEAR, LOW_RANK, ACTIVATE, CLAMP = range(7)
-ROTATE, STORE, ATTEND, SELECT, SOFTCAP, LOG_SOFTMAX, TOP = range(7, 14)
+ROTATE, STORE, ATTEND, COPY, SOFTCAP, LOG_SOFTMAX, TOP = range(7, 14)
 RELU, SILU, GELU, GELU_TANH = range(4)  # the interface's names, in upper case
 CAUSAL, FULL, CROSS = range(3)  # likewise
 
@@ -37,9 +37,12 @@ OPERATION = _record(
     "paired",  # they take two panels
     "widens",  # unless 0, `tile` first writes the panels as float32, with this many inputs a step
     "band_rows",
+    "next_weight",  # the next LINEAR's, and its bytes
+    "next_bytes",
     "extra",  # a bias, a head norm, or an adapter's second matrix; 0 for none
     "slopes",  # ALiBi's; 0 for none
-    "flag",  # LINEAR and NORM add to `out`; ACTIVATE is gated
+    "flag",  # LINEAR and NORM add to `out`; ACTIVATE is gated; in a decode step, ATTEND does STORE's work
+    "new_keys",  # STORE's, in `x`
     "size",  # a panel's bytes, an adapter's rank, a bias table's reach, or from TOP's scores to its tokens
     "query_heads",
     "key_heads",
