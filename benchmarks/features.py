@@ -55,7 +55,7 @@ def small_cache_gain(name, tokenizer, calls):
         return from_clients(send)
 
     with sagegen.load(name, **quarter) as model, sagegen.load(name, max_batch_size=4, **quarter) as reserving:
-        return ratio(ending_early(model), ending_early(reserving), calls, 1)
+        return ratio(ending_early(model), ending_early(reserving), calls, 3)
 
 
 def eight_adapters(name, tokenizer, folder):
