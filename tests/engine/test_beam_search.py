@@ -98,3 +98,23 @@ def test_a_stop_string_ends_a_beam(causal):
     text = causal.run("Hello", num_beams=3, max_new_tokens=10).text
     handle = causal.run("Hello", num_beams=3, max_new_tokens=10, stop=text[4:7], length_penalty=0)
     assert (handle.text, handle.completions[0].finish_reason) == (text[:4], "stop_sequence")
+
+
+def test_searches_of_every_kind_give_in_one_batch_what_they_give_alone(pair):
+    rig, _ = pair
+    plain = rig.run("Hello", num_beams=3, max_new_tokens=9)
+    kinds = [
+        {"num_beams": 3},
+        {"num_beams": 3, "stop": "never met"},  # spelled token by token, and the first only at its end
+        {"num_beams": 2, "stop": plain.text[4:7]},
+        {"num_beams": 5, "num_return_sequences": 5, "eos_token_id": plain.tokens[3:6]},
+        {"num_beams": 4, "num_return_sequences": 2, "temperature": 5.0, "seed": 1},
+    ]
+
+    def told(handle):
+        return [[(token.id, token.text, token.special) for token in one.tokens] for one in handle.completions]
+
+    alone = [told(rig.run("Hello", max_new_tokens=9, **kind)) for kind in kinds]
+    handles = [rig.add("Hello", max_new_tokens=9, **kind) for kind in kinds]
+    rig.finish()
+    assert list(map(told, handles)) == alone and alone[0] == alone[1]

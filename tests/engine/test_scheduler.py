@@ -203,6 +203,14 @@ def test_a_beam_search_that_runs_out_of_memory_fails_alone(monkeypatch):
     assert "OutOfMemoryError" in str(failed[0].error) and answers(events) == answers_alone(False, [2], 6)
 
 
+def test_a_beam_search_whose_logits_are_not_finite_fails_alone():
+    batch = EngineCore(FakeRunner(99), VOCABULARY, Settings())
+    (bad, failed), (good, events) = (make_request(False, [token], 6, "beams") for token in (POISON, 2))
+    add(batch, bad, good)
+    drain(batch)
+    assert "not finite" in str(failed[0].error) and answers(events) == answers_alone(False, [2], 6, "beams")
+
+
 def steps_until(batch, events):
     for count in range(1, 5000):
         batch.step()

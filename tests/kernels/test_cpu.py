@@ -12,7 +12,7 @@ import torch
 from sagegen.kernels.cpu import tiles
 from sagegen.kernels.cpu.kernels import CpuKernels
 from sagegen.kernels.cpu.machine import HAS_FLOAT16
-from sagegen.kernels.cpu.tiles import integers
+from sagegen.kernels.cpu.tiles import choice, integers
 from sagegen.kernels.interface import Attention, Heads, LowRank, Norm, Rotary, Span
 from sagegen.kernels.torch.kernels import TorchKernels
 from sagegen.kernels.torch.ops import Residual, TorchOps
@@ -176,6 +176,7 @@ def test_a_tile_that_differs_from_the_plain_one_is_replaced_by_it(monkeypatch):
         return ops.outputs(product)
 
     notes, right = [], integers._dot4
+    monkeypatch.setattr(choice, "HAS_AMX", False)  # its notes are in test_amx.py
     sound, _ = results(forward, quantize="int8")
     assert not notes
     monkeypatch.setattr(tiles, "_compile", cache(tiles._compile.__wrapped__))

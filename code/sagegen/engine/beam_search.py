@@ -82,14 +82,15 @@ class BeamStep:
         self, request: Request, outputs: OutputProcessor, now: float
     ) -> list[tuple[Sequence, Sequence]]:
         """Returns the next beams, each after its parent or itself; none when the search has ended."""
-        rows, options = self._rows[request], request.options
+        # The winners are read first, while no request of the step has failed and lost its sequences.
+        winners, rows, options = self._winners[request], self._rows[request], request.options
         if any(self._spoiled()[rows]):
             raise not_finite()
         ranked = self._ranked[request]() if request in self._ranked else None
 
         following: list[tuple[Sequence, Sequence]] = []
-        last_children = {row: rank for rank, _, row, *_ in self._winners[request]}
-        for rank, place, row, token, total, score in self._winners[request]:
+        last_children = {row: rank for rank, _, row, *_ in winners}
+        for rank, place, row, token, total, score in winners:
             parent = request.sequences[int(row)]
             beam = parent if rank == last_children[row] else parent.branch()
             beam.score = total

@@ -182,7 +182,8 @@ class Kernels(Protocol):
 
     def allocate(self, layers: int, heads: Heads, blocks: int) -> None: ...
 
-    def copy_block(self, source: int, target: int) -> None: ...
+    def copy_block(self, source: int, target: int) -> None:
+        """The copy may wait until the next pass."""
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         """Of rows of a pass's result, and perhaps in place."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -28,8 +29,8 @@ class CpuKernels:
 
     def __init__(self, threads: int, quantize: str = "none", dtype: str = "float32") -> None:
         self.notes: list[str] = []
-        self._amx = uses_amx(self.notes)
-        self._quantize = rounding_for(dtype, self._amx) if quantize == "none" else quantize
+        self._uses_amx = cache(partial(uses_amx, self.notes))  # asked only for weights that it multiplies
+        self._quantize = rounding_for(dtype, self._uses_amx) if quantize == "none" else quantize
         # Beside rounded weights, reading a float32 cache would take most of a batch's time.
         narrow = "int16" if HAS_AVX2 else "float16" if HAS_FLOAT16 else "float32"
         self._cache_kind = narrow if quantize in ("int8", "int4") or dtype != "float32" else "float32"
@@ -59,7 +60,7 @@ class CpuKernels:
         if matrix.format not in self._tiles:
             steps, panels = next(iter(matrix.parts.items()))
             trial = matrix.format, panels[0].numpy(), len(steps) * matrix.format.step_inputs
-            self._tiles[matrix.format] = self._compiler.submit(linear_tiles, *trial, self._amx, self.notes)
+            self._tiles[matrix.format] = self._compiler.submit(linear_tiles, *trial, self._uses_amx, self.notes)
         return matrix
 
     def set_updates(self, matrix: PackedMatrix, updates: Sequence[LowRank]) -> None:

@@ -24,7 +24,6 @@ _NUMBERS_AT_ONCE = 1 << 18  # bounds the temporary copies, and keeps them in the
 @dataclass
 class PackedMatrix:
     format: Format
-    inputs: int
     outputs: int
     parts: dict[range, Tensor]  # by their steps of depth: bytes, a row a panel
     bias: Tensor | None
@@ -57,7 +56,7 @@ def pack(weight: Tensor | Quantized, bias: Tensor | None, rounding: str, arena: 
     if bias is not None:
         bias = pad(bias.float(), (0, -outputs % PANEL))
     order = None if isinstance(weight, Tensor) or weight.order is None else weight.order.float()
-    return PackedMatrix(chosen, inputs, outputs, parts, bias, order, gains)
+    return PackedMatrix(chosen, outputs, parts, bias, order, gains)
 
 
 def _gains(weight: Tensor | Quantized) -> Tensor:

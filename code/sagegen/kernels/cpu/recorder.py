@@ -20,6 +20,7 @@ from sagegen.kernels.cpu.tiles import Format
 from sagegen.kernels.interface import Activation, Attention, Heads, Norm, Rotary
 
 _BAND_BYTES = 300 << 10  # of `x`: well within a core's second cache
+_BAND_ROWS = 64  # at least: every band reads all the weights, and wide tiles have no shape for very few rows
 
 
 @dataclass(eq=False)
@@ -89,7 +90,8 @@ class Recorder:
             self._record(
                 tape.LINEAR, source, out, x=source.memory[:, steps.start * step // 4 :], x_width=len(steps),
                 weight=panels, size=panels.shape[1], extra=None if steps.start else matrix.bias,
-                flag=add_to is not None or steps.start > 0, band_rows=_BAND_BYTES // (len(steps) * step) + 1,
+                flag=add_to is not None or steps.start > 0,
+                band_rows=max(_BAND_BYTES // (len(steps) * step), _BAND_ROWS),
                 **self._tiles[matrix.format].result(),
             )  # fmt: skip
         for update in matrix.updates:

@@ -77,7 +77,7 @@ class Format:
 
     @property
     def step_bytes(self) -> int:
-        """Of a panel, for one step of depth. A group of integers ends with a word of scales."""
+        """Of a panel of floats or integers, for a step of depth. A group of integers ends with its scales."""
         return PANEL * (GROUP * self.bits // 8 + 4 if self.bits else 4 if self.kind == "float32" else 2)
 
     def depth(self, inputs: int) -> int:

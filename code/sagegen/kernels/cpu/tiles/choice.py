@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -30,9 +31,11 @@ def uses_amx(notes: list[str]) -> bool:
     return False
 
 
-def rounding_for(dtype: str, amx: bool) -> str:
+def rounding_for(dtype: str, amx: Callable[[], bool]) -> str:
     """x86 multiplies 16-bit integers faster than floats, and they round less than either 16-bit type."""
-    return "pairs" if amx and dtype == "bfloat16" else "int16" if dtype != "float32" and HAS_AVX2 else "none"
+    if dtype == "bfloat16" and amx():
+        return "pairs"
+    return "int16" if dtype != "float32" and HAS_AVX2 else "none"
 
 
 def checked_tile(format: Format, panel: NDArray[np.uint8], inputs: int, notes: list[str]) -> int:
@@ -44,12 +47,12 @@ def checked_tile(format: Format, panel: NDArray[np.uint8], inputs: int, notes: l
 
 
 def linear_tiles(
-    format: Format, panel: NDArray[np.uint8], inputs: int, amx: bool, notes: list[str]
+    format: Format, panel: NDArray[np.uint8], inputs: int, amx: Callable[[], bool], notes: list[str]
 ) -> dict[str, int]:
     """A LINEAR operation's fields. Whichever tile runs, a row's result has the same bits."""
     tile = checked_tile(format, panel, inputs, notes)
     fields = {"tile": tile, "variant": (1, 2) in format.shapes, "many_rows": TILE_ROWS + 1, "many_tile": tile}
-    if amx and format.kind in ("int8", "int4", "pairs"):
+    if format.kind in ("int8", "int4", "pairs") and amx():
         if format.amx or equals_plain(replace(format, amx=True), panel, inputs):
             return fields | {"many_tile": tile_address(replace(format, amx=True)), "tile_rows": AMX_ROWS}
         notes.append(f"AMX is off for {format.kind}: its tile failed its check")
