@@ -60,7 +60,9 @@ class CpuKernels:
         if matrix.format not in self._tiles:
             steps, panels = next(iter(matrix.parts.items()))
             trial = matrix.format, panels[0].numpy(), len(steps) * matrix.format.step_inputs
-            self._tiles[matrix.format] = self._compiler.submit(linear_tiles, *trial, self._uses_amx, self.notes)
+            self._tiles[matrix.format] = self._compiler.submit(
+                linear_tiles, *trial, self._uses_amx, self.notes
+            )
         return matrix
 
     def set_updates(self, matrix: PackedMatrix, updates: Sequence[LowRank]) -> None:
