@@ -105,7 +105,7 @@ def test_searches_of_every_kind_give_in_one_batch_what_they_give_alone(pair):
     plain = rig.run("Hello", num_beams=3, max_new_tokens=9)
     kinds = [
         {"num_beams": 3},
-        {"num_beams": 3, "stop": "never met"},  # spelled token by token, and the first only at its end
+        {"num_beams": 3, "stop": "\U000f0000"},  # never begun; spelled as it goes, unlike the first
         {"num_beams": 2, "stop": plain.text[4:7]},
         {"num_beams": 5, "num_return_sequences": 5, "eos_token_id": plain.tokens[3:6]},
         {"num_beams": 4, "num_return_sequences": 2, "temperature": 5.0, "seed": 1},
