@@ -107,21 +107,7 @@ def main(triple, folder):
             laid_out = rows.reshape(len(rows), INPUTS // 64, -1).swapaxes(0, 1)
         x, depth = stored(laid_out.tobytes()), format.depth(INPUTS)
         for count, panels in format.shapes:
-            sizes = [
-                count,
-                panels,
-                1,
-                x,
-                rows.strides[0],
-                weights,
-                depth,
-                out,
-                4 * PANEL * panels,
-                0,
-                0,
-                0,
-                0,
-            ]
+            sizes = count, panels, 1, x, rows.strides[0], weights, depth, out, 4 * PANEL * panels, 0, 0, 0, 0
             start.call(tile, [I64(one) if isinstance(one, int) else one for one in sizes])
             # A tile of no rows gives its weights.
             right = (activations(rows, format)[:count] @ values.T).repeat(panels, 0) if count else values.T

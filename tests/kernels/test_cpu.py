@@ -268,7 +268,8 @@ ERRORS = {
 
 @pytest.mark.parametrize("kind", ERRORS)
 @pytest.mark.parametrize(("outputs", "inputs"), [(1152, 192), (1170, 192), (1190, 192), (77, 4160)])
-def test_a_row_gets_the_same_bits_in_streams_wide_tiles_and_bands(kind, outputs, inputs):
+def test_a_row_gets_the_same_bits_in_streams_wide_tiles_and_bands(kind, outputs, inputs, monkeypatch):
+    monkeypatch.setattr("sagegen.kernels.cpu.recorder._BAND_BYTES", 0)  # so that every format has two bands
     table, weight = random(150, inputs), random(outputs, inputs)
     weight = weight.to(getattr(torch, kind)) if "float" in kind else weight
     kernels = CpuKernels(2, kind)
