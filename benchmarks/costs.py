@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from benchmarks import llama_peers, loads, report
 from benchmarks.contenders import CTranslate2, Transformers, server, through
-from sagegen.kernels.interface import Span
+from sagegen.kernels.step import Span, Step
 from sagegen.models.device import default_threads
 from sagegen.models.facts import ModelFacts
 from sagegen.models.loader import load_model
@@ -85,10 +85,12 @@ def agreement(name, tokenizer):
 def _own_tops(name, settings, plain, cases):
     runner, tops = load_model(locate(name, settings), len(plain.tokenizer)).runner, []
     own, encoder = list(range(8)), list(range(8, 16))
+    block_size = runner.capacity.block_size
     for prompt, forced in cases:
         if plain.seq2seq:
-            runner.encode([Span(0, prompt, 0, encoder, 0)])
-        logits = runner.forward([Span(0, forced, 0, own, FORCED_TOKENS, 0, encoder, len(prompt))])
+            runner.encode(Step.of([Span(0, prompt, 0, encoder, 0)], block_size))
+        span = Span(0, forced, 0, own, FORCED_TOKENS, 0, encoder, len(prompt))
+        logits = runner.forward(Step.of([span], block_size))
         tops.append(logits.argmax(1).tolist())
     runner.close()
     return tops

@@ -19,7 +19,7 @@ from triton.runtime import driver
 
 from benchmarks import report, weightless
 from benchmarks.shapes import SHAPES
-from sagegen.kernels.interface import Span
+from sagegen.kernels.step import Span
 from sagegen.kernels.triton.kernels import trial_steps
 from sagegen.kernels.triton.target import Target
 

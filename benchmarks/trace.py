@@ -19,7 +19,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 from benchmarks import report, weightless
 from benchmarks.compare import step_shapes
 from benchmarks.shapes import SHAPES
-from sagegen.kernels.interface import Span
+from sagegen.kernels.step import Span
 from sagegen.kernels.torch.layout import BLOCK_SIZE
 from sagegen.kernels.triton.target import Target
 from sagegen.models.facts import ModelFacts

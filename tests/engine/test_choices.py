@@ -110,7 +110,7 @@ def test_overlapping_steps_change_no_answer(tiny_llama, monkeypatch):
                 (rig.add(prompt, **case), rig.step(2))[0] for prompt, case in zip(PROMPTS, cases, strict=True)
             ]
             rig.finish()
-            assert any(span.pending is not None for spans in rig.steps for span in spans) == overlap
+            assert any(span.pending >= 0 for spans in rig.steps for span in spans) == overlap
         answers.append([(handle.all_tokens, handle.completions[0].finish_reason) for handle in handles])
     assert answers[0] == answers[1]
     assert {reason for _, reason in answers[0]} == {"length", "eos_token", "stop_sequence"}

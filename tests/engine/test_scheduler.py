@@ -39,7 +39,11 @@ class FakeRunner(Runner):
 
     def forward(self, spans):
         rows = []
+        for source, target in spans.copies:
+            self.cache[target] = self.cache[source][:]
         for span in spans:
+            if span.pending >= 0:
+                span.tokens[0] = int(spans.pending.tokens[span.pending])
             self._write(span)
             encoded = self._read(span.encoder_table, span.encoder_length)
             end = span.start + len(span.tokens)
@@ -56,15 +60,11 @@ class FakeRunner(Runner):
         return torch.tensor(rows).view(-1, WIDTH)
 
     def _write(self, span, salt=()):
-        tokens = span.tokens if span.pending is None else [int(span.pending), *span.tokens[1:]]
-        for position, token in enumerate(tokens, span.start):
+        for position, token in enumerate(span.tokens, span.start):
             self.cache[span.block_table[position // SIZE]][position % SIZE] = (token, span.adapter, salt)
 
     def _read(self, blocks, length):
         return [self.cache[blocks[position // SIZE]][position % SIZE] for position in range(length)]
-
-    def copy_block(self, source, target):
-        self.cache[target] = self.cache[source][:]
 
 
 def make_request(seq2seq, prompt, new_tokens, kind="greedy", adapter=0, **changes):

@@ -15,7 +15,8 @@ from sagegen.kernels.cpu.intrinsics import I64
 from sagegen.kernels.cpu.kernels import CpuKernels
 from sagegen.kernels.cpu.machine import HAS_VNNI
 from sagegen.kernels.cpu.tiles import amx, choice
-from sagegen.kernels.interface import Heads, Span
+from sagegen.kernels.interface import Heads
+from sagegen.kernels.step import Span, Step
 
 pytestmark = pytest.mark.skipif(not HAS_VNNI, reason="a processor with AMX has VNNI, and its layout")
 CHANCE = torch.Generator().manual_seed(0)
@@ -92,7 +93,8 @@ def products(counts, table=X, ran=None, **precision):
     kernels.allocate(1, Heads(1, 1, 8), 3)
     run = kernels.compile(lambda ops: ops.outputs(ops.linear(ops.embed(table), matrix)), 70, 70, decodes=True)
     (ran or set()).clear()  # of the checks at start
-    results = [run([Span(0, list(range(count)), 0, [0, 1, 2], count)]).clone() for count in counts]
+    spans = [Span(0, list(range(count)), 0, [0, 1, 2], count) for count in counts]
+    results = [run(Step.of([span], kernels.block_size)).clone() for span in spans]
     kernels.close()
     return results, kernels.notes
 

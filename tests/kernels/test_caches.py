@@ -15,11 +15,12 @@ from support.mishaps import room, run
 STEP = """
 import torch
 from sagegen.kernels.cpu.kernels import CpuKernels
-from sagegen.kernels.interface import Heads, Span
+from sagegen.kernels.interface import Heads
+from sagegen.kernels.step import Span, Step
 kernels = CpuKernels(2)
 kernels.allocate(1, Heads(1, 1, 16), 1)
 forward = kernels.compile(lambda ops: ops.outputs(ops.embed(torch.eye(3))), 4, 4, decodes=True)
-print(forward([Span(0, [1], 0, [0], 1)]).tolist())
+print(forward(Step.of([Span(0, [1], 0, [0], 1)], kernels.block_size)).tolist())
 kernels.close()
 """
 # A small function under the real one's file name, since the real one takes seconds to compile.

@@ -14,7 +14,7 @@ from transformers import AutoConfig
 from benchmarks import trace, weightless
 from benchmarks.resources import CARDS
 from benchmarks.shapes import SHAPES
-from sagegen.kernels.interface import Span
+from sagegen.kernels.step import Span
 from sagegen.kernels.triton.target import Target
 from sagegen.models import tuned_runner as tuned
 from sagegen.models.plan import sampler_bytes

@@ -6,14 +6,16 @@ import subprocess
 import sys
 from functools import cache, partial
 
+import numpy as np
 import pytest
 import torch
 
 from sagegen.kernels.cpu import tiles
 from sagegen.kernels.cpu.kernels import CpuKernels
-from sagegen.kernels.cpu.machine import HAS_FLOAT16
+from sagegen.kernels.cpu.machine import HAS_FLOAT16, PANEL
 from sagegen.kernels.cpu.tiles import choice, integers
-from sagegen.kernels.interface import Attention, Heads, LowRank, Norm, Rotary, Span
+from sagegen.kernels.interface import Attention, Heads, LowRank, Norm, Rotary
+from sagegen.kernels.step import Span, Step
 from sagegen.kernels.torch.kernels import TorchKernels
 from sagegen.kernels.torch.ops import Residual, TorchOps
 from sagegen.models.quantization.rounding import int4, quantize
@@ -64,7 +66,7 @@ def results(forward, lengths=(1, 37, 3), quantize="none", threads=3, table=TABLE
             [Span(n, list(range(n, n + size)), 0, blocks[n], size, n % 3) for n, size in enumerate(lengths)],
             [Span(n, [99 + n], size, blocks[n], 1, n % 3) for n, size in enumerate(lengths)],
         ]
-        both.append(torch.cat([run(spans).clone() for spans in steps]))
+        both.append(torch.cat([run(Step.of(spans, kernels.block_size)).clone() for spans in steps]))
         kernels.close()
     return both
 
@@ -236,15 +238,13 @@ def test_top_scores_equal_topk(width, count):
     assert all(len(set(row)) == count for row in tokens.tolist())
 
 
-def test_blocks_are_copied_in_order_and_bit_for_bit_before_the_next_pass():
+def test_blocks_are_copied_bit_for_bit_before_the_next_pass():
     kernels = CpuKernels(2, "int8")
     kernels.allocate(3, HEADS, 5)
     run = kernels.compile(lambda ops: ops.outputs(ops.embed(TABLE)), 1, 1, decodes=True)
     cache = kernels._cache.view(torch.uint8).random_(256)
-    expected = cache[:, [0, 0, 1, 0, 4]]
-    for source, target in ((1, 2), (0, 1), (1, 3)):
-        kernels.copy_block(source, target)
-    run([Span(0, [0], 0, [0], 1)])
+    expected = cache[:, [0, 0, 4, 0, 4]]
+    run(Step.of([Span(0, [0], 0, [0], 1)], PANEL, copies=np.array([(4, 2), (0, 1), (0, 3)])))
     assert torch.equal(cache, expected)
 
 
@@ -281,13 +281,12 @@ def test_a_row_gets_the_same_bits_in_streams_wide_tiles_and_bands(kind, outputs,
 
     kernels.allocate(1, HEADS, 30)
     run = kernels.compile(forward, 150, 150, decodes=True)
-    whole = run([Span(0, list(range(150)), 0, list(range(30)), 150)]).clone()
+    whole = run(Step.of([Span(0, list(range(150)), 0, list(range(30)), 150)], PANEL)).clone()
     exact = 2 * (table @ weight.float().T + random(outputs))
     assert (whole - exact).norm() < ERRORS[kind] * exact.norm()
     for rows in (1, 2, 8, 9, 13, 39, 40, 65):
-        assert torch.equal(
-            run([Span(0, list(range(150 - rows, 150)), 0, list(range(30)), rows)]), whole[-rows:]
-        )
+        span = Span(0, list(range(150 - rows, 150)), 0, list(range(30)), rows)
+        assert torch.equal(run(Step.of([span], PANEL)), whole[-rows:])
     kernels.close()
 
 

@@ -9,7 +9,8 @@ from sagegen.kernels.cpu import kernels as cpu
 from sagegen.kernels.cpu import tiles
 from sagegen.kernels.cpu.machine import HAS_AVX2, HAS_FLOAT16, PANEL
 from sagegen.kernels.cpu.tiles import paged
-from sagegen.kernels.interface import Attention, Heads, Span
+from sagegen.kernels.interface import Attention, Heads
+from sagegen.kernels.step import Span, Step
 
 ERRORS = (
     {"float32": 2e-6} | ({"float16": 1e-3} if HAS_FLOAT16 else {}) | ({"int16": 4e-4} if HAS_AVX2 else {})
@@ -45,7 +46,8 @@ def attend(kind, monkeypatch):
         kernels._cache.view(torch.uint8).fill_(255)
         step = kernels.compile(forward, len(x), len(x), decodes=True)
         parts = (part.tolist() for part in torch.arange(len(x)).split(chunks or len(x)))
-        out = torch.cat([step([Span(0, part, part[0], blocks, len(part))]).clone() for part in parts])
+        spans = [Span(0, part, part[0], blocks, len(part)) for part in parts]
+        out = torch.cat([step(Step.of([span], PANEL)).clone() for span in spans])
         kernels.close()
         run.notes = kernels.notes
         return out

@@ -6,7 +6,8 @@ from peft import PeftModel
 
 import sagegen
 from benchmarks.shapes import SHAPES, save_random, sixteen_bits
-from sagegen.kernels.interface import Attention, Heads, Span
+from sagegen.kernels.interface import Attention, Heads
+from sagegen.kernels.step import Span
 from sagegen.kernels.torch.graphs import CudaCapture
 from sagegen.kernels.torch.layout import lay_out
 from sagegen.kernels.triton.attention import PagedAttention

@@ -10,7 +10,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from sagegen.kernels.interface import Attention, Heads, LowRank, Norm, Rotary, Span
+from sagegen.kernels.interface import Attention, Heads, LowRank, Norm, Rotary
+from sagegen.kernels.step import Span
 from sagegen.kernels.torch import forms, layout
 from sagegen.kernels.torch.layout import BLOCK_SIZE, RESERVED_BLOCKS, lay_out
 from sagegen.kernels.triton.kernels import triton_forms

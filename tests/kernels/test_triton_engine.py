@@ -55,7 +55,7 @@ def test_mixed_lengths_beams_cached_prefixes_and_adapters_equal_transformers(fam
         search = rig.add(SHARED, **beams)
         rig.finish()
         assert rig.core.scheduler.cached_tokens >= 32
-        assert any(span.pending is not None for spans in rig.steps for span in spans)
+        assert any(span.pending >= 0 for spans in rig.steps for span in spans)
         assert max(len({span.adapter for span in spans}) for spans in rig.steps) == 3
     for (prompt, name), handle in zip(cases, handles, strict=True):
         judges[name].check_greedy(prompt, handle)

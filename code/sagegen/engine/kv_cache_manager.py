@@ -18,6 +18,7 @@ class KVCacheManager:
     def __init__(self, runner: Runner, prefix_cache: bool) -> None:
         self.pool = BlockPool(runner.capacity.blocks)
         self._runner, self._size = runner, runner.capacity.block_size
+        self.copies: list[tuple[int, int]] = []
         self._shares = runner.capacity.shares_blocks
         self._reuses = prefix_cache and self._shares
 
@@ -52,7 +53,7 @@ class KVCacheManager:
             return False
         if copies:  # copy on write
             shared, table[current] = table[current], self.pool.allocate()
-            self._runner.copy_block(shared, table[current])
+            self.copies.append((shared, table[current]))
             self.pool.free([shared])
         self._fill(table, sequence.computed + count)
         return True

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sagegen.engine.kv_cache_manager import KVCacheManager, blocks_needed
 from sagegen.engine.sequence import Request, Sequence
 from sagegen.engine.speculative import SPARE_ROWS, propose
-from sagegen.kernels.interface import Span
+from sagegen.kernels.step import Span
 from sagegen.models.runner import Runner
 from sagegen.settings import Settings
 

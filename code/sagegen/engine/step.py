@@ -14,6 +14,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,7 @@ from sagegen.engine.outputs import OutputProcessor, completion
 from sagegen.engine.scheduler import Scheduler, Work
 from sagegen.engine.sequence import Request, Sequence
 from sagegen.errors import GenerationError, OverloadedError, SagegenError
+from sagegen.kernels.step import Pending, Step
 from sagegen.kernels.transfer import Download
 from sagegen.models.runner import Runner
 from sagegen.settings import Settings
@@ -124,10 +126,17 @@ class EngineCore:
         if encoding := [
             (work.request, work.encoder) for work in works if work.encoder and not work.request.encoded
         ]:
-            self._runner.encode([span for _, span in encoding])
+            self._runner.encode(Step.of([span for _, span in encoding], self._runner.capacity.block_size))
             for request, _ in encoding:
                 self.scheduler.cache.mark_encoded(request)
-        return self._runner.forward([span for work in works for span in work.spans.values()])
+        spans, waiting = [], []
+        for span in (span for work in works for span in work.spans.values()):
+            spans.append(replace(span, pending=-1 if span.pending is None else len(waiting)))
+            waiting += [] if span.pending is None else [span.pending]
+        pending = Pending(torch.cat(waiting)) if waiting else None
+        copies = np.array(self.scheduler.cache.copies, np.int64).reshape(-1, 2)
+        self.scheduler.cache.copies.clear()
+        return self._runner.forward(Step.of(spans, self._runner.capacity.block_size, pending, copies))
 
     def _choose(self, works: list[Work], logits: Tensor) -> None:
         now, row, download = time.monotonic(), 0, Download()

@@ -1,41 +1,17 @@
 """What a tuned model may ask of a device. A model file knows nothing else about where it runs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import groupby
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol, TypeVar
 
 from torch import Tensor
+
+from sagegen.kernels.step import Step
 
 Activation = Literal["relu", "silu", "gelu", "gelu_tanh"]
 Matrix = Any  # a linear layer in the form that its kernels chose
 Rows = TypeVar("Rows")  # [tokens of the step, width], with no padding between sequences
 QUANTIZED_RUN = 32  # a group of 4-bit weights is a multiple of this
-
-
-@dataclass(slots=True)
-class Span:
-    """The consecutive tokens of one sequence that a step computes."""
-
-    sequence: int
-    tokens: list[int]
-    start: int  # the position of tokens[0]; everything before it is in the cache
-    block_table: list[int]  # the sequence's blocks in the KV cache, these tokens' included
-    outputs: int = 1  # how many of the last tokens need logits
-    adapter: int = 0  # 0 is the base model
-    encoder_table: list[int] = field(default_factory=list)  # the block table for cross attention
-    encoder_length: int = 0
-    pending: Tensor | None = None  # [1] on the device: the real tokens[0], which the host has not seen yet
-
-
-def encoder_runs(spans: Sequence[Span], longest: int) -> list[tuple[int, int]]:
-    """The first row and the count of each run of rows that attend to the same encoder output."""
-    runs, row = [], 0
-    for (table, _), group in groupby(spans, lambda span: (span.encoder_table, span.encoder_length)):
-        end = row + sum(len(span.tokens) for span in group)
-        runs += [(first, min(longest, end - first)) for first in range(row, end, longest) if table]
-        row = end
-    return runs
 
 
 @dataclass(frozen=True)
@@ -145,7 +121,7 @@ class Ops(Protocol[Rows]):
 
 Forward = Callable[[Ops[Any]], Any]
 # Returns float32 [outputs, vocabulary]. The caller may change it, and it is valid until the next call.
-Pass = Callable[[Sequence[Span]], Tensor]
+Pass = Callable[[Step], Tensor]
 
 
 class Kernels(Protocol):
@@ -182,9 +158,6 @@ class Kernels(Protocol):
 
     def allocate(self, layers: int, heads: Heads, blocks: int) -> None: ...
 
-    def copy_block(self, source: int, target: int) -> None:
-        """The copy may wait until the next pass."""
-
     def log_softmax(self, logits: Tensor) -> Tensor:
         """Of rows of a pass's result, and perhaps in place."""
 
@@ -192,7 +165,7 @@ class Kernels(Protocol):
         """As `topk` of float32 rows."""
 
     def compile(self, forward: Forward, max_rows: int, max_keys: int, decodes: bool) -> Pass:
-        """Prepares `forward` to run on any spans, and leaves the cache as it is.
+        """Prepares `forward` to run on any step, and leaves the cache as it is.
 
         A pass that `decodes` is the one run for every token, and is compiled last.
         """

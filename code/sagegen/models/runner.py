@@ -1,12 +1,12 @@
 """What the engine knows of a loaded model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from sagegen.kernels.interface import Span
+from sagegen.kernels.step import Step
 from sagegen.models.lora import Shape, Updates
 
 NO_MEMORY_FOR_ADAPTER = (
@@ -40,10 +40,10 @@ class Runner:
     linear_shapes: Mapping[str, Shape]  # the layers that an added adapter may update
     adapter_room: int  # the bytes that all added adapters may take
 
-    def encode(self, spans: Sequence[Span]) -> None:
+    def encode(self, step: Step) -> None:
         """Runs the encoder. Each span is a whole prompt, with its encoder blocks as `block_table`."""
 
-    def forward(self, spans: Sequence[Span]) -> Tensor:
+    def forward(self, step: Step) -> Tensor:
         """float32 [outputs, vocabulary]. The caller may change it, and it is valid until the next call."""
         raise NotImplementedError
 
@@ -54,9 +54,6 @@ class Runner:
     def top_scores(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """As `topk`."""
         return scores.topk(count)
-
-    def copy_block(self, source: int, target: int) -> None:
-        """For a runner whose KV cache is in blocks. The others' blocks are only counted."""
 
     def fork(self, parent: int, child: int) -> None:
         """For a runner that keeps a cache for each sequence: `child` starts as a copy of `parent`."""

@@ -1,13 +1,14 @@
 """The runner for the models that have a file in `families/`."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from sagegen.errors import AdapterError, AdapterMemoryError, LoadError
-from sagegen.kernels.interface import Kernels, Pass, Span
+from sagegen.kernels.interface import Kernels, Pass
+from sagegen.kernels.step import Span, Step
 from sagegen.kernels.torch.graphs import captures_on
 from sagegen.kernels.torch.kernels import TorchKernels
 from sagegen.models.config import Config
@@ -90,22 +91,19 @@ class TunedRunner(Runner):
         self.capacity = Capacity(kernels.block_size, blocks, asynchronous=kernels.asynchronous)
         self.name = f"{type(model).__name__.lower()} on {kernels.name} kernels"
 
-    def encode(self, spans: Sequence[Span]) -> None:
+    def encode(self, step: Step) -> None:
         assert self._encode is not None
-        self._encode(spans)
+        self._encode(step)
 
-    def forward(self, spans: Sequence[Span]) -> Tensor:
+    def forward(self, step: Step) -> Tensor:
         assert self._decode is not None
-        return self._decode(spans)
+        return self._decode(step)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return self._kernels.log_softmax(logits)
 
     def top_scores(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
         return self._kernels.top_scores(scores, count)
-
-    def copy_block(self, source: int, target: int) -> None:
-        self._kernels.copy_block(source, target)
 
     def add_adapter(self, updates: Updates) -> int:
         check_adapter_fits(self._slots.nbytes(updates) - self._bundled_bytes, self.adapter_room)
@@ -161,15 +159,16 @@ class TunedRunner(Runner):
     def _run_largest_step(self, most_tokens: int) -> None:
         """A full batch and a full chunk, all at the end of the window, after the longest encoder prompt."""
         prompt, end = min(self._window.prompt, most_tokens), min(self._window.decoder, most_tokens)
+        block_size = self._kernels.block_size
 
         def table(tokens: int) -> list[int]:
-            return [0] * -(-tokens // self._kernels.block_size)
+            return [0] * -(-tokens // block_size)
 
         def span(length: int) -> Span:
             return Span(0, [0] * length, end - length, table(end), 1, 0, table(prompt), prompt)
 
         prompts = range(-(-self._step_tokens // prompt))  # several, where a step is longer than the window
         if self._encode:
-            self._encode([Span(0, [0] * prompt, 0, table(prompt), 0) for _ in prompts])
+            self._encode(Step.of([Span(0, [0] * prompt, 0, table(prompt), 0) for _ in prompts], block_size))
         chunks = [] if self._encode else [span(min(self._step_tokens, prompt)) for _ in prompts]
-        self.forward([span(1) for _ in range(self._sequences)] + chunks)
+        self.forward(Step.of([span(1) for _ in range(self._sequences)] + chunks, block_size))

@@ -16,7 +16,7 @@ from sagegen.kernels.cpu.activations import LENGTH, TINY, to_int16
 from sagegen.kernels.cpu.intrinsics import addresses, copy_panel, floats, kernel, prefetch, shorts, store_half
 from sagegen.kernels.cpu.machine import CACHE_LINE, GROUP, INPUT_GROUP_BYTES, PAGES_AHEAD, PANEL, TILE_ROWS
 from sagegen.kernels.cpu.rowwise import copy, exp_in_range, largest, softcap
-from sagegen.kernels.cpu.tape import CAUSAL, Record
+from sagegen.kernels.cpu.tape import CAUSAL, CROSS, Record
 from sagegen.kernels.cpu.tiles import run_tile
 
 f32 = np.float32
@@ -92,12 +92,15 @@ def _softmax(op: Record, address: int, head: int, offset: int, count: int, lengt
 
 
 @kernel
-def attend(op: Record, run: Record, key_head: int, start: int, blocks: Any, scratch: int) -> None:
-    """The queries of one run of tokens, at positions from `start`, that share one head of keys."""
+def attend(op: Record, run: Record, key_head: int, facts: Record, blocks: Any, scratch: int) -> None:
+    """The queries of one run of tokens that share one head of keys. `facts` is the run's first row."""
+    start, table, num_keys = facts.position, facts.table, facts.length
+    if op.variant == CROSS:
+        table, num_keys = facts.encoder_table, facts.encoder_length
     size, group, causal = op.head_size, op.query_heads // op.key_heads, op.variant == CAUSAL
     # Whole groups of keys are skipped, so that the rest are rounded alike in any run.
     skipped = max(0, start + 1 - op.window) // GROUP * GROUP if op.window else 0
-    length = (start + run.count if causal else run.length) - skipped
+    length = (start + run.count if causal else num_keys) - skipped
     used, squares = (length + PANEL - 1) // PANEL, (size + PANEL - 1) // PANEL
     square = op.cache_width * PANEL * PANEL
     stride, score_stride = 4 * (size + -size % GROUP), 4 * (length + -length % GROUP + 16)
@@ -108,7 +111,7 @@ def attend(op: Record, run: Record, key_head: int, start: int, blocks: Any, scra
 
     # The pages in the order that they are read: keys by block, values by column, then the next head's.
     for block in range(used):
-        address = _head_at(op, blocks[run.table + skipped // PANEL + block], key_head)
+        address = _head_at(op, blocks[table + skipped // PANEL + block], key_head)
         for i in range(squares):
             addresses(pages)[block * squares + i] = address + i * square
             addresses(pages)[(squares + i) * used + block] = address + (squares + i) * square

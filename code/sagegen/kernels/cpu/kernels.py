@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,11 +13,12 @@ from sagegen.kernels.cpu.machine import GROUP, HAS_AVX2, HAS_FLOAT16, PANEL, PAR
 from sagegen.kernels.cpu.memory import Arena
 from sagegen.kernels.cpu.packing import PackedMatrix, pack
 from sagegen.kernels.cpu.recorder import Recorder
-from sagegen.kernels.cpu.replay import Array, ThreadPool
+from sagegen.kernels.cpu.replay import ThreadPool
 from sagegen.kernels.cpu.tiles import Format
 from sagegen.kernels.cpu.tiles.check import trial_pages
 from sagegen.kernels.cpu.tiles.choice import checked_tile, linear_tiles, rounding_for, uses_amx
-from sagegen.kernels.interface import Forward, Heads, LowRank, Pass, Quantized, Span, encoder_runs
+from sagegen.kernels.interface import Forward, Heads, LowRank, Pass, Quantized
+from sagegen.kernels.step import ADAPTER, ENCODER_LENGTH, LENGTH, POSITION, Ints, Step
 
 
 class CpuKernels:
@@ -36,7 +36,6 @@ class CpuKernels:
         self._cache_kind = narrow if quantize in ("int8", "int4") or dtype != "float32" else "float32"
         self._arena, self._pool = Arena(), ThreadPool(threads)
         self._compiler = ThreadPoolExecutor(1, "sagegen-compiler")  # works while the weights are packed
-        self._copies: list[tuple[int, int]] = []  # of blocks, which the threads make before the next pass
         self._tiles: dict[Format, Future[dict[str, int]]] = {}
         paged = Format(self._cache_kind, paged=True)
         self._cache_tile = self._compiler.submit(checked_tile, paged, trial_pages(), GROUP, self.notes)
@@ -81,9 +80,6 @@ class CpuKernels:
         memory = Arena().take(layers, blocks, heads.keys, head_bytes(heads.size, self._cache_kind))
         self._cache = memory.view(getattr(torch, self._cache_kind))
 
-    def copy_block(self, source: int, target: int) -> None:
-        self._copies.append((source, target))
-
     def log_softmax(self, logits: Tensor) -> Tensor:
         self._pool.on_rows(len(logits), kind=tape.LOG_SOFTMAX, **_fields("x", logits))
         return logits
@@ -110,24 +106,30 @@ class CpuKernels:
         blocks = self._cache.shape[1]
         precompile.wait()
 
-        def run(spans: Sequence[Span]) -> Tensor:
-            tokens = [token for span in spans for token in span.tokens]
+        def run(step: Step) -> Tensor:
+            rows = step.rows()
             # The kernels use raw addresses, so a mistake above must stop here.
-            longest = max(max(span.start + len(span.tokens), span.encoder_length) for span in spans)
-            step = _describe(spans)
-            unknown = recorder.adapters and max(span.adapter for span in spans) >= recorder.adapters
-            if len(tokens) > max_rows or longest > max_keys or step[3].max() >= blocks or unknown:
+            highest = rows.max(0).tolist()
+            longest = max(highest[LENGTH], highest[ENCODER_LENGTH])
+            unknown = recorder.adapters and highest[ADAPTER] >= recorder.adapters
+            if len(rows) > max_rows or longest > max_keys or step.blocks.max() >= blocks or unknown:
                 raise IndexError("a step exceeds the sizes that its pass was compiled for")
-            if self._copies:
-                self._copy_blocks()
+            if len(step.copies):
+                self._copy_blocks(step.copies)
             embedded, table, scale, positions = recorder.embedding
-            x = embedded[: len(tokens)].copy_(table.index_select(0, torch.tensor(tokens)))
+            x = embedded[: len(rows)].copy_(table.index_select(0, torch.from_numpy(step.tokens)))
             if scale != 1:
                 x *= scale
             if positions is not None:
-                x += positions.index_select(0, torch.from_numpy(step[0]["position"].copy()))
-            self._pool.replay(operations, step, scratch)
-            return logits[: len(step[4])]
+                x += positions.index_select(0, torch.from_numpy(rows[:, POSITION].copy()))
+            selected = step.output_rows()
+            records = (
+                rows.view(tape.ROW).ravel(),
+                step.runs(TILE_ROWS).view(tape.RUN).ravel(),
+                step.encoder_runs(TILE_ROWS).view(tape.RUN).ravel(),
+            )
+            self._pool.replay(operations, (*records, step.blocks, selected), scratch)
+            return logits[: len(selected)]
 
         return run
 
@@ -135,45 +137,17 @@ class CpuKernels:
         self._compiler.shutdown()
         self._pool.close()
 
-    def _copy_blocks(self) -> None:
-        """One after another, since a source may be a later target. A row is a layer."""
+    def _copy_blocks(self, copies: Ints) -> None:
+        """Each copy is an operation of one tape, whose rows are the layers."""
+        if copies.max() >= self._cache.shape[1]:
+            raise IndexError("a step copies a block that the cache lacks")
         first, size = self._cache.data_ptr(), self._cache[0, 0].nbytes
-        sources, targets = first + size * np.array(self._copies).T
+        sources, targets = first + size * copies.T
         strides = dict.fromkeys(("x_stride", "out_stride"), self._cache[0].nbytes)
         self._pool.on_rows(
             len(self._cache), kind=tape.COPY, x=sources, out=targets, x_width=size // 4, **strides
         )
-        self._copies.clear()
 
 
 def _fields(name: str, rows: Tensor) -> dict[str, int]:
     return {name: rows.data_ptr(), f"{name}_stride": 4 * rows.stride(0), f"{name}_width": rows.shape[1]}
-
-
-def _describe(spans: Sequence[Span]) -> tuple[Array, ...]:
-    """The step's rows, runs for self and for cross attention, blocks, and the rows that need logits."""
-    rows: list[tuple[int, ...]] = []
-    runs: list[tuple[int, ...]] = []
-    blocks: list[int] = []
-    selected: list[int] = []
-    for span in spans:
-        first, count = len(rows), len(span.tokens)
-        keys = len(blocks), span.start + count
-        runs += [(first + done, min(TILE_ROWS, count - done), *keys) for done in range(0, count, TILE_ROWS)]
-        rows += [
-            (position, span.block_table[position // PANEL] * PANEL + position % PANEL, span.adapter)
-            for position in range(span.start, span.start + count)
-        ]
-        blocks += span.block_table
-        selected += range(first + count - span.outputs, first + count)
-    crossing, owners = [], [span for span in spans for _ in span.tokens]
-    for first, count in encoder_runs(spans, TILE_ROWS):
-        crossing.append((first, count, len(blocks), owners[first].encoder_length))
-        blocks += owners[first].encoder_table
-    return (
-        np.array(rows, tape.ROW),
-        np.array(runs, tape.RUN),
-        np.array(crossing, tape.RUN),
-        np.array(blocks, np.int64),
-        np.array(selected, np.int64),
-    )

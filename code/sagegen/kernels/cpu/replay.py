@@ -142,7 +142,7 @@ def _compile_replay() -> Any:
                         for row in range(run.row, run.row + run.count * (op.kind == STORE or fused)):
                             attention.store(op, row, rows[row].slot, head)
                         if op.kind == ATTEND:
-                            attention.attend(op, run, head, rows[run.row].position, blocks, own_scratch)
+                            attention.attend(op, run, head, rows[run.row], blocks, own_scratch)
                     else:
                         source_row = selected[item] if op.selected else item
                         _run_row(op, item, rows[source_row], source_row)

@@ -54,6 +54,6 @@ OPERATION = _record(
     scalar=np.float32,  # epsilon, a limit, or attention's scale
     softcap=np.float32,  # attention's
 )
-ROW = _record("position", "slot", "adapter")
-# Up to TILE_ROWS consecutive rows that attend to the same keys. `table` is an offset into the step's blocks.
-RUN = _record("row", "count", "table", "length")
+# The columns of `Step.rows`, in their order.
+ROW = _record("token", "position", "slot", "adapter", "table", "length", "encoder_table", "encoder_length")
+RUN = _record("row", "count")  # up to TILE_ROWS consecutive rows that attend to the same keys

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sagegen.kernels.interface import Span
+from sagegen.kernels.step import Span
 from sagegen.kernels.torch.layout import Layout, Padding, is_short, lay_out, table_widths
 
 # Takes work on fixed tensors, and returns its result's tensor and a function that does the work on them.

@@ -8,7 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from sagegen.kernels.interface import Forward, Heads, LowRank, Pass, Quantized, Span
+from sagegen.kernels.interface import Forward, Heads, LowRank, Pass, Quantized
+from sagegen.kernels.step import Span, Step
 from sagegen.kernels.torch.attention import attend
 from sagegen.kernels.torch.forms import Forms, Lora
 from sagegen.kernels.torch.graphs import Capture, Graphs
@@ -76,9 +77,6 @@ class TorchKernels:
     def top_scores(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
         return scores.topk(count)
 
-    def copy_block(self, source: int, target: int) -> None:
-        self._cache[:, :, RESERVED_BLOCKS + target] = self._cache[:, :, RESERVED_BLOCKS + source]
-
     def compile(self, forward: Forward, max_rows: int, max_keys: int, decodes: bool) -> Pass:
         compute = partial(self._compute, forward, self._cache, self.forms)
         graphs = None
@@ -89,7 +87,13 @@ class TorchKernels:
                 self._note(graphs.problem)
                 self._new_capture = self._new_capture if len(graphs) else None
 
-        def run(spans: Sequence[Span]) -> Tensor:
+        def run(step: Step) -> Tensor:
+            spans = list(step)
+            for span in spans:
+                if step.pending and span.pending >= 0:
+                    span.pending = step.pending.tokens[span.pending : span.pending + 1]
+            for source, target in step.copies + RESERVED_BLOCKS:
+                self._cache[:, :, target] = self._cache[:, :, source]
             if attend in (self.forms.decode_attention, self.forms.prefill_attention):
                 self._clear_new_blocks(spans)
             logits = graphs.run(spans) if graphs else None

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sagegen.kernels.interface import Span, encoder_runs
+from sagegen.kernels.step import Span, Step
 from sagegen.kernels.transfer import upload
 
 BLOCK_SIZE = 16
@@ -95,12 +95,14 @@ def lay_out(spans: Sequence[Span], device: torch.device, padding: Padding | None
     rows, blocks = _describe(ordered, count)
 
     extents = [(first_of[id(span)], len(span.tokens)) for span in ordered]
-    shared = encoder_runs(short, SHORT_SPAN)
+    shared = (
+        Step.of([replace(span, pending=-1) for span in short], BLOCK_SIZE).encoder_runs(SHORT_SPAN).tolist()
+    )
     for listed in (extents, shared) if padding else ():
         listed += [(0, 0)] * (count - len(listed))
     ends = [first_of[id(span)] + len(span.tokens) for span in spans]
     selected = [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.outputs, end)]
-    pending = {first_of[id(span)]: span.pending for span in spans if span.pending is not None}
+    pending = {first_of[id(span)]: span.pending for span in spans if isinstance(span.pending, Tensor)}
     parts = [rows, extents, shared, blocks, selected, list(pending)]
     rows_, extents_, shared_, blocks_, selected_, pending_rows = _upload(parts, device, padding)
     rows_, extents_ = rows_.view(-1, COLUMNS), extents_.view(-1, 2)

@@ -7,7 +7,8 @@ from functools import partial
 import torch
 
 from sagegen.errors import LoadError
-from sagegen.kernels.interface import Forward, LowRank, Pass, Span
+from sagegen.kernels.interface import Forward, LowRank, Pass
+from sagegen.kernels.step import Span
 from sagegen.kernels.torch.forms import Forms
 from sagegen.kernels.torch.graphs import Capture, captures_on
 from sagegen.kernels.torch.kernels import TorchKernels

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 from transformers.pytorch_utils import Conv1D
 
-from sagegen.kernels.interface import Span
+from sagegen.kernels.step import Span
 from sagegen.models.hf_runner.pretrained import Model, adapter_name
 from sagegen.models.lora import Shape, Updates
 

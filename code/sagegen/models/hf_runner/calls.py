@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from sagegen.kernels.interface import Span
+from sagegen.kernels.step import Span
 from sagegen.models.hf_runner.added import AdapterHooks
 from sagegen.models.hf_runner.padded import PaddedBatch, Row, as_cache, gather, tensors_of
 from sagegen.models.hf_runner.pretrained import Model

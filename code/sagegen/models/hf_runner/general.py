@@ -1,14 +1,13 @@
 """Runs any transformers model, in the fastest way that gives the same logits as a plain call."""
 
 import logging
-from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from sagegen.errors import AdapterMemoryError, LoadError
-from sagegen.kernels.interface import Span
+from sagegen.kernels.step import Span, Step
 from sagegen.models.device import free_memory
 from sagegen.models.facts import Window
 from sagegen.models.hf_runner.added import AdapterHooks
@@ -54,11 +53,12 @@ class GeneralRunner(Runner):
         self.capacity = Capacity(_BLOCK_SIZE, blocks, shares_blocks=False, batches=batches)
         self.adapter_room = adapter_room(settings, free, blocks * block_bytes)
 
-    def encode(self, spans: Sequence[Span]) -> None:
-        for span in spans:  # the model's own first call runs the encoder
+    def encode(self, step: Step) -> None:
+        for span in step:  # the model's own first call runs the encoder
             self._states[span.sequence] = Past(prompt=span.tokens)
 
-    def forward(self, spans: Sequence[Span]) -> Tensor:
+    def forward(self, step: Step) -> Tensor:
+        spans = list(step)
         logits, states = self._calls.run(spans, [self._states.get(span.sequence, Past()) for span in spans])
         wanted = torch.cat([own[: span.outputs] for own, span in zip(logits, spans, strict=True)]).float()
         self._states.update(zip((span.sequence for span in spans), states, strict=True))
