@@ -2,146 +2,102 @@
 
 A sampled row spends one uniform number from its own generator, which picks a token from the cumulative
 distribution. So a seed gives the same text in any batch, and the device needs no generator.
+
+This file gives each row to the cheapest form that suits it. The forms are in `kernels/torch/sampling.py` and
+`kernels/triton/sampling.py`.
 """
 
-from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sagegen.engine.sequence import Sampling
+from sagegen.kernels.torch import sampling as forms
+from sagegen.kernels.torch.sampling import (
+    NO_TOKEN,
+    NOT_FINITE,
+    SAMPLING,
+    Draw,
+    Samplings,
+    TopScores,
+    Uniforms,
+    kept_probabilities,
+)
 from sagegen.kernels.transfer import upload
 from sagegen.models.plan import SAMPLER_ROWS
 
-NO_TOKEN, NOT_FINITE = -1, -2  # in place of a token
-_CANDIDATES = 256  # without top_k, the best tokens that are tried before the whole vocabulary is sorted
-_TIES = 8  # top_k keeps the tokens that tie with its last
+__all__ = [
+    "NOT_FINITE",
+    "NO_TOKEN",
+    "SAMPLING",
+    "Draw",
+    "TopScores",
+    "kept_probabilities",
+    "sample",
+    "sampling_record",
+]
 
-TopScores = Callable[[Tensor, int], tuple[Tensor, Tensor]]  # as torch.topk
+_GREEDY = (0.0, 0, 1.0, 0.0, 1.0)
+_MAX_TOP_K = 2**31 - 1  # a request may give any integer, and no vocabulary is wider
+_CPU_SCORES = 1 << 17  # a CPU takes at least this many scores at once, so that narrow rows share its calls
+
+
+def sampling_record(sampling: Sampling | None) -> tuple[float, int, float, float, float]:
+    """A row of a SAMPLING array. None is greedy."""
+    if sampling is None:
+        return _GREEDY
+    top_k = min(sampling.top_k, _MAX_TOP_K)
+    return sampling.temperature, top_k, sampling.top_p, sampling.min_p, sampling.typical_p
 
 
 def sample(
     scores: Tensor,
-    samplings: Sequence[Sampling | None],
-    uniforms: Sequence[float],
+    samplings: Samplings,
+    uniforms: Uniforms,
     top: TopScores = torch.topk,
+    draw: Draw | None = None,
 ) -> Tensor:
-    """`scores` is [rows, vocabulary]. A row whose sampling is None is greedy. Nothing is read from a GPU."""
-    if scores.is_cpu:  # numpy's argmax is several times faster than torch's
-        tokens = torch.from_numpy(best := scores.numpy().argmax(1))
-        if not any(samplings) and np.isfinite(scores.numpy()[range(len(best)), best]).all():
-            return tokens  # after a step has emptied the processor's caches, each call of torch's is slow
-        peaks = scores.gather(1, tokens[:, None])[:, 0]
-    else:
-        peaks, tokens = scores.max(1)
+    """Each row's token, or NO_TOKEN or NOT_FINITE. Nothing is read from a GPU, and no argument is changed.
 
-    sampled = {row: one for row, one in enumerate(samplings) if one is not None}
-    # The short list of candidates may not be enough, which only a CPU can find out at no cost.
-    from_best: Callable[..., Tensor] = partial(_draw_from_best, top)
-    for draw in (_draw_unfiltered, *([from_best] if scores.is_cpu else []), _draw_from_all):
-        suited = [row for row, sampling in sampled.items() if _suits(draw, sampling)]
-        for first in range(0, len(suited), SAMPLER_ROWS):
-            rows = suited[first : first + SAMPLER_ROWS]
-            places = upload(rows, scores.device)
-            targets = upload([uniforms[row] for row in rows], scores.device, torch.float64)
-            drawn = draw(
-                scores if len(rows) == len(scores) else scores[places],
-                [sampled[row] for row in rows],
-                targets,
-            )
-            tokens[places] = drawn
-            for number, row in enumerate(rows):
-                if draw is not from_best or drawn[number] != NO_TOKEN:
-                    del sampled[row]
-    return torch.where(peaks.isfinite(), tokens, torch.where(peaks < 0, NO_TOKEN, NOT_FINITE))
-
-
-def kept_probabilities(
-    best: Tensor, samplings: Sequence[Sampling], min_kept: int = 1, whole: Tensor | None = None
-) -> Tensor:
-    """The probabilities, not summing to 1, that temperature, top_k, top_p, min_p and typical_p leave.
-
-    `best` is each row's highest scores in descending order. When it is not the whole vocabulary and a row has
-    no top_k, `whole` must give all of the scores.
+    `scores` is float32 [rows, vocabulary]. `draw` is the runner's fused sampler, if it has one.
     """
-    width = best.shape[1]
-    table = [
-        (
-            one.temperature,
-            min(max(one.top_k or width, min_kept), width) - 1,
-            one.top_p,
-            one.min_p,
-            one.typical_p,
-            not one.top_k,
-        )
-        for one in samplings
-    ]
-    columns = upload(table, best.device, torch.float64).T[:, :, None]
-    temperature, last, top_p, min_p, typical_p, unbounded = columns
+    if not np.count_nonzero(samplings["temperature"]):
+        return forms.draw_greedy(scores)
 
-    weights = ((best.double() - best[:, :1]) / temperature).exp_()
-    weights *= best >= best.gather(1, last.long())
-    total = weights.sum(1, keepdim=True)
-    if whole is not None and not all(one.top_k for one in samplings):
-        everything = ((whole - best[:, :1]) / temperature.float()).exp_().sum(1, keepdim=True)
-        total = torch.where(unbounded > 0, everything, total)
-    probabilities: Tensor = weights / total
-
-    kept = ((probabilities.cumsum(1) - probabilities < top_p) | (top_p == 1)) & (weights >= min_p)
-    kept[:, :min_kept] = True
-    probabilities *= kept
-    if any(one.typical_p < 1 for one in samplings):
-        probabilities *= _typical(probabilities, typical_p, min_kept) | (typical_p == 1)
-    return probabilities
+    waiting = samplings["temperature"] > 0  # the rows that have no token yet
+    if draw:
+        tokens = draw(scores, samplings, uniforms)
+        waiting &= samplings["typical_p"] < 1
+    else:
+        tokens = forms.draw_greedy(scores)
+        unfiltered = waiting & forms.is_unfiltered(samplings)
+        _redraw(forms.draw_unfiltered, unfiltered, tokens, scores, samplings, uniforms)
+        waiting &= ~unfiltered
+        if scores.is_cpu:  # only a CPU can find out at no cost that a shortlist was too short
+            listed = waiting & forms.suits_shortlist(samplings)
+            _redraw(partial(forms.draw_from_shortlist, top), listed, tokens, scores, samplings, uniforms)
+            waiting &= ~listed
+    _redraw(forms.draw_sorted, waiting, tokens, scores, samplings, uniforms)
+    return tokens
 
 
-def _typical(probabilities: Tensor, mass: Tensor, min_kept: int) -> Tensor:
-    """The tokens whose surprise is nearest to the entropy, until they make up `mass`."""
-    probabilities = probabilities / probabilities.sum(1, keepdim=True)
-    entropy = torch.special.entr(probabilities).sum(1, keepdim=True)
-    distances: Tensor = (probabilities.log() + entropy).abs()
-    nearest, order = distances.sort(1)
-    last = (probabilities.gather(1, order).cumsum(1) < mass).sum(1, keepdim=True)
-    return distances <= nearest.gather(1, last.clamp(min_kept - 1, distances.shape[1] - 1))
-
-
-def _suits(draw: object, one: Sampling) -> bool:
-    if draw is _draw_unfiltered:
-        return (one.top_k, one.top_p, one.min_p, one.typical_p) == (0, 1, 0, 1)
-    return draw is _draw_from_all or (one.top_k <= _CANDIDATES and (one.top_k > 0 or one.typical_p == 1))
-
-
-def _draw_unfiltered(scores: Tensor, samplings: Sequence[Sampling], uniforms: Tensor) -> Tensor:
-    temperatures = upload([[one.temperature] for one in samplings], scores.device, scores.dtype)
-    return _pick(((scores - scores.amax(1, keepdim=True)) / temperatures).exp_(), uniforms)
-
-
-def _draw_from_best(
-    top: TopScores, scores: Tensor, samplings: Sequence[Sampling], uniforms: Tensor
-) -> Tensor:
-    """NO_TOKEN for a row whose filters keep more than the candidates."""
-    best, tokens = top(
-        scores, min(max(one.top_k or _CANDIDATES for one in samplings) + _TIES, scores.shape[1])
-    )
-    probabilities = kept_probabilities(best, samplings, whole=scores)
-    return torch.where(probabilities[:, -1] > 0, NO_TOKEN, _pick_token(probabilities, tokens, uniforms))
-
-
-def _draw_from_all(scores: Tensor, samplings: Sequence[Sampling], uniforms: Tensor) -> Tensor:
-    best, tokens = scores.sort(dim=1, descending=True)
-    probabilities = kept_probabilities(best, samplings)
-    return _pick(torch.empty_like(probabilities).scatter_(1, tokens, probabilities), uniforms)
-
-
-def _pick_token(probabilities: Tensor, tokens: Tensor, uniforms: Tensor) -> Tensor:
-    """Picks in the order of token ids: the order of tied scores depends on how many were sorted."""
-    tokens, order = tokens.sort(1)
-    return tokens.gather(1, _pick(probabilities.gather(1, order), uniforms)[:, None])[:, 0]
-
-
-def _pick(weights: Tensor, uniforms: Tensor) -> Tensor:
-    sums = weights.cumsum(1, dtype=torch.float64)
-    places = torch.searchsorted(sums, (1 - uniforms[:, None]) * sums[:, -1:])[:, 0]
-    return places.clamp_max(sums.shape[1] - 1)  # a row that is not finite points past the end
+def _redraw(
+    form: Draw, chosen: NDArray[np.bool_], tokens: Tensor,
+    scores: Tensor, samplings: Samplings, uniforms: Uniforms,
+) -> None:  # fmt: skip
+    """Replaces the chosen rows' `tokens` by those of `form`, a few rows at a time. A marked row stays so."""
+    at_once = SAMPLER_ROWS
+    if scores.is_cpu:
+        at_once = max(at_once, _CPU_SCORES // scores.shape[1])
+    chosen_rows = chosen.nonzero()[0]
+    for first in range(0, len(chosen_rows), at_once):
+        rows = chosen_rows[first : first + at_once]
+        places: slice | Tensor = slice(int(rows[0]), int(rows[-1]) + 1)  # which copies no scores
+        if rows[-1] - rows[0] >= len(rows):
+            places = upload(rows, scores.device)
+        drawn = form(scores[places], samplings[rows], uniforms[rows])
+        before = tokens[places]
+        tokens[places] = torch.where(before < 0, before, drawn)
