@@ -11,6 +11,7 @@ from sagegen.models.checkpoint import Checkpoint
 from sagegen.models.config import Config, Defaults, as_mapping, generation_defaults, load_config
 from sagegen.models.device import current, default_threads, inspect_machine
 from sagegen.models.facts import ModelFacts, Window
+from sagegen.models.fused_sampler import load_fused_sampler
 from sagegen.models.lora import Adapters
 from sagegen.models.plan import Plan, check_fits, make_plan
 from sagegen.models.runner import Runner, UnsupportedError
@@ -80,6 +81,8 @@ def load_model(source: Source, tokenizer_size: int, gpu_id: int | None = None) -
             model, len(adapters.selectable), settings, window, defaults.decoder_start, threads
         )
         runner.notes.insert(0, f"no tuned runner: {reason}")
+    if plan.kernels == "triton":
+        runner.draw = load_fused_sampler(runner, required=settings.kernels == "triton")
 
     if (room := runner.capacity.blocks * runner.capacity.block_size) < window.prompt:
         runner.notes.append(f"the cache is too small for a prompt of over {room:,} tokens")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sagegen.kernels.step import Step
+from sagegen.kernels.torch.sampling import Draw
 from sagegen.models.lora import Shape, Updates
 
 NO_MEMORY_FOR_ADAPTER = (
@@ -39,6 +40,7 @@ class Runner:
     torch_threads: int  # how many threads torch may use on the engine's thread
     linear_shapes: Mapping[str, Shape]  # the layers that an added adapter may update
     adapter_room: int  # the bytes that all added adapters may take
+    draw: Draw | None = None  # Triton's sampler, once the loader has checked it
 
     def encode(self, step: Step) -> None:
         """Runs the encoder. Each span is a whole prompt, with its encoder blocks as `block_table`."""
