@@ -54,7 +54,7 @@ class Task:
     splits_reply: bool = False  # its reasoning and its calls will be told from its content
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which takes five times as long to make
 class Token:
     """A generated token. The texts of a sequence's tokens join to exactly its final text.
 
@@ -70,7 +70,7 @@ class Token:
     top: tuple["Token", ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Piece:
     """A streamed token. A sequence's last token comes in its Completion instead, as `tokens[-1]`."""
 
@@ -87,7 +87,7 @@ class Completion:
     task: int
     index: int
     text: str
-    tokens: tuple[Token, ...]
+    tokens: Sequence[Token]  # counting them costs nothing, but reading them may decode them
     finish_reason: FinishReason
     prompt_tokens: int
     seed: int | None = None  # set when the sequence was sampled
@@ -96,6 +96,7 @@ class Completion:
     warnings: tuple[str, ...] = ()
     prefill: tuple[Token, ...] = ()  # the prompt's tokens, if they were to be scored and all were
     format: ReplyFormat = ReplyFormat()
+    num_logprobs: int = 0  # in `tokens` and `prefill`, with their alternatives'
 
 
 @dataclass(frozen=True)

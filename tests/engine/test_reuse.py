@@ -56,7 +56,7 @@ def test_speculation_saves_steps_on_copied_text_and_changes_nothing(name):
     with Rig(name, **OFF) as off, Rig(name) as on:
         for case in cases:
             guessed, plain = (rig.run(COPYING[name], max_new_tokens=22, **case) for rig in (on, off))
-            assert guessed.completions[0].tokens == plain.completions[0].tokens
+            assert list(guessed.completions[0].tokens) == list(plain.completions[0].tokens)
         assert len(on.steps) < 0.7 * len(off.steps)
 
 
@@ -74,7 +74,7 @@ def test_a_long_prompt_goes_in_chunks_while_a_running_request_gets_a_token_each_
         rig.step()
         rig.add(SYSTEM, max_new_tokens=1)
         rig.step(8)
-        assert len(running.request.sequences[0].generated) == 9
+        assert running.request.sequences[0].num_generated == 9
         assert [[len(span.tokens) for span in spans] for spans in rig.steps[1:]] == [[1, 16]] * 8
 
 

@@ -1,7 +1,6 @@
 """The scheduler and the block accounting, under random traffic, against a model made of integers."""
 
 import zlib
-from array import array
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,9 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sagegen.engine.block_pool import BlockPool
+from sagegen.engine.beam_search import BeamStep
 from sagegen.engine.choices import Choices
 from sagegen.engine.kv_cache_manager import blocks_needed
-from sagegen.engine.sequence import GenerationOptions, Request, Sampling, Sequence
+from sagegen.engine.sequence import GenerationOptions, Request, Sampling
 from sagegen.engine.step import EngineCore
 from sagegen.models.runner import Capacity, Runner
 from sagegen.settings import Settings
@@ -22,7 +22,13 @@ from sagegen.types import Completion, Failure
 
 SIZE, WIDTH = 4, 4
 POISON = 9  # a prompt with this token gets logits that are not finite
-VOCABULARY = SimpleNamespace(special={}, decode_window=lambda tokens: "".join(map(str, tokens)))
+
+
+def digits(tokens):
+    return "".join(map(str, tokens))
+
+
+VOCABULARY = SimpleNamespace(special={}, decode=digits, decode_window=digits)
 
 
 class FakeRunner(Runner):
@@ -30,20 +36,22 @@ class FakeRunner(Runner):
 
     def __init__(self, blocks, asynchronous=False):
         self.capacity = Capacity(SIZE, blocks, asynchronous=asynchronous)
-        self.cache = [[None] * SIZE for _ in range(blocks)]
+        self.cache = [[("unwritten",)] * SIZE for _ in range(blocks)]
         self.failures = 0
 
     def encode(self, spans):
         for span in spans:
             self._write(span, salt=tuple(span.tokens))
 
-    def forward(self, spans):
-        rows = []
-        for source, target in spans.copies:
+    def forward(self, step):
+        spans = list(step)
+        copies = step.copies.tolist() + self._resolve(spans, step.pending)
+        targets = [target for _, target in copies]
+        assert len(set(targets)) == len(targets) and not set(targets) & {source for source, _ in copies}
+        for source, target in copies:
             self.cache[target] = self.cache[source][:]
+        rows = []
         for span in spans:
-            if span.pending >= 0:
-                span.tokens[0] = int(spans.pending.tokens[span.pending])
             self._write(span)
             encoded = self._read(span.encoder_table, span.encoder_length)
             end = span.start + len(span.tokens)
@@ -59,6 +67,20 @@ class FakeRunner(Runner):
             raise MemoryError("injected")
         return torch.tensor(rows).view(-1, WIDTH)
 
+    def _resolve(self, spans, pending):
+        """Does what a device does with pending tokens and parents. Returns the copies that those need."""
+        copies = []
+        for number, span in enumerate(spans):
+            if span.pending < 0:
+                continue
+            span.tokens[0] = int(pending.tokens[span.pending])
+            is_beam = pending.parents is not None and span.pending >= pending.first_beam
+            if is_beam and (distance := int(pending.parents[span.pending - pending.first_beam])):
+                inherited, full = spans[number + distance].block_table, span.start // SIZE
+                span.block_table[:full] = inherited[:full]
+                copies += [[inherited[full], span.block_table[full]]] * (span.start % SIZE > 0)
+        return copies
+
     def _write(self, span, salt=()):
         for position, token in enumerate(span.tokens, span.start):
             self.cache[span.block_table[position // SIZE]][position % SIZE] = (token, span.adapter, salt)
@@ -71,12 +93,15 @@ def make_request(seq2seq, prompt, new_tokens, kind="greedy", adapter=0, **change
     extra = {
         "greedy": {},
         "beams": {"beams": 3, "sequences": 2},
+        "stopped beams": {"beams": 3, "stops": ("121",)},
+        "narrow beams": {"beams": 3, "banned_tokens": (0,), "no_repeat_ngram_size": 4},
         "samples": {"sequences": 3, "sampling": Sampling(1)},
     }
-    first = Sequence(array("q", [0] if seq2seq else prompt), Detokenizer(VOCABULARY, [], [], False, False))
     events = []
     options = GenerationOptions(new_tokens, end_tokens=(3,), min_new_tokens=new_tokens // 2, **extra[kind])
-    return Request(0, prompt, replace(options, **changes), [first], events.append, seq2seq, adapter), events
+    text = Detokenizer(VOCABULARY, [], options.stops, False, False)
+    start = 0 if seq2seq else None
+    return Request(0, prompt, replace(options, **changes), text, events.append, start, adapter), events
 
 
 def add(batch, *requests):
@@ -106,9 +131,8 @@ def answers_alone(*description, **options):
 
 starts = st.sampled_from([[], [1, 2] * 4, [1, 2] * 2 + [0] * 5, [POISON]])
 prompts = st.builds(list.__add__, starts, st.lists(st.integers(0, 2), min_size=1, max_size=4))
-arrivals = st.tuples(
-    prompts, st.integers(1, 44), st.sampled_from(["greedy", "greedy", "beams", "samples"]), st.integers(0, 1)
-)
+kinds = st.sampled_from(["greedy", "greedy", "beams", "stopped beams", "narrow beams", "samples"])
+arrivals = st.tuples(prompts, st.integers(1, 44), kinds, st.integers(0, 1))
 actions = st.one_of(arrivals, arrivals, st.sampled_from(["step", "step", "fail"]), st.integers(0, 20))
 
 
@@ -151,7 +175,10 @@ def test_every_request_ends_once_with_its_own_answer_and_every_block_comes_back(
         assert failures in ([], events[-1:])
         blamed += any("injected" in str(failure.error) for failure in failures)
         if failures:
-            assert POISON in action[0] or "injected" in str(failures[0].error)
+            if "ban every token" in str(failures[0].error):
+                assert action[2] == "narrow beams" and answers_alone(seq2seq, *action) == []
+            else:
+                assert POISON in action[0] or "injected" in str(failures[0].error)
         elif request.cancelled:
             assert set(answers(events)) <= set(answers_alone(seq2seq, *action))
         else:
@@ -175,17 +202,22 @@ def test_running_out_of_memory_once_in_a_batch_of_eight_fails_nobody():
 
 
 @pytest.mark.parametrize("overlap", [True, False])
-def test_the_next_step_is_queued_before_the_host_waits_for_this_one_s_tokens(overlap, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "waits"), [("greedy", (Choices, "results")), ("beams", (BeamStep, "advance"))]
+)
+def test_the_next_step_is_queued_before_the_host_waits_for_this_one_s_tokens(
+    overlap, kind, waits, monkeypatch
+):
+    expected = answers_alone(False, [1, 2], 3, kind, min_new_tokens=3)
     runner, order = FakeRunner(99, asynchronous=True), []
-    forward, results = runner.forward, Choices.results
-    runner.forward = lambda spans: order.append("queue") or forward(spans)
-    monkeypatch.setattr(Choices, "results", lambda self: order.append("wait") or results(self))
+    forward, wait = runner.forward, getattr(*waits)
+    runner.forward = lambda step: order.append("queue") or forward(step)
+    monkeypatch.setattr(*waits, lambda *arguments: order.append("wait") or wait(*arguments))
     batch = EngineCore(runner, VOCABULARY, Settings(overlap=overlap, speculation=False))
-    request, events = make_request(False, [1, 2], 3)
-    request.options = replace(request.options, min_new_tokens=3)
+    request, events = make_request(False, [1, 2], 3, kind, min_new_tokens=3)
     batch.scheduler.add(request)
     drain(batch)
-    assert len(events[0].tokens) == 3
+    assert len(events[0].tokens) == 3 and answers(events) == expected
     assert order == (
         ["queue", "queue", "wait", "queue", "wait", "wait"] if overlap else ["queue", "wait"] * 3
     )

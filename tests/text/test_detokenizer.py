@@ -61,6 +61,25 @@ def test_the_pieces_join_to_the_text_decoded_at_once(vocabularies, kind, text, s
     assert any(whole.startswith(joined + stop) for stop in stops) if stream.stopped else joined == whole
 
 
+@settings(max_examples=600, deadline=None, derandomize=True)
+@given(
+    st.sampled_from(["bytes", "t5", "llama2", "slow"]),
+    texts,
+    texts,
+    st.tuples(*[st.booleans()] * 3),
+    st.data(),
+)
+def test_an_answer_decoded_at_its_end_reads_as_it_would_have_streamed(
+    vocabularies, kind, prompt, text, flags, data
+):
+    vocabulary = vocabularies[kind]
+    tokens = tokens_of(vocabulary, text)
+    for stray in data.draw(st.lists(st.integers(0, len(vocabulary) + 3), max_size=2)):
+        tokens.insert(data.draw(st.integers(0, len(tokens))), stray)
+    start = Detokenizer(vocabulary, tokens_of(vocabulary, prompt), [], *flags)
+    assert start.text_of(tokens) == "".join(pieces_of(start.fork(), tokens))
+
+
 @pytest.mark.parametrize("kind", ["bytes", "llama2"])
 def test_a_continuation_keeps_its_leading_space_and_comes_a_character_at_a_time(vocabularies, kind):
     vocabulary = vocabularies[kind]

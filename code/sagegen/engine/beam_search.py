@@ -1,134 +1,236 @@
-"""One step of every beam search in the batch, with the same results as transformers'."""
+"""One step of every beam search in the batch, with the same results as transformers'.
 
-from dataclasses import replace
-from functools import cache, cached_property
-from itertools import accumulate, zip_longest
+The device ranks the candidates and gives each winner its place among the search's sequences. So the next step
+can be queued before the host knows which beams go on. Tensors here are [searches, beams] or
+[searches, candidates], padded to the widest search.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sagegen.engine.logits_processors import only_bans, process_logits
-from sagegen.engine.outputs import OutputProcessor, Ranked, download_logprobs, no_token_left, not_finite
-from sagegen.engine.sampler import TopScores, kept_probabilities
-from sagegen.engine.sequence import GenerationOptions, Request, Sampling, Sequence
+from sagegen.engine.logits_processors import forced_tokens, process_logits
+from sagegen.engine.outputs import OutputProcessor, download_logprobs, no_token_left, not_finite
+from sagegen.engine.sampler import SAMPLING, TopScores, kept_probabilities, sampling_record
+from sagegen.engine.sequence import GenerationOptions, Ranked, Request, Sampling, Sequence
 from sagegen.kernels.transfer import Download, upload
+
+Fork = Callable[[Sequence, Sequence], None]  # gives the second what the first has in the KV cache
 
 
 class BeamStep:
-    """Finds each beam's best tokens on the device. Once they are downloaded, `advance` makes new beams."""
+    """Chooses the next beams on the device. Once they are downloaded, `advance` makes them."""
 
     def __init__(self, requests: list[Request], scores: Tensor, download: Download, top: TopScores) -> None:
         """`scores` has the log-probabilities of each of their sequences in turn, and is changed."""
         self.requests = requests
-        ends = accumulate(len(request.sequences) for request in requests)
-        self._rows = {
-            one: slice(end - len(one.sequences), end) for one, end in zip(requests, ends, strict=True)
-        }
-        self._spoiled = cache(download.add(scores[:, 0].isnan()))
-        shown = {one: scores[rows].clone() for one, rows in self._rows.items() if _needs_raw_scores(one)}
-        self._dead_ends = process_logits(
-            scores, [(one.options, beam) for one in requests for beam in one.sequences]
-        )
+        self._device = scores.device
+        self._counts = np.array([len(request.sequences) for request in requests])
+        self._first_rows = self._counts.cumsum() - self._counts
+        self._widths = np.array([request.options.beams for request in requests])
+        self._width = int(self._widths.max())
+        sequences = [beam for request in requests for beam in request.sequences]
 
-        keys = scores.clone() if any(one.options.sampling for one in requests) else scores
-        for request, rows in self._rows.items():
-            if (
-                sampling := request.options.sampling
-            ):  # the largest after Gumbel noise are a sample, none twice
-                scores[rows] = _filtered(scores[rows], sampling, _spares(request.options))
-                keys[rows] = scores[rows] + upload(_gumbel_noise(request, scores.shape[1]), scores.device)
-        # Enough candidates to fill the beams beside every end token.
-        self._wanted = np.array([[_spares(one.options) * one.options.beams] for one in requests])
-        best, tokens = top(keys, min(int(self._wanted.max()), keys.shape[1]))
-        self._columns = [download.add(column) for column in (best, scores.gather(1, tokens), tokens)]
-        self._ranked = {}
-        for request, logprobs in shown.items():
-            own = tokens[self._rows[request]]
-            places = torch.arange(own.numel(), device=own.device) // own.shape[1]
-            count = request.options.top_tokens
-            self._ranked[request] = download_logprobs(download, logprobs, places, own.flatten(), count)
+        self._read_spoiled = download.add(scores[:, 0].isnan())
+        logprobs = scores.clone() if any(map(_needs_raw_scores, requests)) else scores
+        self._dead_ends = process_logits(scores, sequences)
+        parents, tokens, totals = self._rank_candidates(scores, sequences, top)
 
-    @cached_property
-    def _winners(self) -> dict[Request, list[list[Any]]]:
-        """Ranks all the requests' candidates at once. Each request's that go on or finish, the best first."""
-        requests, options = self.requests, [request.options for request in self.requests]
-        counts = np.array([[len(request.sequences)] for request in requests])
-        before = np.array([[beam.score] for request in requests for beam in request.sequences], np.float32)
-        keys, scores, tokens = (np.array(column(), np.float32) for column in self._columns)
-        table = np.full((4, len(requests), counts.max(), keys.shape[1]), -np.inf, np.float32)
-        table[:, np.arange(counts.max()) < counts] = keys + before, scores + before, scores, tokens
-        table, each = table.reshape(4, len(requests), -1), np.arange(len(requests))[:, None]
+        # The candidates that matter: the best, which finish if they end, and then the best that do not end.
+        is_real = totals > -torch.inf
+        ends = self._find_ends(parents, tokens, is_real)
+        goes_on = is_real & ~ends
+        winners = goes_on.byte().argsort(dim=1, descending=True, stable=True)[:, : self._width]
+        self._is_beam = np.arange(self._width) < self._widths[:, None]
+        is_beam = upload(self._is_beam, self._device)
+        finishes = (is_real & ends)[:, : self._width] & is_beam
+        self._wins = goes_on.gather(1, winners) & is_beam
+        self._parents = parents.gather(1, winners)
+        self._tokens = tokens.gather(1, winners)
+        self._places = _place_winners(self._parents, self._wins)
 
-        places = np.argsort(-table[0], kind="stable")[:, : self._wanted.max()]
-        ranks = np.arange(places.shape[1])
-        # Sampled beams are drawn by their keys, and then ranked by their totals.
-        totals = np.where(ranks < self._wanted, table[1, each, places], -np.inf)
-        places = places[each, np.argsort(-totals, kind="stable")]
-        _, totals, scores, tokens = table[:, each, places]
+        parents = torch.cat([parents[:, : self._width], self._parents], 1)
+        tokens = torch.cat([tokens[:, : self._width], self._tokens], 1)
+        totals = torch.cat([totals[:, : self._width], totals.gather(1, winners)], 1)
+        columns = finishes, self._wins, self._places, parents, tokens, totals
+        self._read_columns = [download.add(column) for column in columns]
+        self._read_ranks = None
+        if any(request.options.logprobs for request in requests):
+            last_rows = upload(self._first_rows + self._counts - 1, self._device)
+            rows = (upload(self._first_rows, self._device)[:, None] + parents).minimum(last_rows[:, None])
+            count = max(request.options.top_tokens for request in requests)
+            self._read_ranks = download_logprobs(download, logprobs, rows.flatten(), tokens.flatten(), count)
 
-        enders = zip_longest(*((-1, *one.end_tokens, *one.stop_tokens) for one in options), fillvalue=-1)
-        ends = (tokens == np.array([*enders])[:, :, None]).any(0)
-        beams, has_stops = np.array([(one.beams, bool(one.stops)) for one in options]).T[:, :, None]
-        # Only its text shows that a beam has met a stop string, so such a search keeps its spares.
-        wins = np.where(ends, ranks < beams, ((~ends).cumsum(1) <= beams) | (has_stops > 0))
-        wins &= (ranks < self._wanted) & (totals > -np.inf)
-        columns = np.broadcast_arrays(ranks, places, places // keys.shape[1], tokens, totals, scores)
-        found = np.stack(columns, 2)
-        return {request: found[n, wins[n]].tolist() for n, request in enumerate(requests)}
+    def pending(self) -> tuple[Tensor, Tensor]:
+        """For each search's sequences in turn: the next token, and the parent as `Pending` gives it."""
+        tokens = torch.empty_like(self._tokens).scatter_(1, self._places, self._tokens)
+        distances = (self._parents - self._places) * self._wins
+        parents = torch.empty_like(distances).scatter_(1, self._places, distances)
+        real = upload(self._is_beam.ravel().nonzero()[0], self._device)
+        return tokens.take(real), parents.take(real)
 
-    def advance(
-        self, request: Request, outputs: OutputProcessor, now: float
-    ) -> list[tuple[Sequence, Sequence]]:
-        """Returns the next beams, each after its parent or itself; none when the search has ended."""
-        # The winners are read first, while no request of the step has failed and lost its sequences.
-        winners, rows, options = self._winners[request], self._rows[request], request.options
-        if any(self._spoiled()[rows]):
+    def advance(self, number: int, outputs: OutputProcessor, fork: Fork, now: float) -> list[Sequence]:
+        """Gives a search's sequences their tokens. Returns those that go on, the best first; none at its end.
+
+        The request has as many sequences as beams by now, and the first are those that were scored.
+        """
+        request = self.requests[number]
+        beams = request.sequences
+        spoiled, ranks, results = self._results
+        rows, finishes, wins, places, parents, tokens, totals = results[number]
+        if any(spoiled[rows.start : rows.stop]):
             raise not_finite()
-        ranked = self._ranked[request]() if request in self._ranked else None
 
-        following: list[tuple[Sequence, Sequence]] = []
-        last_children = {row: rank for rank, _, row, *_ in winners}
-        for rank, place, row, token, total, score in winners:
-            parent = request.sequences[int(row)]
-            beam = parent if rank == last_children[row] else parent.branch()
-            beam.score = total
-            own: Ranked = ranked[int(place)] if ranked else (score, [], [])
-            outputs.append(request, beam, int(token), own if options.logprobs else None, now)
-            if beam.finish_reason and rank < options.beams:
-                request.finished_beams.append(beam)
-            elif not beam.finish_reason:
-                following.append((parent, beam))
-                if len(following) == options.beams:
-                    break
+        # Every copy of a parent is made before the parent gets its own token.
+        chosen: list[tuple[int, Sequence]] = []
+        if any(finishes):
+            chosen += [(rank, beams[parents[rank]].branch()) for rank, ends in enumerate(finishes) if ends]
+        for candidate, place in enumerate(places[: sum(wins)], self._width):
+            beam = beams[place]
+            if place != parents[candidate]:
+                beam.follow(beams[parents[candidate]])
+                fork(beams[parents[candidate]], beam)
+            chosen.append((candidate, beam))
 
-        finished = request.finished_beams = _ranked(options, request.finished_beams)
-        if following and not _is_settled(options, finished, following[0][1]):
+        following: list[Sequence] = []
+        finished: list[Sequence] = []
+        for candidate, beam in chosen:
+            beam.score = totals[candidate]
+            outputs.append(beam, tokens[candidate], ranks[number * len(tokens) + candidate], now)
+            (finished if beam.finish_reason else following).append(beam)
+        if finished:
+            request.finished_beams = _ranked(request.options, request.finished_beams + finished)
+        if following and not _is_settled(request.options, request.finished_beams, following[0]):
             return following
-        if not finished:
-            dead_ends = (self._dead_ends.get(row) for row in range(rows.start, rows.stop))
-            raise next(filter(None, dead_ends), no_token_left())
+        if not request.finished_beams:
+            raise next(filter(None, map(self._dead_ends.get, rows)), no_token_left())
         return []
 
+    @cached_property
+    def _results(self) -> tuple[list[bool], list[Ranked | None], list[tuple[Any, ...]]]:
+        """Waits for the download: the rows that are not finite, the ranks, and each search's lists."""
+        rows = map(range, self._first_rows.tolist(), (self._first_rows + self._counts).tolist())
+        results = list(zip(rows, *(read() for read in self._read_columns), strict=True))
+        ranks: list[Ranked | None] = [None] * (2 * self._width * len(self.requests))
+        if self._read_ranks:
+            ranks = [*self._read_ranks()]
+        return self._read_spoiled(), ranks, results
 
-def best_beams(request: Request, cut: list[Sequence], outputs: OutputProcessor) -> list[Sequence]:
-    """The sequences to return, from the finished beams and those that were `cut` short."""
+    def _rank_candidates(
+        self, scores: Tensor, sequences: list[Sequence], top: TopScores
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each search's candidates, the best first: their parent's place, their token and their total."""
+        sampled = [number for number, request in enumerate(self.requests) if request.options.sampling]
+        keys = scores.clone() if sampled else scores
+        for number in sampled:  # the largest after Gumbel noise are a sample, none twice
+            request = self.requests[number]
+            assert request.options.sampling
+            own = slice(self._first_rows[number], self._first_rows[number] + self._counts[number])
+            scores[own] = _filtered(scores[own], request.options.sampling, _spares(request.options))
+            keys[own] = scores[own] + upload(_gumbel_noise(request, scores.shape[1]), self._device)
+
+        # Enough candidates to fill the beams beside every end token.
+        wanted = self._widths * [_spares(request.options) for request in self.requests]
+        most = int(wanted.max())
+        best, tokens = top(keys, min(most, keys.shape[1]))
+
+        # A place with no beam repeats its search's last row, with a score that no candidate of it survives.
+        places = np.arange(self._width)
+        row_numbers = self._first_rows[:, None] + np.minimum(places, self._counts[:, None] - 1)
+        beam_scores = np.array([beam.score for beam in sequences], np.float32)[row_numbers]
+        beam_scores[places >= self._counts[:, None]] = -np.inf
+        rows = upload(row_numbers, self._device)
+        before = upload(beam_scores[:, :, None], self._device)
+
+        totals, order = (best[rows] + before).flatten(1).sort(dim=1, descending=True, stable=True)
+        totals, order = totals[:, :most], order[:, :most]
+        if sampled:
+            totals = (scores.gather(1, tokens)[rows] + before).flatten(1).gather(1, order)
+        if wanted.min() < most:
+            unwanted = np.arange(order.shape[1]) >= wanted[:, None]
+            totals = totals.masked_fill(upload(unwanted, self._device), -torch.inf)
+        if sampled:  # they are drawn by their keys, and then ranked by their totals
+            totals, by_total = totals.sort(dim=1, descending=True, stable=True)
+            order = order.gather(1, by_total)
+        return order // tokens.shape[1], tokens[rows].flatten(1).gather(1, order), totals
+
+    def _find_ends(self, parents: Tensor, tokens: Tensor, is_real: Tensor) -> Tensor:
+        """Which candidates end their sequence, with a token or with a stop string."""
+        listed = [sorted(request.options.last_tokens) for request in self.requests]
+        width = 1 + max(map(len, listed))
+        beyond = np.iinfo(np.int64).max
+        last_tokens = upload(np.array([own + [beyond] * (width - len(own)) for own in listed]), self._device)
+        ends = last_tokens.gather(1, torch.searchsorted(last_tokens, tokens)) == tokens
+        if not any(request.options.stops for request in self.requests):
+            return ends
+
+        # Only the host can read text, so such a step waits for its candidates.
+        download = Download()
+        read = download.add(torch.stack([parents, tokens, is_real & ~ends], 2))
+        download.start()
+        stopped = np.zeros(ends.shape, bool)
+        for number, (request, candidates) in enumerate(zip(self.requests, read(), strict=True)):
+            if request.options.stops:
+                stopped[number, _meet_stop_strings(request, candidates)] = True
+        return ends | upload(stopped, self._device)
+
+
+def _place_winners(parents: Tensor, wins: Tensor) -> Tensor:
+    """The place that each winner takes: its parent's if it is the best child, or else a childless beam's.
+
+    So most beams stay where their KV cache is. Winners come first, and the losers take the places left over.
+    """
+    are_siblings = parents[:, :, None] == parents[:, None, :]
+    stays = wins & ~are_siblings.tril(-1).any(2)
+    num_heirs = torch.zeros_like(parents).scatter_add_(1, parents, stays.long())
+    vacant = num_heirs.argsort(dim=1, stable=True)
+    num_moved = (~stays).cumsum(1)
+    return torch.where(stays, parents, vacant.gather(1, (num_moved - 1).clamp_min(0)))
+
+
+def _meet_stop_strings(request: Request, candidates: list[list[int]]) -> list[int]:
+    """The ranks of the candidates that complete a stop string, until enough others have been found."""
+    ranks = []
+    num_going_on = 0
+    for rank, (parent, token, is_open) in enumerate(candidates):
+        if num_going_on == request.options.beams:
+            break
+        if not is_open:
+            continue
+        text = request.sequences[parent].text
+        assert text
+        text = text.fork()
+        text.add(token, last=False)
+        if text.stopped:
+            ranks.append(rank)
+        else:
+            num_going_on += 1
+    return ranks
+
+
+def best_beams(request: Request, cut: list[Sequence]) -> list[Sequence]:
+    """Takes the sequences to return from the finished beams and those that were `cut` short."""
     best = _ranked(request.options, request.finished_beams + cut)
-    best = [outputs.spelled(request, beam) for beam in best[: request.options.sequences]]
-    return [replace(best[min(n, len(best) - 1)], index=n) for n in range(request.options.sequences)]
+    request.finished_beams = []
+    return [best[min(index, len(best) - 1)] for index in range(request.options.sequences)]
 
 
 def _ranked(options: GenerationOptions, beams: list[Sequence]) -> list[Sequence]:
-    ranked = sorted(beams, key=lambda beam: -beam.score / len(beam.generated) ** options.length_penalty)
+    ranked = sorted(beams, key=lambda beam: -beam.score / beam.num_generated**options.length_penalty)
     return ranked[: options.beams]
 
 
 def _needs_raw_scores(request: Request) -> bool:
-    """Copying them is costly, and as a rule a chosen token's score is still its log-probability."""
+    """Whether its log-probabilities need a copy of the scores. As a rule a chosen token keeps its own."""
     options = request.options
-    changed = options.sampling or not only_bans(options, request.sequences[0])
-    return options.logprobs and bool(options.top_tokens or changed)
+    if not options.logprobs:
+        return False
+    changed = options.sampling or options.penalizes or forced_tokens(options, request.sequences[0])
+    return bool(options.top_tokens or changed)
 
 
 def _spares(options: GenerationOptions) -> int:
@@ -145,7 +247,8 @@ def _gumbel_noise(request: Request, width: int) -> Tensor:
 
 def _filtered(scores: Tensor, sampling: Sampling, min_kept: int) -> Tensor:
     best, tokens = scores.sort(dim=1, descending=True)
-    kept = kept_probabilities(best, [sampling] * len(scores), min_kept) > 0
+    samplings = np.array([sampling_record(sampling)] * len(scores), SAMPLING)
+    kept = kept_probabilities(best, samplings, min_kept) > 0
     kept[:, :min_kept] |= sampling.typical_p == 1  # a low temperature rounds their probability to 0
     return torch.empty_like(best).scatter_(
         1, tokens, torch.where(kept, best / sampling.temperature, -torch.inf)
@@ -153,11 +256,12 @@ def _filtered(scores: Tensor, sampling: Sampling, min_kept: int) -> Tensor:
 
 
 def _is_settled(options: GenerationOptions, finished: list[Sequence], best: Sequence) -> bool:
+    """Whether the search ends, although `best` could go on."""
     if len(finished) < options.beams:
         return False
     if options.early_stopping is True:
         return True
     hopeful = options.early_stopping == "never" and options.length_penalty > 0
-    length = options.max_new_tokens if hopeful else len(best.generated)
-    worst = finished[-1].score / len(finished[-1].generated) ** options.length_penalty
+    length = options.max_new_tokens if hopeful else best.num_generated
+    worst = finished[-1].score / finished[-1].num_generated ** options.length_penalty
     return bool(best.score / length**options.length_penalty <= worst)

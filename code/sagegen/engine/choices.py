@@ -1,97 +1,78 @@
-"""Chooses all of a step's tokens on the device, and brings them to the host in one copy."""
+"""Chooses a token for each greedy or sampled sequence of a step, on the device."""
 
-from dataclasses import dataclass
-from itertools import accumulate, islice
+from dataclasses import dataclass, field
+from itertools import accumulate
 
+import numpy as np
 from torch import Tensor
 
-from sagegen.engine.beam_search import BeamStep
 from sagegen.engine.logits_processors import process_logits
-from sagegen.engine.outputs import Ranked, download_logprobs, no_token_left, not_finite
-from sagegen.engine.sampler import NOT_FINITE, TopScores, sample
-from sagegen.engine.sequence import Request, Sequence
+from sagegen.engine.outputs import download_logprobs, no_token_left, not_finite
+from sagegen.engine.sampler import NOT_FINITE, sample
+from sagegen.engine.sequence import Ranked, Sequence
+from sagegen.engine.sequence_table import SequenceTable, slots_of
 from sagegen.errors import SagegenError
 from sagegen.kernels.transfer import Download, upload
+from sagegen.models.runner import Runner
 
 
-@dataclass(frozen=True)
-class Turn:
-    """A sequence whose next token comes from a row of the logits. A row for each drafted token follows."""
+@dataclass
+class Turns:
+    """The sequences that get a token, and the row of the logits that each takes it from."""
 
-    request: Request
-    sequence: Sequence
-    row: int
-    draft: list[int]
-
-
-@dataclass(frozen=True)
-class Choice:
-    token: int
-    ranked: Ranked | None
-    error: SagegenError | None
+    sequences: list[Sequence] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)
+    # Each of these has a row for its next token, and then one for each drafted token.
+    drafts: list[tuple[Sequence, int, list[int]]] = field(default_factory=list)
 
 
-def rows_of(logits: Tensor, places: list[int]) -> Tensor:
-    """With no copy where they lie in order."""
-    in_order = places == list(range(places[0], places[0] + len(places)))
-    return logits[places[0] : places[-1] + 1] if in_order else logits[upload(places, logits.device)]
+def rows_of(logits: Tensor, rows: list[int]) -> Tensor:
+    """Those rows of the logits, with no copy where they lie in order."""
+    first = rows[0]
+    if rows == list(range(first, first + len(rows))):
+        return logits[first : first + len(rows)]
+    return logits[upload(np.array(rows), logits.device)]
 
 
 class Choices:
-    """Making this only queues work on a GPU. `results` waits for it."""
+    """A token for each of the turns' sequences, and then those of each draft.
+
+    Making this only queues work on a GPU. `results` waits for the download.
+    """
 
     def __init__(
-        self, logits: Tensor, turns: list[Turn], beams: BeamStep | None, download: Download, top: TopScores
+        self, logits: Tensor, turns: Turns, table: SequenceTable, runner: Runner, download: Download
     ) -> None:
-        """`download` already holds what `beams` found."""
-        self.turns, self.beams = turns, beams
-        if turns:
-            self._choose(logits, download, top)
-        download.start()
+        self.turns = turns
+        sequences = turns.sequences[:]
+        rows = turns.rows[:]
+        for sequence, row, draft in turns.drafts:
+            sequences += accumulate(draft, Sequence.supposing, initial=sequence)
+            rows += range(row, row + 1 + len(draft))
+        scores = rows_of(logits, rows)
 
-    @property
-    def requests(self) -> list[Request]:
-        return [turn.request for turn in self.turns] + (self.beams.requests if self.beams else [])
-
-    def leave_pending(self) -> None:
-        """Hands each sequence its token where it is. There are no drafts."""
-        for turn, token in zip(self.turns, self._on_device.clamp_min(0).split(1), strict=True):
-            turn.sequence.pending = token
-
-    def results(self) -> list[list[Choice]]:
-        """For each turn, its next token and the one after each drafted token."""
-        if not self.turns:
-            return []
-        ranked = dict(zip(self._shown, self._ranked(), strict=True)) if self._shown else {}
-        choices = (
-            Choice(token, ranked.get(row), self._error(row, token))
-            for row, token in enumerate(self._tokens())
-        )
-        return [list(islice(choices, 1 + len(turn.draft))) for turn in self.turns]
-
-    def _choose(self, logits: Tensor, download: Download, top: TopScores) -> None:
-        device = logits.device
-        places = [turn.row + ahead for turn in self.turns for ahead in range(1 + len(turn.draft))]
-        scores = rows_of(logits, places)
-        rows = [
-            (turn.request.options, sequence)
-            for turn in self.turns
-            for sequence in accumulate(turn.draft, Sequence.supposing, initial=turn.sequence)
-        ]
-        self._shown = [row for row, (options, _) in enumerate(rows) if options.logprobs]
+        self._shown = [row for row, sequence in enumerate(sequences) if sequence.request.options.logprobs]
         if self._shown:
-            shown, own = upload([self._shown, range(len(self._shown))], device)
+            shown, numbers = upload([self._shown, range(len(self._shown))], logits.device)
             logprobs = scores[shown].log_softmax(1)
 
-        self._dead_ends = process_logits(scores, rows)
-        samplings, uniforms = [options.sampling for options, _ in rows], [one.uniform() for _, one in rows]
-        self._on_device = tokens = sample(scores, samplings, uniforms, top)
-        self._tokens = download.add(tokens)
+        self._dead_ends = process_logits(scores, sequences)
+        samplings = table.sampling[slots_of(sequences)]
+        uniforms = np.array([sequence.uniform() for sequence in sequences])
+        self.tokens = sample(scores, samplings, uniforms, runner.top_scores, runner.draw)  # on the device
+        self._read_tokens = download.add(self.tokens)
         if self._shown:
-            count = max(options.top_tokens for options, _ in rows)
-            self._ranked = download_logprobs(download, logprobs, own, tokens[shown].clamp_min(0), count)
+            top = max(sequences[row].request.options.top_tokens for row in self._shown)
+            chosen = self.tokens[shown].clamp_min(0)
+            self._read_ranks = download_logprobs(download, logprobs, numbers, chosen, top)
 
-    def _error(self, row: int, token: int) -> SagegenError | None:
-        if token >= 0:
-            return None
-        return not_finite() if token == NOT_FINITE else self._dead_ends.get(row) or no_token_left()
+    def results(self) -> tuple[list[int], dict[int, Ranked]]:
+        """Each token, or a negative number for an `error`; and the log-probabilities that were asked for."""
+        ranks = dict(zip(self._shown, self._read_ranks(), strict=True)) if self._shown else {}
+        return self._read_tokens(), ranks
+
+    def error(self, number: int, token: int) -> SagegenError:
+        """Why that result is no token."""
+        if token == NOT_FINITE:
+            return not_finite()
+        return self._dead_ends.get(number) or no_token_left()

@@ -1,7 +1,8 @@
 """Keeps each sequence's block table: the blocks that it holds, shares, or finds in the prefix cache."""
 
 from sagegen.engine.block_pool import BlockPool, prefix_hash
-from sagegen.engine.sequence import Request, Sequence
+from sagegen.engine.sequence import NO_SLOT, Request, Sequence
+from sagegen.engine.sequence_table import NO_BLOCK, SequenceTable, slots_of
 from sagegen.models.runner import Capacity, Runner
 
 
@@ -15,10 +16,12 @@ def blocks_needed(capacity: Capacity, prompt: int, new_tokens: int, width: int, 
 
 
 class KVCacheManager:
+    """Sequences share only full blocks. The block that one writes to is its own."""
+
     def __init__(self, runner: Runner, prefix_cache: bool) -> None:
         self.pool = BlockPool(runner.capacity.blocks)
+        self.table = SequenceTable(runner.capacity.block_size)
         self._runner, self._size = runner, runner.capacity.block_size
-        self.copies: list[tuple[int, int]] = []
         self._shares = runner.capacity.shares_blocks
         self._reuses = prefix_cache and self._shares
 
@@ -29,41 +32,71 @@ class KVCacheManager:
 
     def allocate(self, request: Request) -> int:
         """Gives a request blocks for the tokens that it has. Returns how much of its prompt was cached."""
-        first = request.sequences[0]
         # What is cached is held first, or the allocations might evict it.
         request.encoder_table = self.pool.share(self._find_encoder(request))
-        for sequence in request.sequences:
-            sequence.block_table = self.pool.share(self._find(request, sequence))
+        tables = [self.pool.share(self._find(request, sequence)) for sequence in request.sequences]
         request.encoded = bool(request.encoder_table)
         self._fill(request.encoder_table, len(request.prompt) * request.seq2seq)
         prompt_blocks = len(request.prompt) // self._size if self._shares and not request.seq2seq else 0
-        for sequence in request.sequences:  # the first computes the prompt for all
-            sequence.block_table += self.pool.share(
-                first.block_table[len(sequence.block_table) : prompt_blocks]
-            )
-            sequence.computed = len(sequence.block_table) * self._size
-            self._fill(sequence.block_table, len(sequence.tokens))
-        return len(request.prompt) * request.encoded if request.seq2seq else first.computed
+        for sequence, blocks in zip(request.sequences, tables, strict=True):
+            blocks += self.pool.share(tables[0][len(blocks) : prompt_blocks])  # the first computes those
+            self.table.add(sequence)
+            self.table.num_computed[sequence.slot] = len(blocks) * self._size
+            self._fill(blocks, len(sequence.tokens))
+            self.table.append_blocks(sequence.slot, blocks)
+        if request.seq2seq:
+            return len(request.prompt) * request.encoded
+        return self.num_computed(request.sequences[0])
+
+    def num_computed(self, sequence: Sequence) -> int:
+        """How many of a running sequence's tokens are in the cache."""
+        return self.table.num_computed.item(sequence.slot)
+
+    def without_room(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Those that need another block for their next token."""
+        slots = slots_of(sequences)
+        is_full = self.table.num_computed[slots] >= self.table.num_blocks[slots] * self._size
+        return [sequences[number] for number in is_full.nonzero()[0].tolist()]
 
     def extend(self, sequence: Sequence, count: int) -> bool:
         """Makes room for that many more tokens. False when the pool has too few blocks."""
-        table, current = sequence.block_table, sequence.computed // self._size
-        copies = current < len(table) and self.pool.ref_count(table[current]) > 1
-        if copies + max(-(-(sequence.computed + count) // self._size) - len(table), 0) > self.pool.available:
+        wanted = -(-(self.num_computed(sequence) + count) // self._size)
+        missing = wanted - self.table.num_blocks.item(sequence.slot)
+        if missing > self.pool.available:
             return False
-        if copies:  # copy on write
-            shared, table[current] = table[current], self.pool.allocate()
-            self.copies.append((shared, table[current]))
-            self.pool.free([shared])
-        self._fill(table, sequence.computed + count)
+        self.table.append_blocks(sequence.slot, [self.pool.allocate() for _ in range(missing)])
         return True
 
-    def fork(self, parent: Sequence, child: Sequence) -> None:
-        child.block_table = self.pool.share(parent.block_table)
+    def fork(self, parent: Sequence, child: Sequence, *, copy: bool = True) -> None:
+        """Gives the child what the parent has in the cache. It is new, or else a beam of the same length.
+
+        It shares the parent's full blocks. With `copy`, its next step copies the partly filled one.
+        """
+        table = self.table
+        num_full, rest = divmod(self.num_computed(parent), self._size)
+        inherited = table.block_table(parent.slot).tolist()
+        if child.slot == NO_SLOT:
+            table.add(child)
+            table.append_blocks(child.slot, self.pool.share(inherited[:num_full]))
+            table.num_computed[child.slot] = self.num_computed(parent)
+        else:
+            blocks = table.block_table(child.slot)
+            own = blocks.tolist()
+            num_common = num_full  # beams that have parted never share a later block
+            while num_common and own[num_common - 1] != inherited[num_common - 1]:
+                num_common -= 1
+            if num_common < num_full:
+                blocks[num_common:num_full] = self.pool.share(inherited[num_common:num_full])
+                self.pool.free(own[num_common:num_full])
+        if copy and rest:
+            [table.copy_sources[child.slot]] = self.pool.share([inherited[num_full]])
         self._runner.fork(parent.id, child.id)
 
     def free(self, sequence: Sequence) -> None:
-        self.pool.free(sequence.block_table)
+        if sequence.slot != NO_SLOT:
+            self._release_copy_source(sequence.slot)
+            self.pool.free(self.table.block_table(sequence.slot).tolist())
+            self.table.remove(sequence)
         self._runner.release(sequence.id)
 
     def mark_encoded(self, request: Request) -> None:
@@ -74,13 +107,37 @@ class KVCacheManager:
             for block, prefix in zip(request.encoder_table, self._encoder_hashes(request), strict=True):
                 self.pool.set_hash(block, prefix)
 
-    def mark_computed(self, request: Request, sequence: Sequence, count: int) -> None:
-        """The sequence's first `count` tokens are in the cache."""
+    def mark_decoded(self, sequences: list[Sequence]) -> None:
+        """One more token of each is in the cache."""
+        slots = slots_of(sequences)
+        counts = self.table.num_computed[slots] + 1
+        self.table.num_computed[slots] = counts
+        for slot in slots[self.table.copy_sources[slots] != NO_BLOCK].tolist():
+            self._release_copy_source(slot)
+        for number in (counts % self._size == 0).nonzero()[0].tolist():
+            self._offer_block(sequences[number], counts.item(number) // self._size - 1)
+
+    def mark_computed(self, sequence: Sequence, count: int) -> None:
+        """That many more of the sequence's tokens are in the cache."""
+        before = self.num_computed(sequence)
+        self.table.num_computed[sequence.slot] += count
+        self._release_copy_source(sequence.slot)
+        for number in range(before // self._size, (before + count) // self._size):
+            self._offer_block(sequence, number)
+
+    def _offer_block(self, sequence: Sequence, number: int) -> None:
+        """Puts a block that has become full into the prefix cache."""
+        request = sequence.request
         # Most beams are dropped, and their blocks would only push useful prefixes out.
         if self._reuses and (request.options.beams == 1 or not request.started):
-            for number in range(sequence.computed // self._size, count // self._size):
-                self.pool.set_hash(sequence.block_table[number], self._hash(request, sequence, number))
-        sequence.computed = count
+            block = self.table.block_table(sequence.slot).item(number)
+            self.pool.set_hash(block, self._hash(request, sequence, number))
+
+    def _release_copy_source(self, slot: int) -> None:
+        source = self.table.copy_sources.item(slot)
+        if source != NO_BLOCK:
+            self.pool.free([source])
+            self.table.copy_sources[slot] = NO_BLOCK
 
     def _fill(self, table: list[int], tokens: int) -> None:
         while len(table) * self._size < tokens:

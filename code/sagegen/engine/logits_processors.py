@@ -11,12 +11,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from sagegen.engine.ngrams import Tokens, positions_after
+from sagegen.engine.ngrams import positions_after
 from sagegen.engine.sequence import GenerationOptions, Sequence
 from sagegen.errors import RequestError
+from sagegen.kernels.step import Ints
 from sagegen.kernels.transfer import upload
-
-Row = tuple[GenerationOptions, Sequence]
 
 
 class _Entries:
@@ -25,22 +24,24 @@ class _Entries:
     def __init__(self, scores: Tensor) -> None:
         self._scores = scores
         self._rows: list[int] = []
-        self._tokens: list[Many[int] | Tokens] = []
+        self._tokens: list[ArrayLike] = []
         self._values: list[ArrayLike] = []
+        self._counts: list[int] = []
 
     def __bool__(self) -> bool:
         return bool(self._rows)
 
-    def add(self, row: int, tokens: Many[int] | Tokens, values: ArrayLike) -> None:
+    def add(self, row: int, tokens: Many[int] | Ints, values: ArrayLike) -> None:
         """`values` has a number for each token."""
         if len(tokens):
             self._rows.append(row)
             self._tokens.append(tokens)
             self._values.append(values)
+            self._counts.append(len(tokens))
 
     def tensors(self) -> tuple[tuple[Tensor, Tensor], Tensor]:
         columns = (
-            np.repeat(self._rows, list(map(len, self._tokens))),
+            np.repeat(self._rows, self._counts),
             np.concatenate(self._tokens),
             np.concatenate(self._values, dtype=np.float32),
         )
@@ -48,20 +49,51 @@ class _Entries:
         return (rows, tokens), values
 
 
-def process_logits(scores: Tensor, rows: Many[Row]) -> dict[int, RequestError]:
-    """Changes `scores` [rows, vocabulary] in place. Returns the rows whose grammar has hit a dead end."""
-    biased, repeated, counted, banned = (_Entries(scores) for _ in range(4))
-    for row, (options, sequence) in enumerate(rows):
+def process_logits(scores: Tensor, sequences: Many[Sequence]) -> dict[int, RequestError]:
+    """Changes `scores` [sequences, vocabulary] in place. Returns the rows whose grammar is at a dead end."""
+    penalized: list[int] = []
+    restricted: list[int] = []  # a grammar or a forced token may leave them few choices
+    banned_rows: list[int] = []
+    banned_tokens: list[int] = []
+    for row, sequence in enumerate(sequences):
+        options = sequence.request.options
+        if options.penalizes:
+            penalized.append(row)
+        if sequence.constraint or forced_tokens(options, sequence):
+            restricted.append(row)
+        bans = _banned(options, sequence)
+        banned_tokens += bans
+        banned_rows += [row] * len(bans)
+
+    if penalized:
+        _penalize(scores, {row: sequences[row] for row in penalized})
+    if banned_rows:
+        rows, tokens = upload(np.array([banned_rows, banned_tokens]), scores.device)
+        scores.index_put_((rows, tokens), scores.new_full((), -torch.inf))
+    return _restrict(scores, {row: sequences[row] for row in restricted})
+
+
+def forced_tokens(options: GenerationOptions, sequence: Sequence) -> tuple[int, ...]:
+    """The only tokens that may come next, if the position has any."""
+    if options.forced_last_tokens and sequence.num_generated == options.max_new_tokens - 1:
+        return options.forced_last_tokens
+    if options.forced_first_token is not None and len(sequence.tokens) == 1:
+        return (options.forced_first_token,)
+    return ()
+
+
+def _penalize(scores: Tensor, sequences: dict[int, Sequence]) -> None:
+    """Applies the biases, the repetition penalty, and the frequency and presence penalties."""
+    biased, repeated, counted = (_Entries(scores) for _ in range(3))
+    for row, sequence in sequences.items():
+        options = sequence.request.options
         biased.add(row, options.biased_tokens, options.biases)
         if options.repetition_penalty != 1:
-            repeated.add(
-                row, np.array(sequence.tokens), np.full(len(sequence.tokens), options.repetition_penalty)
-            )
-        if (options.frequency_penalty or options.presence_penalty) and sequence.generated:
-            tokens, counts = np.unique(sequence.tokens[-len(sequence.generated) :], return_counts=True)
+            tokens = np.array(sequence.tokens)
+            repeated.add(row, tokens, np.full(len(tokens), options.repetition_penalty))
+        if options.frequency_penalty or options.presence_penalty:
+            tokens, counts = np.unique(sequence.new_tokens(), return_counts=True)
             counted.add(row, tokens, counts * options.frequency_penalty + options.presence_penalty)
-        bans = _banned(options, sequence)
-        banned.add(row, bans, [-np.inf] * len(bans))
 
     if biased:
         places, biases = biased.tensors()
@@ -73,46 +105,40 @@ def process_logits(scores: Tensor, rows: Many[Row]) -> dict[int, RequestError]:
     if counted:
         places, penalties = counted.tensors()
         scores[places] -= penalties
-    if banned:
-        scores.index_put_(*banned.tensors())
 
+
+def _banned(options: GenerationOptions, sequence: Sequence) -> tuple[int, ...]:
+    """The tokens that may not come next."""
+    banned = options.banned_tokens
+    tokens = sequence.tokens
+    if sequence.num_generated < options.min_new_tokens:
+        banned += options.end_tokens
+    if options.banned_first_tokens:
+        is_forced = options.forced_first_token is not None and len(tokens) - sequence.num_generated == 1
+        if sequence.num_generated == is_forced:  # a forced first token moves the beginning one on
+            banned += options.banned_first_tokens
+    if options.banned_phrases.lengths:
+        banned += tuple(options.banned_phrases.completions(tokens))
+    if 0 < options.no_repeat_ngram_size <= len(tokens):
+        start = tokens[len(tokens) - options.no_repeat_ngram_size + 1 :]
+        banned += tuple({tokens[position] for position in positions_after(tokens, start)})
+    return banned
+
+
+def _restrict(scores: Tensor, sequences: dict[int, Sequence]) -> dict[int, RequestError]:
+    """Leaves each row only its forced tokens, or else those that its grammar allows."""
+    forced = _Entries(scores)
     dead_ends = {}
-    for row, (options, sequence) in enumerate(rows):
-        if forced := forced_tokens(options, sequence):
-            scores[row].fill_(-torch.inf).index_fill_(0, upload(forced, scores.device), 0)
+    for row, sequence in sequences.items():
+        if tokens := forced_tokens(sequence.request.options, sequence):
+            forced.add(row, tokens, [0] * len(tokens))
         elif sequence.constraint:
             try:
                 scores[row].masked_fill_(upload(~sequence.constraint.allowed(), scores.device), -torch.inf)
             except RequestError as error:
                 scores[row].fill_(-torch.inf)
                 dead_ends[row] = error
+    if forced:
+        places, zeros = forced.tensors()
+        scores.index_fill_(0, places[0], -torch.inf).index_put_(places, zeros)
     return dead_ends
-
-
-def only_bans(options: GenerationOptions, sequence: Sequence) -> bool:
-    """Whether each token that the processors allow keeps its score."""
-    penalized = options.repetition_penalty != 1 or options.frequency_penalty or options.presence_penalty
-    return not (penalized or options.biases or forced_tokens(options, sequence))
-
-
-def forced_tokens(options: GenerationOptions, sequence: Sequence) -> tuple[int, ...]:
-    """The only tokens that may come next, if the position has any."""
-    if options.forced_last_tokens and len(sequence.generated) == options.max_new_tokens - 1:
-        return options.forced_last_tokens
-    if options.forced_first_token is not None and len(sequence.tokens) == 1:
-        return (options.forced_first_token,)
-    return ()
-
-
-def _banned(options: GenerationOptions, sequence: Sequence) -> list[int]:
-    banned, count = list(options.banned_tokens), len(sequence.generated)
-    if count < options.min_new_tokens:
-        banned += options.end_tokens
-    # A forced first token moves the beginning one on.
-    if count == (options.forced_first_token is not None and len(sequence.tokens) - count == 1):
-        banned += options.banned_first_tokens
-    banned += options.banned_phrases.completions(sequence.tokens)
-    if 0 < (size := options.no_repeat_ngram_size) <= len(sequence.tokens):
-        tokens = np.array(sequence.tokens)
-        banned += tokens[positions_after(tokens, tokens[len(tokens) - size + 1 :])].tolist()
-    return banned

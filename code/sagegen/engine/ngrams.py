@@ -1,21 +1,18 @@
 """Finds runs of tokens: earlier in a sequence, or in a list of phrases."""
 
-from collections.abc import Iterable, Sequence
-
-import numpy as np
-from numpy.typing import NDArray
-
-Tokens = NDArray[np.int64]
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 
 
-def positions_after(tokens: Tokens, run: Tokens) -> Tokens:
-    """Every position in `tokens` that comes right after an occurrence of `run`."""
-    positions = np.arange(len(run), len(tokens))
-    for back, token in enumerate(run[::-1], 1):
-        positions = positions[tokens[positions - back] == token]
-        if not len(positions):
-            break
-    return positions
+def positions_after(tokens: "array[int]", run: "array[int]") -> Iterator[int]:
+    """Yields each position in `tokens` that comes right after an occurrence of `run`, the last first."""
+    text = tokens.tobytes()
+    wanted = run.tobytes()
+    end = len(text) - tokens.itemsize  # a token must follow the run
+    while end >= 0 and (start := text.rfind(wanted, 0, end)) >= 0:
+        if start % tokens.itemsize == 0:  # or else it starts inside a token
+            yield start // tokens.itemsize + len(run)
+        end = start + len(wanted) - 1
 
 
 class Phrases:
@@ -25,8 +22,8 @@ class Phrases:
         self._lasts: dict[tuple[int, ...], list[int]] = {}
         for *start, last in phrases:
             self._lasts.setdefault(tuple(start), []).append(last)
-        self._lengths = set(map(len, self._lasts))
+        self.lengths = set(map(len, self._lasts))  # of their starts
 
     def completions(self, tokens: Sequence[int]) -> list[int]:
         """The tokens that would complete a phrase after `tokens`."""
-        return [last for length in self._lengths for last in self._lasts.get(tuple(tokens[-length:]), ())]
+        return [last for length in self.lengths for last in self._lasts.get(tuple(tokens[-length:]), ())]

@@ -1,12 +1,15 @@
 """Adds a chosen token to a sequence, and reports what a sequence has come to."""
 
+from collections import abc
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
 from sagegen.engine.logits_processors import forced_tokens
-from sagegen.engine.sequence import Request, Sequence
+from sagegen.engine.sequence import Ranked, Request, Sequence
 from sagegen.errors import GenerationError, RequestError, SagegenError
 from sagegen.kernels.transfer import Download, upload
 from sagegen.text.vocabulary import Vocabulary
@@ -27,9 +30,6 @@ def no_token_left() -> SagegenError:
     )
 
 
-Ranked = tuple[float, list[int], list[float]]  # a token's log-probability, then the best tokens and theirs
-
-
 def download_logprobs(
     download: Download, logprobs: Tensor, rows: Tensor, tokens: Tensor, top: int
 ) -> Callable[[], list[Ranked]]:
@@ -45,30 +45,56 @@ class OutputProcessor:
 
     vocabulary: Vocabulary
 
-    def append(
-        self, request: Request, sequence: Sequence, token: int, ranked: Ranked | None, now: float
-    ) -> None:
-        forced = bool(forced_tokens(request.options, sequence))
-        reason = _finish_reason(request, sequence, token, forced, now)
-        text = "" if _spells_last(request) else sequence.text.add(token, last=reason is not None)
-        sequence.finish_reason = "stop_sequence" if sequence.text.stopped else reason
-        if sequence.constraint and not forced and not sequence.finish_reason:
+    def append(self, sequence: Sequence, token: int, ranked: Ranked | None, now: float) -> None:
+        """Adds the token, and sets the sequence's finish reason if it is the last."""
+        request = sequence.request
+        options = request.options
+        at_limit = sequence.num_generated + 1 >= options.max_new_tokens
+        if at_limit or token in options.last_tokens or now >= request.deadline:
+            sequence.finish_reason = _finish_reason(sequence, token, at_limit)
+        if sequence.text:
+            sequence.pieces.append(sequence.text.add(token, last=sequence.finish_reason is not None))
+            if sequence.text.stopped:
+                sequence.finish_reason = "stop_sequence"
+        if sequence.constraint and not sequence.finish_reason and not forced_tokens(options, sequence):
             sequence.constraint.advance(token)
-        logprob, best, values = ranked or (None, [], [])
-        top = self._top_tokens(best[: request.options.top_tokens], values) if best else ()
+        if ranked and options.logprobs:
+            sequence.ranks.append(ranked)
         sequence.tokens.append(token)
-        special = token in self.vocabulary.special and not text
-        sequence.generated.append(Token(token, text, special, logprob, top))
+        sequence.num_generated += 1
 
-    def spelled(self, request: Request, beam: Sequence) -> Sequence:
-        """A beam that is to be returned, with its text."""
-        if not _spells_last(request):
-            return beam
-        text, generated = beam.text.fork(), []
-        for count, token in enumerate(beam.generated, 1):
-            own = text.add(token.id, last=count == len(beam.generated))
-            generated.append(replace(token, text=own, special=token.special and not own))
-        return replace(beam, generated=generated)
+    def token(self, sequence: Sequence, place: int, text: str) -> Token:
+        """One of the sequence's new tokens, as a client gets it. `place` counts from the end, as -1 does."""
+        token = sequence.tokens[place]
+        special = not text and token in self.vocabulary.special
+        if not sequence.ranks:
+            return Token(token, text, special)
+        logprob, best, values = sequence.ranks[place]
+        top = self._top_tokens(best[: sequence.request.options.top_tokens], values)
+        return Token(token, text, special, logprob, top)
+
+    def completion(self, sequence: Sequence, index: int) -> Completion:
+        """What a finished sequence has come to, as the request's answer number `index`."""
+        request = sequence.request
+        assert sequence.finish_reason and request.first_token is not None and request.admitted is not None
+        options = request.options
+        prefill = () if request.unscored else tuple(request.prefill)
+        scored = len(sequence.ranks) + len(prefill[1:])
+        return Completion(
+            request.task,
+            index,
+            "".join(sequence.pieces) if sequence.text else request.text.text_of(sequence.new_tokens()),
+            _NewTokens(sequence, self),
+            sequence.finish_reason,
+            len(request.prompt),
+            options.sampling.seed if options.sampling else None,
+            request.admitted - request.submitted,
+            request.first_token - request.submitted,
+            request.warnings,
+            prefill,
+            request.format,
+            scored * (1 + options.top_tokens),
+        )
 
     def score(self, request: Request, logprobs: Tensor) -> None:
         """`logprobs` has a row for each of the prompt's next unscored tokens."""
@@ -96,43 +122,34 @@ class OutputProcessor:
         )
 
 
-def _spells_last(request: Request) -> bool:
-    """Most beams are dropped, and only a stop string needs their text before the end."""
-    return request.options.beams > 1 and not request.options.stops
+class _NewTokens(abc.Sequence[Token]):
+    """A finished sequence's new tokens. Most callers only count them, so each is made when it is read."""
+
+    def __init__(self, sequence: Sequence, outputs: OutputProcessor) -> None:
+        self._sequence = sequence
+        self._outputs = outputs
+
+    def __len__(self) -> int:
+        return self._sequence.num_generated
+
+    def __getitem__(self, index: Any) -> Any:
+        places = range(-len(self), 0)[index]
+        if isinstance(places, range):
+            return tuple(self[place] for place in places)
+        return self._outputs.token(self._sequence, places, self._pieces[places])
+
+    @cached_property
+    def _pieces(self) -> list[str]:
+        sequence = self._sequence
+        return sequence.pieces if sequence.text else sequence.request.text.pieces_of(sequence.new_tokens())
 
 
-def _finish_reason(
-    request: Request, sequence: Sequence, token: int, forced: bool, now: float
-) -> FinishReason | None:
-    options = request.options
-    at_limit = len(sequence.generated) + 1 >= options.max_new_tokens
-    if token in options.end_tokens and not (forced and at_limit):  # a forced end is still a cut
+def _finish_reason(sequence: Sequence, token: int, at_limit: bool) -> FinishReason:
+    """Why the token is the sequence's last."""
+    options = sequence.request.options
+    is_cut = at_limit and forced_tokens(options, sequence)  # a forced end is still a cut
+    if token in options.end_tokens and not is_cut:
         return "eos_token"
     if token in options.stop_tokens:
         return "stop_sequence"
-    if at_limit:
-        return "length"
-    return "timeout" if request.is_late(now) else None
-
-
-def completion(request: Request, sequence: Sequence) -> Completion:
-    assert (
-        sequence.finish_reason is not None
-        and request.first_token is not None
-        and request.admitted is not None
-    )
-    sampling = request.options.sampling
-    return Completion(
-        request.task,
-        sequence.index,
-        "".join(token.text for token in sequence.generated),
-        tuple(sequence.generated),
-        sequence.finish_reason,
-        len(request.prompt),
-        sampling.seed if sampling else None,
-        request.admitted - request.submitted,
-        request.first_token - request.submitted,
-        request.warnings,
-        () if request.unscored else tuple(request.prefill),
-        request.format,
-    )
+    return "length" if at_limit else "timeout"

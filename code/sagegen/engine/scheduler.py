@@ -5,28 +5,20 @@ does not fit is passed by those that do. But it never waits for a later one: tho
 they are when the KV cache runs out. A preempted request keeps its tokens, and prefills them when it resumes.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
+from sagegen.engine.batch import Batch, Chunk
 from sagegen.engine.kv_cache_manager import KVCacheManager, blocks_needed
 from sagegen.engine.sequence import Request, Sequence
 from sagegen.engine.speculative import SPARE_ROWS, propose
-from sagegen.kernels.step import Span
+from sagegen.kernels.step import NOT_PENDING
 from sagegen.models.runner import Runner
 from sagegen.settings import Settings
 
 _LOOKAHEAD = 2 * SPARE_ROWS  # a request is admitted with room for this many tokens: more than any one step's
 _SCORED_ROWS = 128  # of prompts in one step. Each takes a row of logits, as wide as the vocabulary
-
-
-@dataclass
-class Work:
-    """One request's part of a step."""
-
-    request: Request
-    encoder: Span | None = None
-    spans: dict[Sequence, Span] = field(default_factory=dict)
 
 
 class _Load(NamedTuple):
@@ -42,6 +34,7 @@ class Scheduler:
     def __init__(self, runner: Runner, settings: Settings) -> None:
         self.cache = KVCacheManager(runner, settings.prefix_cache)
         self.running: set[Request] = set()
+        self._prefilling: set[Request] = set()  # the running requests that do not decode yet
         self.count = 0  # of requests, running or waiting
         self.cached_tokens = self.preemptions = 0
         self._callers: dict[int, list[Request]] = {}
@@ -56,31 +49,43 @@ class Scheduler:
         self._callers.setdefault(request.caller, []).append(request)
         self.count += 1
 
-    def schedule(self, now: float) -> list[Work]:
+    def schedule(self, now: float) -> Batch:
         """Every decoding sequence gets its token, and prefills share a budget, so streams keep moving."""
+        self._prefilling = set(filter(self._prefill_left, self._prefilling))
         if self.count > len(self.running):
             self._admit(now)
-        batch = self._batch()
-        while not self._capacity.shares_blocks and not self._fits(self._load(batch)):  # its padding has grown
-            self._preempt(batch.pop())
-        decoding = [request for request in batch if not request.prefill_left()]
-        drafts = self._speculates and len(decoding) == len(batch)
-        spare = SPARE_ROWS - sum(len(request.sequences) for request in decoding) if drafts else 0
-        works = []
-        for request in decoding:
-            if work := self._decode(request, spare, batch):
-                spare -= sum(span.outputs - 1 for span in work.spans.values())
-                works.append(work)
-        return works + self._prefill([request for request in batch if request.prefill_left()])
+        running = self._running_in_order()
+        while not self._capacity.shares_blocks and not self._fits(self._load(running)):  # padding has grown
+            self._preempt(running.pop())
+        batch = self._decode(running)
+        if self._prefilling:
+            self._prefill([request for request in running if request in self._prefilling], batch)
+        return batch
 
-    def fork(self, request: Request, parent: Sequence, child: Sequence) -> None:
-        self.cache.fork(parent, child)
-        request.sequences.append(child)
+    def is_decoding(self, request: Request) -> bool:
+        return request in self.running and not self._prefill_left(request)
 
-    def drop(self, request: Request, sequence: Sequence) -> None:
-        """The request leaves with its last sequence."""
+    def _prefill_left(self, request: Request) -> int:
+        """The tokens that a running request has to compute before it decodes."""
+        left = len(request.prompt) if request.seq2seq and not request.encoded else 0
+        for sequence in request.sequences:
+            left += max(request.prefill_length(sequence) - self.cache.num_computed(sequence), 0)
+        return left
+
+    def branch(self, parent: Sequence, *, copy: bool = True) -> None:
+        """Adds a sequence to the parent's request. `copy` is as in KVCacheManager.fork."""
+        child = parent.branch()
+        self.cache.fork(parent, child, copy=copy)
+        parent.request.sequences.append(child)
+
+    def drop(self, sequence: Sequence) -> None:
+        """Ends a sequence. Its request leaves with the last."""
+        request = sequence.request
         request.sequences.remove(sequence)
+        sequence.dropped = True
         self.cache.free(sequence)
+        if request.options.beams == 1:  # a search keeps its places, and fills them again
+            request.num_rows -= 1
         if request.sequences:
             return
         self._stop(request)
@@ -94,41 +99,62 @@ class Scheduler:
 
     def remove(self, request: Request) -> None:
         for sequence in request.sequences[:]:
-            self.drop(request, sequence)
+            self.drop(sequence)
 
-    def _batch(self) -> list[Request]:
+    def _running_in_order(self) -> list[Request]:
         return [request for request in self.requests() if request in self.running]
 
     def _admit(self, now: float) -> None:
-        later = self._batch()  # the running requests that the loop has not come to
-        were_running, running = set(later), self._load(later)
-        earlier, budget = _Load(), self._settings.max_step_tokens
+        """Starts the waiting requests that have room, or that have a right to the room of later ones."""
+        were_running = set(self.running)
+        later = self._running_in_order()[::-1]  # those that the loop has not come to, the next one last
+        running = self._running_load()
+        earlier: list[Request] = []  # the running requests that it has passed
+        earlier_rows = 0
+        counted = _Load()  # the first of them. Most admissions never need to count their blocks
+        budget = self._settings.max_step_tokens
         for request in self.requests():
-            if budget <= 0 or earlier.rows >= self._settings.max_batch_size:
+            if budget <= 0 or earlier_rows >= self._settings.max_batch_size:
                 return
-            if request not in were_running:
-                is_due = self._fits(self._load([request], earlier))
-                while is_due and later and not self._has_room(request, running):
-                    self._preempt(later.pop())
-                    running = self._load(later, earlier)
-                if not is_due and not self._has_room(request, running):
-                    continue
+            if request in were_running:
+                if request not in self.running:
+                    continue  # just preempted
+                later.pop()
+            else:
+                if not self._has_room(request, running):
+                    if earlier and earlier_rows + request.num_rows > self._settings.max_batch_size:
+                        continue
+                    counted = self._load(earlier[counted.requests :], counted)
+                    if not self._fits(self._load([request], counted)):
+                        continue
+                    while later and not self._has_room(request, running):
+                        self._preempt(later.pop(0))
+                        running = self._running_load()
                 self._start(request, now)
                 running = self._load([request], running)
-            elif request in self.running:
-                later.remove(request)
-            else:
-                continue  # just preempted
-            earlier, budget = self._load([request], earlier), budget - request.prefill_left()
+            earlier.append(request)
+            earlier_rows += request.num_rows
+            if request in self._prefilling:
+                budget -= self._prefill_left(request)
 
-    def _load(self, requests: list[Request], beside: _Load | None = None) -> _Load:
+    def _running_load(self) -> _Load:
+        """For `_has_room`, which needs the blocks of the running requests only where they are padded."""
+        if self._capacity.shares_blocks:
+            return _Load(len(self.running), sum([request.num_rows for request in self.running]))
+        return self._load(self.running)
+
+    def _load(self, requests: Iterable[Request], beside: _Load | None = None) -> _Load:
         count, rows, blocks, longest = beside or _Load()
         for request in requests:
-            options, most = request.options, max(len(one.generated) for one in request.sequences)
-            width = len(request.sequences) if request.started and options.beams == 1 else options.width
-            tokens = min(most + _LOOKAHEAD, options.max_new_tokens)
-            own = blocks_needed(self._capacity, len(request.prompt), tokens, width, request.seq2seq)
-            count, rows, blocks, longest = count + 1, rows + width, blocks + own, max(longest, own // width)
+            generated = max([sequence.num_generated for sequence in request.sequences])
+            tokens = min(generated + _LOOKAHEAD, request.options.max_new_tokens)
+            own = blocks_needed(
+                self._capacity, len(request.prompt), tokens, request.num_rows, request.seq2seq
+            )
+            count += 1
+            rows += request.num_rows
+            blocks += own
+            longest = max(longest, own // request.num_rows)
         return _Load(count, rows, blocks, longest)
 
     def _fits(self, load: _Load) -> bool:
@@ -141,6 +167,8 @@ class Scheduler:
 
     def _has_room(self, request: Request, running: _Load) -> bool:
         """Counts the blocks that are really held, and one more for each running sequence."""
+        if running.requests and running.rows + request.num_rows > self._settings.max_batch_size:
+            return False
         pool = self.cache.pool
         blocks = pool.size - pool.available + running.rows - self.cache.held_by_others(request)
         return self._fits(self._load([request], running._replace(blocks=blocks)))
@@ -148,6 +176,8 @@ class Scheduler:
     def _start(self, request: Request, now: float) -> None:
         self.running.add(request)
         cached = self.cache.allocate(request)
+        if self._prefill_left(request):
+            self._prefilling.add(request)
         if request.admitted is None:
             request.admitted = now
             self.cached_tokens += cached
@@ -161,54 +191,69 @@ class Scheduler:
     def _stop(self, request: Request) -> None:
         self.cache.pool.free(request.encoder_table)
         self.running.discard(request)
+        self._prefilling.discard(request)
 
-    def _decode(self, request: Request, spare_rows: int, batch: list[Request]) -> Work | None:
-        """When the pool is empty, preempts from the end of `batch`, which may be the request itself."""
-        work = Work(request)
-        for sequence in request.sequences:
-            if sequence.pending is not None and len(sequence.generated) + 1 == request.options.max_new_tokens:
-                continue  # that token is its last
-            draft = propose(request, sequence, spare_rows)
-            while request in self.running and not self.cache.extend(sequence, 1 + len(draft)):
-                self._preempt(batch.pop())
-            tokens = sequence.tokens[sequence.computed :].tolist() or [0]  # in place of a pending token
-            work.spans[sequence] = self._span(request, sequence, tokens + draft, 1 + len(draft))
-            spare_rows -= len(draft)
-        return work if work.spans and request in self.running else None
+    def _decode(self, running: list[Request]) -> Batch:
+        """Finds each decoding sequence room for its token, by preempting from the end of `running`."""
+        sequences = [
+            sequence
+            for request in running
+            if request not in self._prefilling
+            for sequence in request.sequences
+            # A pending token that reaches the limit is the last, and needs no step.
+            if sequence.pending == NOT_PENDING or sequence.num_generated + 1 < request.options.max_new_tokens
+        ]
+        drafts = self._draft(sequences)
+        num_running = len(running)
+        for sequence in sequences if drafts else self.cache.without_room(sequences):
+            count = 1 + len(drafts.get(sequence, ()))
+            while sequence.request in self.running and not self.cache.extend(sequence, count):
+                self._preempt(running.pop())
+        if len(running) < num_running:
+            sequences = [sequence for sequence in sequences if sequence.request in self.running]
+        if not drafts:
+            return Batch(sequences)
+        return Batch(
+            [sequence for sequence in sequences if sequence not in drafts],
+            {sequence: drafts[sequence] for sequence in sequences if sequence in drafts},
+        )
 
-    def _prefill(self, requests: list[Request]) -> list[Work]:
-        works: list[Work] = []
-        budget, scored_rows = self._settings.max_step_tokens, _SCORED_ROWS
+    def _draft(self, sequences: list[Sequence]) -> dict[Sequence, list[int]]:
+        """Shares out the rows that a small step has to spare."""
+        spare_rows = SPARE_ROWS - len(sequences)
+        if spare_rows <= 0 or self._prefilling or not self._speculates:
+            return {}
+        drafts = {}
+        for sequence in sequences:
+            if draft := propose(sequence, spare_rows):
+                drafts[sequence] = draft
+                spare_rows -= len(draft)
+        return drafts
+
+    def _prefill(self, requests: list[Request], batch: Batch) -> None:
+        """Adds as much of their prompts to the batch as the step's budget allows."""
+        budget = self._settings.max_step_tokens
+        scored_rows = _SCORED_ROWS
         for request in requests:
-            work, first = Work(request), request.sequences[0]
-            if request.seq2seq and not request.encoded:
-                work.encoder = Span(first.id, request.prompt, 0, request.encoder_table, 0, request.adapter)
-            if budget <= 0 or (work.encoder and works and len(request.prompt) > budget):
+            encodes = request.seq2seq and not request.encoded
+            if budget <= 0 or (encodes and batch.chunks and len(request.prompt) > budget):
                 break  # an encoder reads its prompt whole
+            first = request.sequences[0]
+            sequences = request.sequences
+            if self.cache.num_computed(first) < request.prefill_length(first):
+                sequences = [first]  # the others of a resumed request read the prompt from its blocks
             left = budget
-            # The others of a resumed request read the prompt from the first one's blocks.
-            for sequence in [first] if first.computed < request.prefill_length(first) else request.sequences:
-                end = min(request.prefill_length(sequence), sequence.computed + left)
+            for sequence in sequences:
+                start = self.cache.num_computed(sequence)
+                end = min(request.prefill_length(sequence), start + left)
                 needs_logits = len(sequence.tokens) - 1 - request.unscored  # from this position on
                 if request.unscored:
                     end = min(end, needs_logits + scored_rows)
                     scored_rows -= max(end - needs_logits, 0)
-                if tokens := sequence.tokens[sequence.computed : end].tolist():
-                    work.spans[sequence] = self._span(request, sequence, tokens, max(end - needs_logits, 0))
+                if tokens := sequence.tokens[start:end].tolist():
+                    batch.chunks.append(Chunk(sequence, tokens, max(end - needs_logits, 0)))
                     left -= len(tokens)
-            budget = min(left, budget - len(request.prompt)) if work.encoder else left
-            works += [work] if work.spans or work.encoder else []
-        return works
-
-    def _span(self, request: Request, sequence: Sequence, tokens: list[int], outputs: int) -> Span:
-        return Span(
-            sequence.id,
-            tokens,
-            sequence.computed,
-            sequence.block_table[: -(-(sequence.computed + len(tokens)) // self._capacity.block_size)],
-            outputs,
-            request.adapter,
-            request.encoder_table,
-            len(request.prompt) if request.seq2seq else 0,
-            sequence.pending,
-        )
+            if encodes:
+                batch.encoding.append(request)
+                left = min(left, budget - len(request.prompt))
+            budget = left

@@ -5,15 +5,17 @@ import random
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-
-from torch import Tensor
+from functools import cached_property
 
 from sagegen.engine.ngrams import Phrases
+from sagegen.kernels.step import NOT_PENDING
 from sagegen.text.detokenizer import Detokenizer
 from sagegen.text.grammar import Constraint
 from sagegen.types import Event, FinishReason, ReplyFormat, Token
 
 new_id = itertools.count().__next__
+NO_SLOT = -1
+Ranked = tuple[float, list[int], list[float]]  # a token's log-probability, then the best tokens and theirs
 
 
 @dataclass(frozen=True)
@@ -65,60 +67,90 @@ class GenerationOptions:
         """The most sequences that run at once."""
         return max(self.beams, self.sequences)
 
+    @cached_property
+    def last_tokens(self) -> frozenset[int]:
+        """The tokens that end a sequence."""
+        return frozenset(self.end_tokens + self.stop_tokens)
 
-@dataclass(eq=False)
+    @cached_property
+    def penalizes(self) -> bool:
+        """Whether a penalty or a bias changes the scores of tokens that stay allowed."""
+        penalties = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
+        return bool(penalties or self.biases)
+
+
+@dataclass(eq=False, slots=True)
 class Sequence:
+    """One continuation of a request. While it runs, its blocks and its length are in the SequenceTable."""
+
+    request: "Request"
     tokens: "array[int]"  # the decoder's: the prompt or the start token, then what was generated
-    text: Detokenizer
+    num_generated: int = 0
+    text: Detokenizer | None = None  # set when it is decoded token by token
+    pieces: list[str] = field(default_factory=list)  # then the text that each new token brought
+    ranks: list[Ranked] = field(default_factory=list)  # for each new token, if the request asks for them
     constraint: Constraint | None = None
-    generated: list[Token] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     index: int = 0  # among the request's returned sequences
     random: "random.Random | None" = None
     uniforms: list[float] = field(default_factory=list)  # drawn from it so far, one for each new token
-    pending: Tensor | None = None  # [1]: its next token, chosen on the device and not yet seen here
     score: float = 0.0  # a beam's sum of log-probabilities
+    pending: int = NOT_PENDING  # where its next token is, among those that only the device knows so far
 
     # The scheduler owns these.
     id: int = field(default_factory=new_id)
-    computed: int = 0  # how many tokens are in the cache
-    block_table: list[int] = field(default_factory=list)
+    slot: int = NO_SLOT  # its row in the SequenceTable
+    dropped: bool = False  # it has left its request. A step that was queued earlier may still have its row
     prefix_hashes: list[bytes] = field(default_factory=list)  # of its full blocks, as far as they were needed
     draft_credit: int = 0
 
+    def follow(self, parent: "Sequence") -> None:
+        """Takes the parent's history in place of its own. The scheduler does the same for its blocks."""
+        self.tokens = parent.tokens[:]
+        self.num_generated = parent.num_generated
+        self.text = parent.text and parent.text.fork()
+        self.pieces = parent.pieces[:]
+        self.ranks = parent.ranks[:]
+        self.constraint = parent.constraint and parent.constraint.fork()
+        self.random = parent.random
+        self.prefix_hashes = parent.prefix_hashes[:]
+
     def branch(self) -> "Sequence":
-        """A copy that can go its own way. It holds no blocks until the scheduler forks it."""
-        twin = Sequence(**self.__dict__)
-        twin.id, twin.block_table, twin.prefix_hashes = new_id(), [], self.prefix_hashes[:]
-        twin.tokens, twin.generated, twin.uniforms = self.tokens[:], self.generated[:], self.uniforms[:]
-        twin.text, twin.constraint = self.text.fork(), self.constraint and self.constraint.fork()
-        return twin
+        """A new sequence with the same history. It holds no blocks until the scheduler forks it."""
+        child = Sequence(self.request, self.tokens, score=self.score)
+        child.follow(self)
+        return child
 
     def supposing(self, token: int) -> "Sequence":
         """What the logits processors would see after a drafted token. It shares the uniform numbers."""
         constraint = self.constraint and self.constraint.fork()
         if constraint:
             constraint.advance(token)
-        tokens, generated = self.tokens + array("q", [token]), [*self.generated, Token(token, "")]
-        return replace(self, tokens=tokens, generated=generated, constraint=constraint)
+        tokens = self.tokens + array("q", [token])
+        return replace(self, tokens=tokens, num_generated=self.num_generated + 1, constraint=constraint)
+
+    def new_tokens(self) -> "array[int]":
+        return self.tokens[len(self.tokens) - self.num_generated :]
 
     def uniform(self) -> float:
         """The number that picks the next token. Asking again gives the same."""
-        while self.random and len(self.uniforms) <= len(self.generated):
+        if self.random is None:
+            return 0.0
+        while len(self.uniforms) <= self.num_generated:
             self.uniforms.append(self.random.random())
-        return self.uniforms[len(self.generated)] if self.random else 0.0
+        return self.uniforms[self.num_generated]
 
 
 @dataclass(eq=False)
 class Request:
-    """Once submitted, only the engine's thread changes this, except for `cancelled`."""
+    """One prompt. Once it is submitted, only the engine's thread changes it, except for `cancelled`."""
 
     task: int
     prompt: list[int]
     options: GenerationOptions
-    sequences: list[Sequence]  # those still running; at first one, which computes the prompt for all
+    text: Detokenizer  # at the start of the answer. Sequences use forks of it
     emit: Callable[[Event], None]  # called on the engine's thread, so it must not block
-    seq2seq: bool = False
+    decoder_start: int | None = None  # the first token of a seq2seq model's decoder
     adapter: int = 0
     adapter_serial: int = 0  # tells it from the other adapters that have had its number
     stream: bool = False
@@ -131,7 +163,7 @@ class Request:
 
     # On time.monotonic's clock.
     submitted: float = 0.0
-    deadline: float = float("inf")
+    deadline: float = float("inf")  # from the first token on, `max_time` is part of it
     admitted: float | None = None
     first_token: float | None = None
 
@@ -139,6 +171,16 @@ class Request:
     encoder_hashes: list[bytes] = field(default_factory=list)
     encoded: bool = False
     finished_beams: list[Sequence] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        tokens = self.prompt if self.decoder_start is None else [self.decoder_start]
+        # Those still running. At first there is one, which computes the prompt for all.
+        self.sequences = [Sequence(self, array("q", tokens))]
+        self.num_rows = self.options.width  # the places that it takes in the batch
+
+    @property
+    def seq2seq(self) -> bool:
+        return self.decoder_start is not None
 
     @property
     def started(self) -> bool:
@@ -152,14 +194,3 @@ class Request:
     def prefill_length(self, sequence: Sequence) -> int:
         """The prompt. After a preemption, all but the last token, which is decoded as usual."""
         return len(sequence.tokens) - self.started
-
-    def prefill_left(self) -> int:
-        """The tokens that a running request has to compute before it decodes."""
-        encoder = len(self.prompt) if self.seq2seq and not self.encoded else 0
-        return encoder + sum(max(self.prefill_length(one) - one.computed, 0) for one in self.sequences)
-
-    def is_late(self, now: float) -> bool:
-        limit = self.options.max_time
-        return now >= self.deadline or (
-            limit is not None and self.admitted is not None and now >= self.admitted + limit
-        )

@@ -4,10 +4,11 @@ The step that computes a sequence's next token checks its guesses too. A guess i
 very token that would have been chosen, so answers are the same with and without.
 """
 
-import numpy as np
+from array import array
 
 from sagegen.engine.ngrams import positions_after
-from sagegen.engine.sequence import Request, Sequence
+from sagegen.engine.sequence import Sequence
+from sagegen.kernels.step import NOT_PENDING
 
 # Up to this many rows, a step waits for the weights to be read and more rows cost little.
 SPARE_ROWS = 8
@@ -16,20 +17,20 @@ _FIRST_DRAFT = 2
 _MIN_CREDIT = -2
 
 
-def propose(request: Request, sequence: Sequence, spare_rows: int) -> list[int]:
-    options = request.options
-    unseen = int(sequence.pending is not None)  # the guess for a pending token is passed over
-    room = options.max_new_tokens - len(sequence.generated) - unseen - 1
+def propose(sequence: Sequence, spare_rows: int) -> list[int]:
+    """The tokens that may follow the sequence's next one, if it has a guess."""
+    request = sequence.request
+    unseen = int(sequence.pending != NOT_PENDING)  # the guess for a pending token is passed over
+    room = request.options.max_new_tokens - sequence.num_generated - unseen - 1
     length = min(spare_rows, room, _FIRST_DRAFT + max(sequence.draft_credit, 0))
-    if length <= 0 or options.beams > 1:
-        return []
-    tokens = np.array(sequence.tokens)
-    source = np.concatenate([request.prompt, tokens]) if request.seq2seq else tokens
     matched = _MATCHED_TOKENS - min(sequence.draft_credit, 0)  # after misses, ask for more evidence
-    if len(tokens) <= matched or not len(found := positions_after(source, tokens[-matched:])):
+    if length <= 0 or request.options.beams > 1 or len(sequence.tokens) <= matched:
         return []
-    guess: list[int] = source[found[-1] + unseen :][:length].tolist()
-    return guess
+    source = sequence.tokens
+    if request.seq2seq:
+        source = array("q", request.prompt) + source
+    latest = next(positions_after(source, source[-matched:]), len(source))
+    return source[latest + unseen : latest + unseen + length].tolist()
 
 
 def review(sequence: Sequence, drafted: int, accepted: int) -> None:

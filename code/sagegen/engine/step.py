@@ -8,24 +8,23 @@ import logging
 import random
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from itertools import chain
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from sagegen.engine import speculative
+from sagegen.engine.batch import Batch
 from sagegen.engine.beam_search import BeamStep, best_beams
-from sagegen.engine.choices import Choice, Choices, Turn, rows_of
-from sagegen.engine.outputs import OutputProcessor, completion
-from sagegen.engine.scheduler import Scheduler, Work
-from sagegen.engine.sequence import Request, Sequence
+from sagegen.engine.choices import Choices, Turns, rows_of
+from sagegen.engine.outputs import OutputProcessor
+from sagegen.engine.scheduler import Scheduler
+from sagegen.engine.sequence import NO_SLOT, Request, Sequence
 from sagegen.errors import GenerationError, OverloadedError, SagegenError
-from sagegen.kernels.step import Pending, Step
+from sagegen.kernels.step import NOT_PENDING, Pending, Span, Step
 from sagegen.kernels.transfer import Download
 from sagegen.models.runner import Runner
 from sagegen.settings import Settings
@@ -35,28 +34,38 @@ from sagegen.types import Failure, Piece
 logger = logging.getLogger(__name__)
 
 
+@dataclass
+class _Unrecorded:
+    """What a step has chosen, until the host has acted on it."""
+
+    choices: Choices | None = None
+    beams: BeamStep | None = None
+    pending: Pending | None = None  # set when the next step is queued first
+    waiting: list[Sequence] = field(default_factory=list)  # those that have a place in `pending`
+
+
 class EngineCore:
     """Not thread-safe. Every request that is not cancelled ends exactly once: in completions or a failure."""
 
     def __init__(self, runner: Runner, vocabulary: Vocabulary, settings: Settings) -> None:
         self.scheduler = Scheduler(runner, settings)
         self.totals: Counter[str] = Counter()  # under EngineStats' names
-        self._runner, self._outputs = runner, OutputProcessor(vocabulary)
+        self._runner = runner
+        self._cache = self.scheduler.cache
+        self._outputs = OutputProcessor(vocabulary)
         self._overlaps = settings.overlap and runner.capacity.asynchronous
-        self._choices: Choices | None = None  # the last step's, until they are recorded
+        self._unrecorded = _Unrecorded()
 
     def step(self) -> None:
         now = time.monotonic()
         for request in self.scheduler.requests():
             if request.cancelled:
                 self.scheduler.remove(request)
-            elif (request.is_late(now) if request.started else now >= request.deadline) and (
-                request not in self.scheduler.running or request.prefill_left()
-            ):
+            elif now >= request.deadline and not self.scheduler.is_decoding(request):
                 self._time_out(request, now)
-        if works := self.scheduler.schedule(now):
+        if batch := self.scheduler.schedule(now):
             self.totals["steps"] += 1
-            self._run(works)
+            self._run(batch)
         else:
             self._record()
 
@@ -72,7 +81,7 @@ class EngineCore:
             request.emit(Failure(request.task, error))
 
     def _time_out(self, request: Request, now: float) -> None:
-        """While it is not decoding. Trying again helps a request that only waited, but no slow prompt."""
+        """Ends a request that is not decoding. A retry helps one that only waited, but not a slow prompt."""
         if not request.started and request not in self.scheduler.running:
             waited = now - request.submitted
             self.fail(
@@ -80,15 +89,19 @@ class EngineCore:
                 OverloadedError(f"The request timed out after {waited:.1f} s with no token; retry later."),
             )
             return
-        cut = [replace(sequence, finish_reason="timeout") for sequence in request.sequences]
+        cut = request.sequences[:]
         self.scheduler.remove(request)
+        for sequence in cut:
+            sequence.finish_reason = "timeout"
         if not request.started:
             request.first_token = now
-            cut = [replace(cut[0], index=index) for index in range(request.options.sequences)]
+            answers = list(enumerate(cut * request.options.sequences))
         elif request.options.beams > 1:
-            cut = best_beams(request, cut, self._outputs)
-        for sequence in cut:
-            request.emit(completion(request, sequence))
+            answers = list(enumerate(best_beams(request, cut)))
+        else:
+            answers = [(sequence.index, sequence) for sequence in cut]
+        for index, sequence in answers:
+            request.emit(self._outputs.completion(sequence, index))
 
     def _blame(self, requests: list[Request], problem: str) -> None:
         # Some CUDA errors break the device for good. Those are raised again here, and stop the engine.
@@ -98,165 +111,229 @@ class EngineCore:
         for request in requests:
             self.fail(request, GenerationError(f"The model failed: {problem[:300]}"))
 
-    def _run(self, works: list[Work]) -> None:
-        """A step that fails, say out of memory, is halved until it passes or one request is to blame."""
+    def _run(self, batch: Batch) -> None:
+        """Runs a step. One that fails, say out of memory, is halved until one request is to blame."""
         problem = None
         try:
-            logits = self._forward(works)
+            logits = self._forward(batch)
         except Exception as error:
-            logger.warning("A step of %d requests failed", len(works), exc_info=len(works) == 1)
-            problem = (
-                f"{type(error).__name__}: {error}"  # not the error, whose frames hold the step's tensors
-            )
-        self._record()
+            count = len(batch.requests())
+            logger.warning("A step of %d requests failed", count, exc_info=count == 1)
+            problem = f"{type(error).__name__}: {error}"  # not the error, whose frames hold tensors
+        self._record(next_is_queued=problem is None)
         if problem is None:
-            self._choose(works, logits)
-        elif len(works) == 1:
-            self._blame([works[0].request], problem)
-        else:
-            for half in (works[: len(works) // 2], works[len(works) // 2 :]):
-                for work in half:
-                    work.spans = {
-                        one: span for one, span in work.spans.items() if one in work.request.sequences
-                    }
-                if left := [work for work in half if work.spans]:
-                    self._run(left)
+            self._choose(batch, logits)
+            return
+        requests = batch.requests()
+        if len(requests) == 1:
+            self._blame(requests, problem)
+            return
+        for half in (requests[: len(requests) // 2], requests[len(requests) // 2 :]):
+            if part := batch.part(half):
+                self._run(part)
+                self._record()  # only a whole step takes up what the last one left pending
 
-    def _forward(self, works: list[Work]) -> Tensor:
-        if encoding := [
-            (work.request, work.encoder) for work in works if work.encoder and not work.request.encoded
-        ]:
-            self._runner.encode(Step.of([span for _, span in encoding], self._runner.capacity.block_size))
-            for request, _ in encoding:
-                self.scheduler.cache.mark_encoded(request)
-        spans, waiting = [], []
-        for span in (span for work in works for span in work.spans.values()):
-            spans.append(replace(span, pending=-1 if span.pending is None else len(waiting)))
-            waiting += [] if span.pending is None else [span.pending]
-        pending = Pending(torch.cat(waiting)) if waiting else None
-        copies = np.array(self.scheduler.cache.copies, np.int64).reshape(-1, 2)
-        self.scheduler.cache.copies.clear()
-        return self._runner.forward(Step.of(spans, self._runner.capacity.block_size, pending, copies))
+    def _forward(self, batch: Batch) -> Tensor:
+        if batch.encoding:
+            spans = [
+                Span(request.sequences[0].id, request.prompt, 0, request.encoder_table, 0, request.adapter)
+                for request in batch.encoding
+            ]
+            self._runner.encode(Step.of(spans, self._runner.capacity.block_size))
+            for request in batch.encoding:
+                self._cache.mark_encoded(request)
+        return self._runner.forward(batch.step(self._cache.table, self._unrecorded.pending))
 
-    def _choose(self, works: list[Work], logits: Tensor) -> None:
-        now, row, download = time.monotonic(), 0, Download()
-        turns: list[Turn] = []
-        searches: dict[Request, range] = {}  # and their rows
-        for work in works:
-            request, first = work.request, row
-            own = []
-            for sequence, span in work.spans.items():
-                if scored := min(span.outputs, request.unscored):
-                    with self._blaming([request]):
-                        self._outputs.score(request, self._runner.log_softmax(logits[row : row + scored]))
-                    span, first = replace(span, outputs=span.outputs - scored), row + scored
-                    row = first
-                draft = span.tokens[len(span.tokens) - span.outputs + 1 :]
-                if sequence in request.sequences:  # or its pending token was its last, and this row is spare
-                    self.scheduler.cache.mark_computed(
-                        request, sequence, span.start + len(span.tokens) - len(draft)
-                    )
-                    own.append(Turn(request, sequence, row, draft))
-                row += span.outputs
-            if row == first or not request.sequences:
-                continue  # its prompt has chunks to go
-            if not request.started:
-                own = [Turn(request, sequence, first, []) for sequence in self._start(request, now)]
-            if request.options.beams > 1:
-                searches[request] = range(first, row)
-            else:
-                turns += own
-
-        beams = None
+    def _choose(self, batch: Batch, logits: Tensor) -> None:
+        """Has the device choose the step's tokens. They are recorded now, or once the next step is queued."""
+        turns, beam_rows = self._take_stock(batch, logits)
+        download = Download()
+        chosen = self._unrecorded
+        searches = list(dict.fromkeys(beam.request for beam in beam_rows))
         if searches:
-            with self._blaming([*searches]):
-                scores = self._runner.log_softmax(rows_of(logits, [*chain(*searches.values())]))
-                beams = BeamStep([*searches], scores, download, self._runner.top_scores)
-        with self._blaming([*(turn.request for turn in turns), *searches]):
-            self._choices = Choices(logits, turns, beams, download, self._runner.top_scores)
-            # What a beam search or a draft computes next depends on what this step finds.
-            if self._overlaps and turns and not searches and not any(turn.draft for turn in turns):
-                self._choices.leave_pending()
+            with self._blaming(beam_rows):
+                rows = [beam_rows[beam] for request in searches for beam in request.sequences]
+                scores = self._runner.log_softmax(rows_of(logits, rows))
+                chosen.beams = BeamStep(searches, scores, download, self._runner.top_scores)
+                for request in searches:  # every winner needs a sequence, whose parent is not known yet
+                    while len(request.sequences) < request.options.beams:
+                        self.scheduler.branch(request.sequences[0], copy=False)
+        with self._blaming(batch.sequences()):
+            if turns.sequences or turns.drafts:
+                chosen.choices = Choices(logits, turns, self._cache.table, self._runner, download)
+            download.start()
+            # How much of a draft holds decides where the next step starts.
+            if self._overlaps and not turns.drafts and (chosen.choices or chosen.beams):
+                self._leave_pending(chosen)
                 return
         self._record()
 
-    def _record(self) -> None:
-        """Waits for the tokens that were chosen last, and acts on them."""
-        choices, self._choices = self._choices, None
-        if choices is None:
-            return
-        with self._blaming(choices.requests):
-            results, now = choices.results(), time.monotonic()
-            for turn, chosen in zip(choices.turns, results, strict=True):
-                turn.sequence.pending = None
-                if turn.sequence in turn.request.sequences:
-                    self._take(turn, chosen, now)
-            if beams := choices.beams:
-                for request in beams.requests:
-                    self._advance_beams(request, beams, now)
+    def _take_stock(self, batch: Batch, logits: Tensor) -> tuple[Turns, dict[Sequence, int]]:
+        """Notes what the step has computed. Returns who gets a token, and each beam's row of the logits."""
+        self._cache.mark_decoded([sequence for sequence in batch.decoding if not sequence.dropped])
+        turns = Turns()
+        beam_rows = {}
+        for row, sequence in enumerate(batch.decoding):
+            # A sequence whose pending token was its last keeps its turn, so that no rows are copied.
+            if sequence.request.options.beams == 1:
+                turns.sequences.append(sequence)
+                turns.rows.append(row)
+            elif not sequence.dropped:
+                beam_rows[sequence] = row
 
-    @contextmanager
-    def _blaming(self, requests: list[Request]) -> Iterator[None]:
-        """Choosing tokens can run out of memory too. It changes the logits, so it cannot be tried again."""
-        try:
-            yield
-        except (RuntimeError, MemoryError) as error:
-            logger.exception("Choosing the tokens of %d sequences failed", len(requests))
-            self._blame(requests, f"{type(error).__name__}: {error}")
+        end = len(batch.decoding)
+        for sequence, draft in batch.drafts.items():
+            if not sequence.dropped:
+                self._cache.mark_computed(sequence, 1)
+                turns.drafts.append((sequence, end, draft))
+            end += 1 + len(draft)
+        for chunk in batch.chunks:
+            sequence = chunk.sequence
+            request = sequence.request
+            row = end
+            end += chunk.outputs
+            if scored := min(chunk.outputs, request.unscored):
+                with self._blaming([sequence]):
+                    self._outputs.score(request, self._runner.log_softmax(logits[row : row + scored]))
+                row += scored
+            if sequence.dropped:
+                continue
+            self._cache.mark_computed(sequence, len(chunk.tokens))
+            if row < end:  # or else its prompt has chunks to go
+                self._start(request)
+                if request.options.beams > 1:
+                    beam_rows[sequence] = row
+                else:
+                    turns.sequences += request.sequences
+                    turns.rows += [row] * len(request.sequences)
+        return turns, beam_rows
 
-    def _start(self, request: Request, now: float) -> list[Sequence]:
+    def _start(self, request: Request) -> None:
         """The prompt is computed: its one sequence becomes as many as were asked for."""
-        request.first_token = now
+        assert request.admitted is not None
+        options = request.options
+        request.first_token = time.monotonic()
+        if options.max_time is not None:
+            request.deadline = min(request.deadline, request.admitted + options.max_time)
         self.totals["prompt_tokens"] += len(request.prompt)
-        options, first = request.options, request.sequences[0]
+        first = request.sequences[0]
         first.constraint = options.grammar and options.grammar.fork()
-        for _ in range(1, options.sequences if options.beams == 1 else 1):
-            self.scheduler.fork(request, first, first.branch())
+        if options.stops or (request.stream and options.beams == 1):  # any other text is decoded at the end
+            first.text = request.text.fork()
+        if options.beams == 1:
+            for _ in range(1, options.sequences):
+                self.scheduler.branch(first)
         for index, sequence in enumerate(request.sequences):
             sequence.index = index
             if options.sampling:
                 sequence.random = random.Random(f"{options.sampling.seed} {index}")
-        return request.sequences
 
-    def _take(self, turn: Turn, chosen: list[Choice], now: float) -> None:
-        """Each choice after the first holds only if the token before it was the one drafted."""
-        request, sequence, accepted = turn.request, turn.sequence, 0
-        for choice in chosen:
-            if choice.error:
-                self.fail(request, choice.error)
-                return
-            self._outputs.append(request, sequence, choice.token, choice.ranked, now)
-            self.totals["generated_tokens"] += 1
-            if sequence.finish_reason:
-                self.scheduler.drop(request, sequence)
-                request.emit(completion(request, sequence))
-                return
-            if request.stream:
-                request.emit(Piece(request.task, sequence.index, sequence.generated[-1], request.format))
-            if turn.draft[accepted : accepted + 1] != [choice.token]:
-                break
-            self.scheduler.cache.mark_computed(request, sequence, len(sequence.tokens))
-            accepted += 1
-        if turn.draft:
-            self.totals.update(drafted_tokens=len(turn.draft), accepted_tokens=accepted)
-            speculative.review(sequence, len(turn.draft), accepted)
+    def _leave_pending(self, chosen: _Unrecorded) -> None:
+        """Lets the next step read the tokens on the device."""
+        tokens = []
+        waiting = []
+        parents = None
+        if chosen.choices:
+            tokens.append(chosen.choices.tokens.clamp_min(0))
+            waiting += chosen.choices.turns.sequences
+        first_beam = len(waiting)
+        if chosen.beams:
+            beam_tokens, parents = chosen.beams.pending()
+            tokens.append(beam_tokens)
+            waiting += [beam for request in chosen.beams.requests for beam in request.sequences]
+        chosen.pending = Pending(torch.cat(tokens), first_beam, parents)
+        chosen.waiting = waiting
+        for place, sequence in enumerate(waiting):
+            sequence.pending = place
 
-    def _advance_beams(self, request: Request, beams: BeamStep, now: float) -> None:
+    def _record(self, *, next_is_queued: bool = False) -> None:
+        """Waits for the tokens that were chosen last, and acts on them."""
+        chosen = self._unrecorded
+        self._unrecorded = _Unrecorded()
+        for sequence in chosen.waiting:
+            sequence.pending = NOT_PENDING
+        if choices := chosen.choices:
+            turns = choices.turns
+            with self._blaming(turns.sequences + [sequence for sequence, _, _ in turns.drafts]):
+                self._record_choices(choices)
+        if beams := chosen.beams:
+            with self._blaming(beam for request in beams.requests for beam in request.sequences):
+                self._record_beams(beams, next_is_queued)
+
+    @contextmanager
+    def _blaming(self, sequences: Iterable[Sequence]) -> Iterator[None]:
+        """Fails their requests if choosing runs out of memory. That changes the logits, so is not redone."""
         try:
-            following = beams.advance(request, self._outputs, now)
-        except SagegenError as error:
-            self.fail(request, error)
-            return
-        kept = [beam for _, beam in following]
-        for parent, beam in following:
-            if beam is not parent:
-                self.scheduler.fork(request, parent, beam)
-        for beam in [one for one in request.sequences if one not in kept]:
-            self.scheduler.drop(request, beam)
-        if kept:
-            request.sequences = kept  # the best first
-            return
-        # Any beam may still be overtaken until the end, so a stream gets its tokens with the completion.
-        for beam in best_beams(request, [], self._outputs):
-            self.totals["generated_tokens"] += len(beam.generated)
-            request.emit(completion(request, beam))
+            yield
+        except (RuntimeError, MemoryError) as error:
+            requests = list(dict.fromkeys(sequence.request for sequence in sequences))
+            logger.exception("Choosing the tokens of %d requests failed", len(requests))
+            self._blame(requests, f"{type(error).__name__}: {error}")
+
+    def _record_choices(self, choices: Choices) -> None:
+        tokens, ranks = choices.results()
+        now = time.monotonic()
+        generated = 0
+
+        def take(sequence: Sequence, number: int) -> bool:
+            """Gives the sequence that result. Returns whether it goes on."""
+            nonlocal generated
+            if sequence.dropped:
+                return False
+            if tokens[number] < 0:
+                self.fail(sequence.request, choices.error(number, tokens[number]))
+                return False
+            self._outputs.append(sequence, tokens[number], ranks.get(number), now)
+            generated += 1
+            request = sequence.request
+            if sequence.finish_reason:
+                self.totals["generated_tokens"] += generated  # before its caller can ask
+                generated = 0
+                self.scheduler.drop(sequence)
+                request.emit(self._outputs.completion(sequence, sequence.index))
+                return False
+            if request.stream:
+                token = self._outputs.token(sequence, -1, sequence.pieces[-1])
+                request.emit(Piece(request.task, sequence.index, token, request.format))
+            return True
+
+        for number, sequence in enumerate(choices.turns.sequences):
+            take(sequence, number)
+        first = len(choices.turns.sequences)
+        for sequence, _, draft in choices.turns.drafts:
+            # Each result after the first holds only if the token before it was the one drafted.
+            accepted = 0
+            while take(sequence, first + accepted) and draft[accepted : accepted + 1] == [
+                sequence.tokens[-1]
+            ]:
+                self._cache.mark_computed(sequence, 1)
+                accepted += 1
+            if not sequence.dropped:
+                self.totals.update(drafted_tokens=len(draft), accepted_tokens=accepted)
+                speculative.review(sequence, len(draft), accepted)
+            first += 1 + len(draft)
+        self.totals["generated_tokens"] += generated
+
+    def _record_beams(self, beams: BeamStep, next_is_queued: bool) -> None:
+        def fork(parent: Sequence, child: Sequence) -> None:
+            if parent.slot != NO_SLOT:  # or else it has just been preempted
+                self._cache.fork(parent, child, copy=not next_is_queued)  # a queued step copies by itself
+
+        now = time.monotonic()
+        for number, request in enumerate(beams.requests):
+            if not request.sequences:
+                continue
+            try:
+                following = beams.advance(number, self._outputs, fork, now)
+            except SagegenError as error:
+                self.fail(request, error)
+                continue
+            if len(following) < len(request.sequences):
+                for beam in [one for one in request.sequences if one not in following]:
+                    self.scheduler.drop(beam)
+            request.sequences = following
+            if not following:
+                # Any beam may be overtaken until the end, so a stream gets its tokens with the completion.
+                for index, beam in enumerate(best_beams(request, [])):
+                    self.totals["generated_tokens"] += beam.num_generated
+                    request.emit(self._outputs.completion(beam, index))

@@ -1,6 +1,5 @@
 """Checks a task against the loaded model and turns it into the engine's request, before any model work."""
 
-from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
@@ -8,7 +7,7 @@ from typing import Any
 
 from sagegen.engine.kv_cache_manager import blocks_needed
 from sagegen.engine.outputs import OutputProcessor
-from sagegen.engine.sequence import GenerationOptions, Request, Sequence
+from sagegen.engine.sequence import GenerationOptions, Request
 from sagegen.errors import RequestError, SagegenError, quote
 from sagegen.models.loader import LoadedModel
 from sagegen.parameters import Parameters
@@ -111,7 +110,7 @@ class Validator:
         text = Detokenizer(
             vocabulary, continued, options.stops, unescape, options.clean_up, show_special, shown
         )
-        request = Request(number, prompt.tokens, options, [Sequence(array("q", tokens), text)], emit, seq2seq)
+        request = Request(number, prompt.tokens, options, text, emit, self._start)
         request.warnings, request.format = prompt.warnings + warnings, format
         if merged.decoder_input_details:
             if seq2seq:

@@ -49,13 +49,15 @@ class Detokenizer:
         self._restart(context)
 
     def fork(self) -> "Detokenizer":
-        twin = object.__new__(Detokenizer)  # copy.copy takes ten times as long, for every beam of every step
+        twin = object.__new__(Detokenizer)  # copy.copy takes ten times as long
         twin.__dict__ = self.__dict__.copy()
         return twin
 
     def add(self, token: int, last: bool) -> str:
         """The text that is now certain. The `last` token releases all but an unfinished character."""
         text = "" if token in self._skipped and token not in self._markers else self._decode(token)
+        if not (self._replacements or self._stops):
+            return text
         held = []
         for (old, new), waiting in zip(self._replacements, self._held, strict=False):
             *parts, rest = (waiting + text).split(old)
@@ -70,6 +72,22 @@ class Detokenizer:
         certain = len(text) if last else start_of_possible_match(text, self._stops)
         self._held = (*held, text[certain:])
         return text[:certain]
+
+    def pieces_of(self, tokens: Sequence[int]) -> list[str]:
+        """The text that each of a whole answer's tokens brings. This object stays as it is."""
+        fork = self.fork()
+        return [fork.add(token, last=count == len(tokens)) for count, token in enumerate(tokens, 1)]
+
+    def text_of(self, tokens: Sequence[int]) -> str:
+        """What `pieces_of` joins to, decoded at once. There are no stop strings."""
+        shown = [token for token in tokens if token not in self._skipped or token in self._markers]
+        text = self._vocabulary.decode([*self._window, *shown])
+        if _UNFINISHED in text:  # how broken bytes read depends on where the text is cut
+            return "".join(self.pieces_of(tokens))
+        text = text[self._shown :]
+        for old, new in self._replacements:
+            text = text.replace(old, new)
+        return text
 
     def _decode(self, token: int) -> str:
         self._window += (token,)

@@ -217,8 +217,8 @@ def test_a_failed_restart_is_reported_and_tried_again(model, engines):
 def test_a_process_whose_engine_thread_has_died_is_replaced(model, engines, tmp_path, monkeypatch):
     prelude = """
         import signal
-        from sagegen.engine.step import Batch
-        signal.signal(signal.SIGUSR1, lambda *_: setattr(Batch, "step", None))
+        from sagegen.engine.step import EngineCore
+        signal.signal(signal.SIGUSR1, lambda *_: setattr(EngineCore, "step", None))
     """
     monkeypatch.syspath_prepend(engine_prelude(tmp_path / "prelude", prelude))
     with model_fn(model) as service, ThreadPoolExecutor() as pool:

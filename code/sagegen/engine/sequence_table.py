@@ -1,0 +1,109 @@
+"""The state of the running sequences as arrays, which a step updates in place."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sagegen.engine.sampler import SAMPLING, sampling_record
+from sagegen.engine.sequence import NO_SLOT, Sequence
+from sagegen.kernels.step import Ints, Pending, Step, ranges
+
+NO_BLOCK = -1
+
+
+class SequenceTable:
+    """Each running sequence has a slot, which is its index in every array. The arrays grow as needed."""
+
+    def __init__(self, block_size: int) -> None:
+        self._block_size = block_size
+        self._free_slots: list[int] = []
+        self.ids: Ints = np.zeros(0, np.int64)
+        self.adapters: Ints = np.zeros(0, np.int64)
+        self.sampling: NDArray[np.void] = np.zeros(0, SAMPLING)
+        self.num_computed: Ints = np.zeros(0, np.int64)  # how many of its tokens are in the KV cache
+        self.encoder_lengths: Ints = np.zeros(0, np.int64)
+        # A row of `blocks` has the encoder's block table, and then the sequence's own.
+        self.blocks: Ints = np.zeros((0, 1), np.int64)
+        self.num_encoder_blocks: Ints = np.zeros(0, np.int64)
+        self.num_blocks: Ints = np.zeros(0, np.int64)
+        self.copy_sources: Ints = np.zeros(0, np.int64)  # the block that its next step starts from a copy of
+
+    def add(self, sequence: Sequence) -> None:
+        """Gives the sequence a slot, with its request's encoder blocks and none of its own."""
+        if not self._free_slots:
+            self._add_slots()
+        slot = sequence.slot = self._free_slots.pop()
+        request = sequence.request
+        self.ids[slot] = sequence.id
+        self.adapters[slot] = request.adapter
+        self.sampling[slot] = sampling_record(request.options.sampling)
+        self.num_computed[slot] = 0
+        self.encoder_lengths[slot] = len(request.prompt) * request.seq2seq
+        self.num_encoder_blocks[slot] = 0
+        self.num_blocks[slot] = 0
+        self.copy_sources[slot] = NO_BLOCK
+        self.append_blocks(slot, request.encoder_table)
+        self.num_encoder_blocks[slot] = len(request.encoder_table)
+        self.num_blocks[slot] = 0
+
+    def remove(self, sequence: Sequence) -> None:
+        self._free_slots.append(sequence.slot)
+        sequence.slot = NO_SLOT
+
+    def block_table(self, slot: int) -> Ints:
+        """A view of the sequence's own blocks."""
+        start = self.num_encoder_blocks[slot]
+        return self.blocks[slot, start : start + self.num_blocks[slot]]
+
+    def append_blocks(self, slot: int, blocks: list[int]) -> None:
+        start = self.num_encoder_blocks.item(slot) + self.num_blocks.item(slot)
+        end = start + len(blocks)
+        if end > self.blocks.shape[1]:
+            self.blocks = np.pad(self.blocks, [(0, 0), (0, end)])
+        self.blocks[slot, start:end] = blocks
+        self.num_blocks[slot] += len(blocks)
+
+    def step(
+        self, slots: Ints, tokens: list[int], lengths: list[int], outputs: list[int], places: list[int],
+        pending: Pending | None,
+    ) -> Step:  # fmt: skip
+        """Describes the step that computes each slot's next tokens. The lists are as in Step."""
+        counts = np.array(lengths)
+        starts = self.num_computed[slots]
+        encoder_blocks = self.num_encoder_blocks[slots]
+        widths = encoder_blocks + (starts + counts + (self._block_size - 1)) // self._block_size
+        encoder_tables = widths.cumsum() - widths
+        step = Step(
+            block_size=self._block_size,
+            tokens=np.array(tokens),
+            blocks=self.blocks.take(ranges(slots * self.blocks.shape[1], widths)),
+            sequences=self.ids[slots],
+            starts=starts,
+            counts=counts,
+            outputs=np.array(outputs),
+            adapters=self.adapters[slots],
+            tables=encoder_tables + encoder_blocks,
+            encoder_tables=encoder_tables,
+            encoder_lengths=self.encoder_lengths[slots],
+            pending_places=np.array(places),
+            pending=pending,
+        )
+        sources = self.copy_sources[slots]
+        copying = (sources != NO_BLOCK).nonzero()[0]
+        if len(copying):
+            targets = step.blocks[step.tables[copying] + starts[copying] // self._block_size]
+            step.copies = np.stack([sources[copying], targets], axis=1)
+        return step
+
+    def _add_slots(self) -> None:
+        size = len(self.ids)
+        more = max(size, 8)
+        for name, values in vars(self).items():
+            if isinstance(values, np.ndarray):
+                setattr(
+                    self, name, np.concatenate([values, np.zeros((more, *values.shape[1:]), values.dtype)])
+                )
+        self._free_slots += reversed(range(size, size + more))
+
+
+def slots_of(sequences: list[Sequence]) -> Ints:
+    return np.array([sequence.slot for sequence in sequences], np.int64)
