@@ -261,7 +261,7 @@ class Parameters(BaseModel):
 
     def given(self) -> dict[str, Any]:
         """The parameters that this layer sets."""
-        return {name: value for name, value in self if value is not None}
+        return {name: value for name, value in vars(self).items() if value is not None}
 
 
 def is_inert(key: str, value: object) -> bool:

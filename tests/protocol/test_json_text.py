@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from sagegen.protocol.json_text import dumps_small
 from sagegen.errors import (
     UnreadableBodyError,
 )
@@ -62,3 +63,5 @@ def test_written_json_is_one_line_for_every_line_splitter():
     text = "a\nb\x85c\u2028d\u2029e\x0cf\ud800"
     assert len(dumps(text).encode().decode().splitlines()) == 1
     assert json.loads(dumps(text)) == text
+    event = {"text": text, "more": [1.5, None, True, "é"]}
+    assert dumps_small(event) == dumps(event)

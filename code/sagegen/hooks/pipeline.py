@@ -16,6 +16,7 @@ from sagegen.protocol.json_text import dumps
 from sagegen.protocol.shapes import expand
 from sagegen.service.base import Answerer, Service
 from sagegen.service.call import Call, current_call
+from sagegen.service.stream import Stream
 
 _END = object()
 
@@ -56,6 +57,8 @@ class HookedModel(Answerer):
         if isinstance(output, tuple) and len(output) == 2:
             context.set_response_content_type(0, output[1])
         context.response_headers.setdefault("content-type", _content_type(accept))
+        if isinstance(output, Stream) and not self._hooks.own.keys() & {"output_fn", "transform_fn"}:
+            return output  # encoded already
         if isinstance(output, Iterator):
             return self._chunks(output, context.call)
         with blaming("output_fn"):

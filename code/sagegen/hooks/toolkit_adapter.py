@@ -18,12 +18,13 @@ from sagegen.hooks.diagnosis import check_tokenizers, explaining
 from sagegen.hooks.request_log import log_request, show_logs
 from sagegen.launcher.gate import PROBE, report_loaded
 from sagegen.protocol import attributes, media
-from sagegen.protocol.encode import END_OF_OPENAI_STREAM, encode_error, error_headers, server_sent
+from sagegen.protocol.encode import encode_error, encode_stream, end_of_stream, error_headers, server_sent
 from sagegen.protocol.json_text import dumps
 from sagegen.protocol.records import Records
 from sagegen.service.base import Service
 from sagegen.service.call import current_call
 from sagegen.service.ordered import answer_record
+from sagegen.service.stream import Stream
 
 logger = logging.getLogger(__name__)
 
@@ -167,11 +168,12 @@ class Hooks:
             if isinstance(prediction, Records) and isinstance(context, Context):
                 context.set_response_content_type(0, media.JSON_LINES)
             return self._call("output_fn", context, prediction, accept)
-        events = self._events(prediction, accept, context)
         if not isinstance(context, Context):
-            return "".join(events)
+            return "".join(self._events(prediction, accept, context))
         context.set_response_content_type(0, media.EVENT_STREAM)
-        return events
+        if isinstance(prediction, Stream) and "output_fn" not in self.own:
+            return prediction.through(encode_stream)  # none of the script's code runs, so it needs no thread
+        return self._events(prediction, accept, context)
 
     def _events(self, events: Iterator[Any], accept: str | None, context: Any) -> Iterator[str]:
         """Each event through the script's output_fn, which leaves one out by returning None."""
@@ -180,8 +182,8 @@ class Hooks:
             text = self._call("output_fn", context, event, accept)
             if text is not None:
                 yield server_sent(as_bytes(text).decode())
-        if isinstance(event, dict) and "choices" in event:
-            yield END_OF_OPENAI_STREAM
+        if ending := end_of_stream(event):
+            yield ending
 
 
 def as_bytes(output: Any) -> bytes:

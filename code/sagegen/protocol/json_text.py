@@ -47,7 +47,17 @@ def dumps(value: Any) -> str:
     """One line of JSON, with text in other scripts left readable."""
     # In pieces, since `encode` would hold the GIL, and so /ping, for all of a large result.
     (buffer := io.StringIO()).writelines(_ENCODER.iterencode(value))
-    text = buffer.getvalue()
+    return _sendable(buffer.getvalue())
+
+
+def dumps_small(value: Any) -> str:
+    """The same text as `dumps`, several times sooner. It holds the GIL throughout."""
+    return _sendable(_ENCODER.encode(value))
+
+
+def _sendable(text: str) -> str:
+    if text.isascii():
+        return text
     for mark in "\x85\u2028\u2029":  # clients that split with str.splitlines() break a line at these
         text = text.replace(mark, f"\\u{ord(mark):04x}")
     return text.encode(errors="backslashreplace").decode()  # surrogates have no UTF-8

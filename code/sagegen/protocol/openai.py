@@ -3,8 +3,9 @@
 import time
 import uuid
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, ClassVar
 
@@ -49,6 +50,7 @@ class OpenAIRequest(ParsedBody):
         require_inert("decoder_input_details", fields.take("decoder_input_details"), [False])
         options = check_object(fields.take("stream_options") or {}, "stream_options")
         self._usage_event = Fields(options).flag("include_usage")
+        self._ends: list[Completion] = []  # of a stream
 
         endings = self._endings(prompts, fields, prefill=False)
         parameters = self._parameters(fields)
@@ -87,18 +89,22 @@ class OpenAIRequest(ParsedBody):
             "usage": _usage(end for _, end in ends),
         }
 
-    def events(self, stream: Iterable[StreamedToken], sequences: int) -> Iterator[dict[str, Any]]:
-        envelope = self._envelope(self.event_object)
-        ends = []
-        for streamed in stream:
-            if streamed.end:
-                ends.append(streamed.end)
-            reason = _FINISH_REASONS[streamed.end.finish_reason] if streamed.end else None
-            yield envelope | {
-                "choices": [{"index": streamed.sequence, "finish_reason": reason, **self._delta(streamed)}]
-            }
-        if self._usage_event:
-            yield envelope | {"choices": [], "usage": _usage(ends)}
+    def _event(self, streamed: StreamedToken, sequences: int) -> dict[str, Any]:
+        reason = None
+        if streamed.end:
+            self._ends.append(streamed.end)
+            reason = _FINISH_REASONS[streamed.end.finish_reason]
+        choice = {"index": streamed.sequence, "finish_reason": reason, **self._delta(streamed)}
+        return self._event_envelope | {"choices": [choice]}
+
+    def _closing_events(self) -> list[dict[str, Any]]:
+        if not self._usage_event:
+            return []
+        return [self._event_envelope | {"choices": [], "usage": _usage(self._ends)}]
+
+    @cached_property
+    def _event_envelope(self) -> dict[str, Any]:
+        return self._envelope(self.event_object)
 
     def _envelope(self, kind: str) -> dict[str, Any]:
         return {

@@ -2,8 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -24,7 +23,7 @@ _LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
 _NO_TOKEN = Token(0, "", special=True)  # carries the end of a sequence that timed out before its first token
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class StreamedToken:
     """One token of a stream."""
 
@@ -122,9 +121,21 @@ class ParsedBody(ABC):
     def result(self, completions: Sequence[Sequence[Completion]]) -> Any:
         """The response, from each task's completions in order."""
 
+    def events(
+        self, stream: Iterable[StreamedToken | None], sequences: int
+    ) -> Generator[dict[str, Any] | None, None, None]:
+        """The stream's events. `sequences` is how many the whole request returns. None passes through."""
+        for streamed in stream:
+            yield None if streamed is None else self._event(streamed, sequences)
+        yield from self._closing_events()
+
     @abstractmethod
-    def events(self, stream: Iterable[StreamedToken], sequences: int) -> Iterator[dict[str, Any]]:
-        """The stream's events. `sequences` is how many the whole request returns."""
+    def _event(self, streamed: StreamedToken, sequences: int) -> dict[str, Any]:
+        """The event for one token."""
+
+    def _closing_events(self) -> list[dict[str, Any]]:
+        """What follows the last token's event."""
+        return []
 
 
 def review(bodies: Sequence[ParsedBody]) -> None:
@@ -135,12 +146,18 @@ def review(bodies: Sequence[ParsedBody]) -> None:
 
 
 def streamed_tokens(
-    events: Iterable[Piece | Completion], sequences: Sequence[int]
-) -> Iterator[StreamedToken]:
-    """Every token once, also those that come only with their Completion, as a beam's do."""
+    events: Iterable[Piece | Completion | None], sequences: Sequence[int]
+) -> Iterator[StreamedToken | None]:
+    """Every token once, also those that come only with their Completion, as a beam's do.
+
+    None passes through.
+    """
     firsts = list(accumulate(sequences, initial=0))
-    sent: Counter[int] = Counter()
+    sent = [0] * firsts[-1]
     for event in events:
+        if event is None:
+            yield None
+            continue
         sequence = firsts[event.task] + event.index
         if isinstance(event, Piece):
             yield StreamedToken(event.task, sequence, sent[sequence], event.token, None, event.format)

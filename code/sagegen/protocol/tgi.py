@@ -1,6 +1,6 @@
 """Text Generation Inference's shapes, `inputs` and `ask`, with their details and their stream."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sagegen.errors import RequestError, quote
@@ -59,21 +59,21 @@ class TgiRequest(ParsedBody):
             result["truncated"] = True
         return with_id(result, self.id)
 
-    def events(self, stream: Iterable[StreamedToken], sequences: int) -> Iterator[dict[str, Any]]:
-        for streamed in stream:
-            event: dict[str, Any] = {
-                "index": streamed.position + 1,
-                "token": _token(streamed.token),
-                "generated_text": self._text(streamed.end, streamed.task) if streamed.end else None,
-                "details": _summary(streamed.end) if streamed.end and self._details else None,
-            }
-            if self._top_tokens:
-                event["top_tokens"] = list(map(_token, streamed.token.top))
-            if sequences > 1:
-                event["sequence"] = streamed.sequence
-            if streamed.end and streamed.end.finish_reason == "timeout" and not self._details:
-                event["truncated"] = True
-            yield with_id(event, self.id)
+    def _event(self, streamed: StreamedToken, sequences: int) -> dict[str, Any]:
+        end = streamed.end
+        event: dict[str, Any] = {
+            "index": streamed.position + 1,
+            "token": _token(streamed.token),
+            "generated_text": self._text(end, streamed.task) if end else None,
+            "details": _summary(end) if end and self._details else None,
+        }
+        if self._top_tokens:
+            event["top_tokens"] = list(map(_token, streamed.token.top))
+        if sequences > 1:
+            event["sequence"] = streamed.sequence
+        if end and end.finish_reason == "timeout" and not self._details:
+            event["truncated"] = True
+        return with_id(event, self.id)
 
 
 class InputsRequest(TgiRequest):

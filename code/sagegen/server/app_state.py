@@ -11,6 +11,7 @@ from sagegen.hooks.pipeline import HookedModel
 from sagegen.launcher import start
 from sagegen.server.cloudwatch import EmbeddedMetrics
 from sagegen.server.metrics import Metrics
+from sagegen.server.wakeups import Wakeups
 from sagegen.service.admission import Admission
 from sagegen.service.base import Service
 from sagegen.service.call import Call
@@ -22,6 +23,7 @@ class AppState:
         self.name, self.settings = name, settings
         self.stopping = False
         self.aborters: set[Callable[[], None]] = set()  # each ends one request with a 503
+        self.wakeups = Wakeups()
         self.service: Service | None = None  # None while loading, and for a script with a model of its own
         self.admission = Admission(0, 0)
         self.metrics = Metrics(lambda: self.service, lambda: self.admission.in_flight)
@@ -32,7 +34,7 @@ class AppState:
         self.admission = Admission(model.concurrency, model.settings.max_queue)
         # Bodies that are still arriving hold no place, so that slow senders cannot shut others out.
         self.large_uploads = Admission(model.concurrency, model.settings.max_queue)
-        # Hooks block, so each request has a thread. With one for every place, none waits for a thread.
+        # Hooks block, so they run in threads. With one for every place, no request waits for a thread.
         self.thread_pool = ThreadPoolExecutor(self.admission.limit, thread_name_prefix="sagegen-request")
         if model.service and (endpoint := os.environ.get(start.METRICS, "").strip()):
             self._cloudwatch = EmbeddedMetrics(endpoint, model.service.stats)

@@ -1,9 +1,15 @@
-"""One generation request. The event loop reads and writes; a thread runs the hooks and never waits for it."""
+"""One generation request. The event loop reads and writes; a thread runs the hooks and never waits for it.
+
+A stream that passes through no hook of a user's gives its thread back at once. The loop encodes its events.
+"""
 
 import asyncio
 import logging
 import re
+import time
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -19,6 +25,7 @@ from sagegen.server.api_key import check_key
 from sagegen.server.app_state import AppState
 from sagegen.server.dialects import Dialect, Reply
 from sagegen.service.call import Call
+from sagegen.service.stream import Stream
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +35,7 @@ _CLIENT_LEFT = 499  # nginx's status for it; only the log and the metrics see it
 _ID_HEADERS = ("x-request-id", "x-amzn-sagemaker-inference-id")
 _COMPONENT_HEADER = "x-amzn-sagemaker-inference-component"
 _SAFE_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
+_EVENTS_AT_ONCE = 256  # that the loop encodes for one stream before it turns to other work
 _END = object()  # follows a stream's chunks
 
 
@@ -39,22 +47,29 @@ class Exchange(Response):
         ids = (request.headers.get(name, "") for name in _ID_HEADERS)
         self._call.id = next(filter(_SAFE_ID.fullmatch, ids), self._call.id)
         self._loop = asyncio.get_running_loop()
-        # A Reply, or chunks and _END, or an error. Unbounded, so a client that stops reading holds no place.
-        self._inbox: asyncio.Queue[object] = asyncio.Queue()
+        # Unbounded, so a client that stops reading holds no place.
+        self._chunks: list[bytes] = []
+        self._outcome: object = None  # what ends the response: a Reply, _END after a stream, or an error
+        self._arrival: asyncio.Future[None] | None = None  # of either, while `_relay` waits for one
+        self._polled: Iterator[bytes | None] | None = None  # the stream, while the loop reads it
         self._streaming = False
+        self._writing_since: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
         status, error_type = _CLIENT_LEFT, None
         self._state.aborters.add(self._abort)
         try:
-            with suppress(ClientDisconnect):
-                try:
-                    status = await self._serve(receive)
-                except SagegenError as error:
-                    status, error_type = error.status, error.error_type
-                    await self._fail(error)
+            with suppress(ClientDisconnect, TimeoutError):
+                async with asyncio.timeout(None) as self._patience:
+                    self._check_writing()
+                    try:
+                        status = await self._serve(receive)
+                    except SagegenError as error:
+                        status, error_type = error.status, error.error_type
+                        await self._fail(error)
         finally:
+            self._next_check.cancel()
             self._state.aborters.discard(self._abort)
             self._call.cancel()
             log_request(self._call, status, error_type, self._route)
@@ -69,7 +84,7 @@ class Exchange(Response):
         context = Context(model.host, self._call, self._request.headers.mutablecopy())
         self._state.admission.acquire()
         self._call.admitted = True
-        self._state.thread_pool.submit(lambda: self._post(self._work(model, body, context)))
+        self._state.thread_pool.submit(self._work, model, body, context)
         watcher = asyncio.create_task(self._watch(receive))
         try:
             await self._relay(context)
@@ -103,31 +118,69 @@ class Exchange(Response):
                 self._state.large_uploads.release()
         return bytes(body)
 
-    def _work(self, model: HookedModel, body: bytes, context: Context) -> object:
-        """In the request's thread. Posts a stream's chunks, and returns what ends the response."""
+    def _work(self, model: HookedModel, body: bytes, context: Context) -> None:
+        """Runs the hooks in the request's thread, and posts what they give."""
         content_type = self._request.headers.get("content-type")
         accept = self._request.headers.get(self._dialect.accept_header)
+        outcome: object = _END
         try:
             output = model.respond(body, content_type, accept, context, stream=self._dialect.always_streams)
             if isinstance(output, bytes) or not self._dialect.can_stream or context.status != 200:
                 whole = output if isinstance(output, bytes) else b"".join(output)
-                return Reply(context.status, context.response_headers, whole)
-            for chunk in output:
-                if self._call.cancelled:
-                    break
-                self._post(self._dialect.chunk(chunk))
-            return _END
-        except SagegenError as error:
-            return error
+                outcome = Reply(context.status, context.response_headers, whole)
+            elif isinstance(output, Stream):
+                self._polled = output.polled(partial(self._state.wakeups.add, self._loop, self._poll))
+                self._state.wakeups.add(self._loop, self._poll)
+                return
+            else:
+                for chunk in output:
+                    if self._call.cancelled:
+                        break
+                    self._post(self._dialect.chunk(chunk))
         except BaseException as error:  # such as a script's sys.exit(); the client must still hear
-            logger.exception("Request %s failed", self._call.id)
-            return GenerationError(f"The request failed with {type(error).__name__}; see the server's log.")
-        finally:  # before the response ends, or a client's next request could find its own place taken
-            self._state.admission.release()
+            outcome = self._explained(error)
+        self._state.admission.release()  # first, or a client's next request could find its own place taken
+        self._post(outcome)
+
+    def _poll(self) -> None:
+        """On the loop: takes the stream's events that have arrived."""
+        if self._polled is None:
+            return
+        outcome: object = _END
+        try:
+            for count, chunk in enumerate(self._polled, 1):
+                if chunk is None:
+                    return
+                self._accept(self._dialect.chunk(chunk))
+                if count == _EVENTS_AT_ONCE:
+                    self._loop.call_soon(self._poll)
+                    return
+        except Exception as error:
+            outcome = self._explained(error)
+        self._polled = None
+        self._state.admission.release()
+        self._accept(outcome)
+
+    def _explained(self, error: BaseException) -> SagegenError:
+        if isinstance(error, SagegenError):
+            return error
+        logger.error("Request %s failed", self._call.id, exc_info=error)
+        return GenerationError(f"The request failed with {type(error).__name__}; see the server's log.")
 
     def _post(self, item: object) -> None:
-        with suppress(RuntimeError):  # the loop has closed, and the client is gone with it
-            self._loop.call_soon_threadsafe(self._inbox.put_nowait, item)
+        """`_accept`, from any thread."""
+        self._state.wakeups.add(self._loop, partial(self._accept, item))
+
+    def _accept(self, item: object) -> None:
+        """Hands `_relay` a stream's chunk, or the outcome."""
+        if self._outcome is not None:
+            return
+        if isinstance(item, bytes):
+            self._chunks.append(item)
+        else:
+            self._outcome = item
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
 
     def _abort(self) -> None:
         self._post(
@@ -137,28 +190,29 @@ class Exchange(Response):
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
+        self._accept(ClientDisconnect())
         self._call.cancel()
-        self._inbox.put_nowait(ClientDisconnect())
 
     async def _relay(self, context: Context) -> None:
-        """The status waits for the first chunk, so a request that fails in the queue still gets its own."""
-        while True:
-            item = await self._inbox.get()
-            chunks = []
-            while isinstance(item, bytes):  # all that has piled up goes out in one write
-                chunks.append(item)
-                item = None if self._inbox.empty() else self._inbox.get_nowait()
-            if isinstance(item, Reply):
-                return await self._send_whole(self._dialect.whole(item))
-            if not self._streaming and (chunks or item is _END):
+        """Sends what arrives. The status waits for the first chunk, so an early failure has its own."""
+        outcome = None
+        while outcome is None:
+            if not self._chunks and self._outcome is None:
+                self._arrival = self._loop.create_future()
+                await self._arrival
+            outcome = self._outcome
+            data = b"".join(self._chunks)  # all that has piled up goes out in one write
+            self._chunks.clear()
+            if isinstance(outcome, Reply):
+                await self._send_whole(self._dialect.whole(outcome))
+                return
+            if not self._streaming and (data or not isinstance(outcome, Exception)):
                 await self._start(200, self._dialect.stream_headers(context.response_headers))
                 self._streaming = True
             if self._streaming:
-                await self._write(b"".join(chunks), last=item is _END)
-            if isinstance(item, Exception):
-                raise item
-            if item is not None:
-                return None
+                await self._write(data, last=outcome is _END)
+        if isinstance(outcome, Exception):
+            raise outcome
 
     async def _fail(self, error: SagegenError) -> None:
         self._call.cancel()
@@ -180,8 +234,17 @@ class Exchange(Response):
         await self._deliver({"type": "http.response.body", "body": data, "more_body": not last})
 
     async def _deliver(self, message: Message) -> None:
+        self._writing_since = time.monotonic()
         try:
-            async with asyncio.timeout(_CLIENT_TIMEOUT):
-                await self._send(message)
-        except (TimeoutError, OSError):
+            await self._send(message)
+        except OSError:
             raise ClientDisconnect from None
+        self._writing_since = None
+
+    def _check_writing(self) -> None:
+        """Gives up on a client that has stopped reading. A timer for each write would cost too much."""
+        waited = 0 if self._writing_since is None else time.monotonic() - self._writing_since
+        if waited >= _CLIENT_TIMEOUT:
+            self._patience.reschedule(0)
+        else:
+            self._next_check = self._loop.call_later(_CLIENT_TIMEOUT - waited, self._check_writing)

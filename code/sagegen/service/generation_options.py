@@ -15,6 +15,7 @@ from sagegen.text.vocabulary import Vocabulary
 from sagegen.types import Task
 
 DEFAULT_NEW_TOKENS = 256
+_NO_PARAMETERS = Parameters()
 _GREEDY_TEMPERATURE = 1e-5  # below this only ties would be sampled, and scores overflow
 
 
@@ -42,7 +43,7 @@ def _overlay(*layers: Parameters) -> Parameters:
         given = layer.given()
         hidden = {key for pair in SAME_LIMITS if pair & given.keys() for key in pair}
         values = {key: value for key, value in values.items() if key not in hidden} | given
-    return Parameters.model_construct(**values)
+    return _NO_PARAMETERS.model_copy(update=values)
 
 
 def new_token_range(

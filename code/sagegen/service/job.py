@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from sagegen.engine.sequence import Request, new_id
 from sagegen.errors import SagegenError
-from sagegen.types import Completion, Event, Failure
+from sagegen.types import Completion, Event, Failure, Piece
 
 
 class Job:
@@ -26,6 +26,8 @@ class Job:
         self._running: dict[int, Request] = {}  # with the engine, by task
         self._backlog: deque[Request] = deque()
         self._caller, self._ended = new_id(), False
+        # When this is set, iterating gives None in place of waiting, and each new event calls it.
+        self.wake: Callable[[], None] | None = None
 
     @property
     def unsent(self) -> int:
@@ -44,6 +46,9 @@ class Job:
             self.cancel()
 
     def receive(self, event: Event) -> None:
+        if isinstance(event, Piece):  # it changes no count
+            self._put(event)
+            return
         self._note(event)
         self._feed()
 
@@ -56,15 +61,27 @@ class Job:
             for request in self._running.values():  # first, so that none runs once its adapter is gone
                 request.cancelled = True
         self._held.close()
-        self._events.put(None)
+        self._put(None)
 
-    def __iter__(self) -> Iterator[Event]:
+    def __iter__(self) -> Iterator[Event | None]:
         try:
-            for event in iter(self._events.get, None):
-                self._read_ahead()
+            while True:
+                if self.wake and self._events.empty():
+                    yield None
+                    continue
+                event = self._events.get()
+                if event is None:
+                    return
+                if not isinstance(event, Piece):
+                    self._read_ahead()
                 yield event
         finally:
             self.cancel()
+
+    def _put(self, event: Event | None) -> None:
+        self._events.put(event)
+        if self.wake:
+            self.wake()
 
     def _read_ahead(self) -> None:
         while not self._ended and len(self._backlog) < self._at_once and (one := next(self._unread, None)):
@@ -90,7 +107,7 @@ class Job:
         with self._lock:
             if self._ended:
                 return
-            self._events.put(event)
+            self._put(event)
             if isinstance(event, Completion):
                 self._owed[event.task] -= 1
             if isinstance(event, Failure) or not self._owed[event.task]:

@@ -2,7 +2,6 @@
 
 import logging
 import time
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -26,6 +25,7 @@ from sagegen.service.base import Service
 from sagegen.service.call import Call, Usage, current_call
 from sagegen.service.job import Job
 from sagegen.service.results import accounted, all_or_nothing, results_of
+from sagegen.service.stream import Stream
 from sagegen.service.validation import Validator, width_of
 from sagegen.settings.task import pipeline_of
 from sagegen.sources import Source
@@ -67,9 +67,7 @@ class LocalService(Service):
             if isinstance(result := results_of([parsed], events)[0], SagegenError):
                 raise result
             return result
-        stream = parsed.events(streamed_tokens(events, job.sequences), sum(job.sequences))
-        weakref.finalize(stream, job.cancel)  # a stream that is dropped unread never reaches a `finally`
-        return stream
+        return Stream(parsed.events(streamed_tokens(events, job.sequences), sum(job.sequences)), job)
 
     def _answer_records(self, records: list[Any], call: Call) -> list[dict[str, Any]]:
         """All records go in as one job, so they take one place in the queue."""

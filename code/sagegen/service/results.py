@@ -17,14 +17,12 @@ from sagegen.types import Completion, Event, Failure, Piece
 logger = logging.getLogger(__name__)
 
 
-def accounted(job: Job, call: Call, settings: Settings) -> Iterator[Event]:
+def accounted(job: Job, call: Call, settings: Settings) -> Iterator[Event | None]:
     """The job's events, each added to the call's usage and the log."""
     details = 0
     for event in job:
         if isinstance(event, Completion):
-            # Only now is it known how long the answers are.
-            listed = (*event.prefill, *event.tokens)
-            details += sum(1 + len(token.top) for token in listed if token.logprob is not None)
+            details += event.num_logprobs  # only now is it known how long the answers are
             if call.hosted:
                 check_details(details)
             prompt_tokens = event.prompt_tokens if event.index == 0 else 0
@@ -43,7 +41,7 @@ def accounted(job: Job, call: Call, settings: Settings) -> Iterator[Event]:
         raise GenerationError(CANCELLED)
 
 
-def all_or_nothing(events: Iterable[Event], job: Job) -> Iterator[Piece | Completion]:
+def all_or_nothing(events: Iterable[Event | None], job: Job) -> Iterator[Piece | Completion | None]:
     """For a single body, which fails as a whole. But a time-out keeps the text that some prompts have."""
     late: list[int] = []
     try:
@@ -60,7 +58,7 @@ def all_or_nothing(events: Iterable[Event], job: Job) -> Iterator[Piece | Comple
         job.cancel()
 
 
-def results_of(bodies: Iterable[ParsedBody | SagegenError], events: Iterable[Event]) -> list[Any]:
+def results_of(bodies: Iterable[ParsedBody | SagegenError], events: Iterable[Event | None]) -> list[Any]:
     """Each body's result, or its first error. Their tasks are numbered in one run."""
     completions: defaultdict[int, list[Completion]] = defaultdict(list)
     errors: dict[int, SagegenError] = {}
