@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from sagegen.kernels.torch import layout
+from sagegen.kernels.step import LENGTH, TABLE
+from sagegen.kernels.torch.layout import BLOCK_SIZE
 from sagegen.kernels.triton.attention import PagedAttention
 
 
@@ -12,7 +13,7 @@ def off_by_one(monkeypatch):
 
     def attend(self, out, x, cache, group, attention):
         rows, blocks = group.rows, group.blocks.clone()
-        seconds = rows[rows[:, layout.LENGTH] > layout.BLOCK_SIZE, layout.TABLE].unique() + 1
+        seconds = rows[rows[:, LENGTH] > BLOCK_SIZE, TABLE].unique() + 1
         blocks[seconds] -= 1
         right(self, out, x, cache, replace(group, blocks=blocks), attention)
 

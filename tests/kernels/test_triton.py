@@ -11,9 +11,10 @@ import torch
 from torch.nn import functional
 
 from sagegen.kernels.interface import Attention, Heads, LowRank, Norm, Rotary
-from sagegen.kernels.step import Span
-from sagegen.kernels.torch import forms, layout
-from sagegen.kernels.torch.layout import BLOCK_SIZE, RESERVED_BLOCKS, lay_out
+from sagegen.kernels.step import Span, Step
+from sagegen.kernels.torch import forms
+from sagegen.kernels.torch.layout import BLOCK_SIZE, RESERVED_BLOCKS, HostLayout, lay_out
+from sagegen.kernels.triton.attention import cuts_for
 from sagegen.kernels.triton.kernels import triton_forms
 from sagegen.kernels.triton.target import Target
 from sagegen.models.quantization.rounding import import_bitsandbytes, int4, quantize
@@ -137,7 +138,12 @@ def step_of(extents, encoder_lengths=None):
         Span(0, [0] * new, before, table(before + new), 1, 0, table(encoded), encoded)
         for (before, new), encoded in zip(extents, encoder_lengths, strict=True)
     ]
-    return sorted(spans, key=lambda span: not layout.is_short(span)), RESERVED_BLOCKS + count
+    return spans, RESERVED_BLOCKS + count
+
+
+def layout_of(bench, spans, heads=None, dtype=None):
+    cuts = heads and cuts_for(Target.of(bench.device), heads, dtype)
+    return lay_out(HostLayout(Step.of(spans, BLOCK_SIZE), cuts), bench.device)
 
 
 def slots(blocks, positions):
@@ -177,9 +183,20 @@ def test_rotary_and_cache_write(bench, dtype, heads, options):
         (block,), (slot,) = slots(span.block_table, [position])
         expected_cache[:, block, slot] = row[heads.queries :].view(2, heads.keys, heads.size)
 
-    bench.kernels.store(x, cache, lay_out(spans, bench.device).rows, heads, rotary, clip)
+    bench.kernels.store(x, cache, layout_of(bench, spans).rows, heads, rotary, clip)
     check(x, expected.flatten(1))
     check(cache, expected_cache)
+
+
+@pytest.mark.parametrize("form", ["triton", "torch"])
+@pytest.mark.parametrize("heads", [Heads(1, 1, 20), Heads(3, 3, 96)], ids=str)
+def test_block_copies_change_only_their_targets(bench, dtype, heads, form, monkeypatch):
+    cache = bench.random(3, 2, 7, BLOCK_SIZE, heads.keys, heads.size, dtype=dtype)
+    monkeypatch.setattr(forms, "_COPIED_AT_ONCE", 3 * cache[:, :, 0].nbytes)
+    expected = cache[:, :, [4, 1, 2, 6, 4, 4, 6]]
+    copy_blocks = bench.kernels.copy_blocks if form == "triton" else forms.copy_blocks
+    copy_blocks(cache, bench.place(torch.tensor([(4, 0), (4, 4), (6, 3), (4, 5)])))
+    assert torch.equal(cache, expected)
 
 
 # A new token, drafted tokens, a first token, a whole prompt and a later chunk.
@@ -202,6 +219,8 @@ ATTENTION = {
     "split-window": (Heads(2, 1, 64), {"window": 129}, [(383, 8)]),
     "split-unevenly": (Heads(1, 1, 64), {"bias": 128}, [(2200, 1), (255, 3), (5, 1)]),
     "split-chunk": (Heads(2, 1, 64), {}, [(505, 12)]),
+    "split-among-short": (Heads(4, 2, 64), {}, [(20, 1), (700, 2), (9, 1), (400, 1), (0, 10), (140, 1)]),
+    "split-many-share": (Heads(24, 1, 64), {}, [(3, 1), (270, 1)]),
     "split-cross": (Heads(1, 1, 64), {"kind": "cross"}, [(0, 1)]),
 }
 
@@ -239,7 +258,7 @@ def check_attention(bench, dtype, heads, options, extents):
                 scores[:, (distances > 0) | (distances <= -(attention.window or length))] = -torch.inf
             expected.append(torch.einsum("hn,nhd->hd", scores.softmax(1), values).flatten())
 
-    step, cache = lay_out(spans, bench.device), bench.place(cache)
+    step, cache = layout_of(bench, spans, heads, dtype), bench.place(cache)
     for _ in range(
         2 if len(extents) == 1 else 1
     ):  # a split launch must leave its counters ready for the next

@@ -8,7 +8,6 @@ import torch
 
 import sagegen
 from sagegen.errors import LoadError
-from sagegen.kernels.torch import forms
 from sagegen.kernels.triton import kernels, rowwise
 from sagegen.models.facts import ModelFacts
 from sagegen.models.plan import Machine, make_plan
@@ -153,15 +152,6 @@ def test_kernels_that_were_asked_for_fail_with_the_reason(fault, tiny_llama, req
     request.getfixturevalue(fault)
     with pytest.raises(LoadError, match=f'kernels is "triton", but {FAULTS[fault]}'):
         Rig(tiny_llama, kernels="triton")
-
-
-def test_auto_replaces_a_kernel_that_is_slower(auto, tiny_llama):
-    times = {rowwise.add_norm: 3.0, rowwise.store: 1.05, rowwise.activate: 0.2}
-    auto.stopwatch = lambda works: [times.get(work.func, 1.0) for work in works]
-    with Rig(tiny_llama) as rig:
-        assert rig.runner.notes == ["torch stands in for Triton's add_norm: it takes 3.0 times as long"]
-        assert (auto.forms.add_norm, auto.forms.store) == (forms.add_norm, rowwise.store)
-        Oracle(tiny_llama).check_greedy("Why?", rig.run("Why?", max_new_tokens=2))
 
 
 def test_without_triton_auto_takes_torch_s_kernels_on_a_gpu(tiny_llama, monkeypatch):

@@ -55,7 +55,8 @@ def use_graphs(monkeypatch, kind):
     kernels = kind(torch.device("cpu"), torch.float32, 4, captures := Captures())
     kernels.asynchronous = True
     monkeypatch.setattr("sagegen.models.loader.make_kernels", lambda *_: kernels)
-    monkeypatch.setattr(kernels, "_graph_shapes", lambda _: [(4, 8)])
+    shapes = kernels._graph_shapes
+    monkeypatch.setattr(kernels, "_graph_shapes", lambda *step: shapes(*step)[2:3])  # of four rows
     return captures
 
 

@@ -7,6 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.weightless import launching
+from sagegen.kernels.torch.forms import Forms
+from sagegen.kernels.torch.kernels import TorchKernels
+from sagegen.kernels.triton.kernels import TritonKernels
 
 
 class _Recording(TorchDispatchMode):
@@ -40,7 +43,7 @@ class Captures:
         self.captured = self.replayed = 0
         self._change = change  # plants a fault
 
-    def __call__(self):
+    def __call__(self, decodes):
         return self._capture
 
     def _capture(self, work):
@@ -55,3 +58,18 @@ class Captures:
                 kernel()
 
         return result, self._change(result, replay)
+
+
+def use_kernels(monkeypatch, form, captures=None, batch=8):
+    """The next model loads on the "torch" or "triton" form of attention and of block copies, and overlaps.
+
+    The interpreter is slow, so the other kernels are torch's and no graph has more than 32 tokens.
+    """
+    kind = TritonKernels if form == "triton" else TorchKernels
+    kernels = kind(torch.device("cpu"), torch.float32, batch, captures)
+    kernels.asynchronous = True
+    kept = ("decode_attention", "prefill_attention", "copy_blocks")
+    kernels.forms = Forms(**{name: getattr(kernels.forms, name) for name in kept})
+    monkeypatch.setattr("sagegen.kernels.torch.shapes._MAX_TOKENS", 32)
+    monkeypatch.setattr("sagegen.models.loader.make_kernels", lambda *_: kernels)
+    return kernels

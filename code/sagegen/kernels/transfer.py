@@ -15,6 +15,12 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) 
     return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
 
 
+def upload_into(target: Tensor, values: Any) -> Tensor:
+    """As `upload`, but into memory that is already on the device, which it returns."""
+    host = torch.as_tensor(values)
+    return target.copy_(host.pin_memory() if target.is_cuda else host, non_blocking=True)
+
+
 class Download:
     """Small results that go to the host together, in one copy. `add` them, `start`, and read them later."""
 

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sagegen.errors import AdapterError, AdapterMemoryError, LoadError
 from sagegen.kernels.interface import Kernels, Pass
 from sagegen.kernels.step import Span, Step
-from sagegen.kernels.torch.graphs import captures_on
+from sagegen.kernels.torch.graphs import CHECKED_BLOCKS, captures_on
 from sagegen.kernels.torch.kernels import TorchKernels
 from sagegen.models.config import Config
 from sagegen.models.device import free_at_peak, free_memory
@@ -149,26 +150,37 @@ class TunedRunner(Runner):
         self._decode = kernels.compile(model.decode, rows, self._longest, decodes=True)
 
     def _left_for_cache(self, most_tokens: int) -> int:
-        """Measured on a cache of one block, with graphs that are captured again on the real one."""
-        self._compile(1)
+        """Measured on the least cache, with graphs that are captured again on the real one."""
+        self._compile(CHECKED_BLOCKS)
         left = free_at_peak(self.device, lambda: self._run_largest_step(max(most_tokens, 1)))
         self._drop_passes()
         free_memory(self.device)  # gives back what the step and the graphs took, so the cache is one piece
         return left - sampler_bytes(self._sequences, self.vocabulary) - _GPU_MARGIN
 
     def _run_largest_step(self, most_tokens: int) -> None:
-        """A full batch and a full chunk, all at the end of the window, after the longest encoder prompt."""
-        prompt, end = min(self._window.prompt, most_tokens), min(self._window.decoder, most_tokens)
+        """A full batch and a full chunk, all at the end of the window, after the longest encoder prompt.
+
+        Any step may have to run plainly, in memory beside the graphs' own. So these exceed every graph:
+        the encoder's by a token, and the decoder's by its outputs.
+        """
+        prompt = min(self._window.prompt, most_tokens)
+        end = min(self._window.decoder, most_tokens)
         block_size = self._kernels.block_size
 
         def table(tokens: int) -> list[int]:
             return [0] * -(-tokens // block_size)
 
-        def span(length: int) -> Span:
-            return Span(0, [0] * length, end - length, table(end), 1, 0, table(prompt), prompt)
+        def lengths(tokens: int, longest: int) -> list[int]:
+            """Several, where a step is longer than the window."""
+            return [min(longest, tokens - first) for first in range(0, tokens, longest)]
 
-        prompts = range(-(-self._step_tokens // prompt))  # several, where a step is longer than the window
         if self._encode:
-            self._encode(Step.of([Span(0, [0] * prompt, 0, table(prompt), 0) for _ in prompts], block_size))
-        chunks = [] if self._encode else [span(min(self._step_tokens, prompt)) for _ in prompts]
-        self.forward(Step.of([span(1) for _ in range(self._sequences)] + chunks, block_size))
+            tokens = max(self._step_tokens + self._sequences, prompt) + 1
+            prompts = [Span(0, [0] * length, 0, table(length), 0) for length in lengths(tokens, prompt)]
+            self._encode(Step.of(prompts, block_size))
+        spans = [
+            Span(0, [0] * length, end - length, table(end), 1, 0, table(prompt), prompt)
+            for length in [1] * self._sequences + lengths(self._step_tokens, min(prompt, end))
+        ]
+        copies = np.tile([1, 0], (self._sequences, 1))
+        self.forward(Step.of(spans, block_size, copies=copies))

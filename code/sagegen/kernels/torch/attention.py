@@ -4,28 +4,24 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from sagegen.kernels.interface import Attention
-from sagegen.kernels.torch.layout import (
-    BLOCK_SIZE,
-    ENCODER_LENGTH,
-    ENCODER_TABLE,
-    LENGTH,
-    POSITION,
-    TABLE,
-    Gather,
-    Group,
-)
+from sagegen.kernels.step import ENCODER_LENGTH, ENCODER_TABLE, LENGTH, POSITION, TABLE
+from sagegen.kernels.torch.layout import BLOCK_SIZE, Gather, Group
 
 _BYTES_AT_ONCE = 1 << 28  # bounds the copied blocks, and the masks
 _SCORE_BYTES = 8  # for each head, query and key: the mask, and what it is made from
+# Not cuDNN's, which newer torch prefers on an H100. It plans anew for each shape, and ours change every step.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def attend(out: Tensor, x: Tensor, cache: Tensor, group: Group, attention: Attention) -> None:
     """Fills the group's rows of `out` [rows, heads * size] from the queries that start the rows of `x`."""
-    for gather in group.gathers:
-        _attend(out[gather.rows], x[gather.rows], cache, group, gather, attention)
+    with sdpa_kernel(_BACKENDS):
+        for gather in group.gathers:
+            _attend(out[gather.rows], x[gather.rows], cache, group, gather, attention)
 
 
 def _attend(

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from sagegen.kernels.interface import Activation, Heads, LowRank, Norm, Quantized, Rotary
+from sagegen.kernels.step import POSITION, SLOT
 from sagegen.kernels.torch.attention import attend
-from sagegen.kernels.torch.layout import POSITION, SLOT
 
 Dequantize = Callable[[Quantized, torch.dtype], Tensor]
+_COPIED_AT_ONCE = 1 << 26  # bytes
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "silu": functional.silu,
@@ -88,6 +89,12 @@ def store(x: Tensor, cache: Tensor, rows: Tensor, heads: Heads, rotary: Rotary |
     cache.flatten(1, 2).index_copy_(1, rows[:, SLOT], pairs)
 
 
+def copy_blocks(cache: Tensor, copies: Tensor) -> None:
+    """`cache` is every layer's. `copies` is [copies, 2]: a source, and a target that is no other's source."""
+    for some in copies.split(max(1, _COPIED_AT_ONCE // cache[:, :, 0].nbytes)):
+        cache.index_copy_(2, some[:, 1], cache.index_select(2, some[:, 0]))
+
+
 def dequantize(weight: Quantized, dtype: torch.dtype) -> Tensor:
     if weight.format == "int8":
         return torch.mul(weight.levels, weight.scales, out=torch.empty_like(weight.levels, dtype=dtype))
@@ -127,3 +134,4 @@ class Forms:
     dequantize: Dequantize = dequantize
     quantized_linear: Callable[..., Tensor] = quantized_linear
     add_lora: Callable[..., None] = add_lora
+    copy_blocks: Callable[[Tensor, Tensor], None] = copy_blocks

@@ -1,28 +1,32 @@
 """The Kernels interface on any torch device."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from sagegen.kernels.interface import Forward, Heads, LowRank, Pass, Quantized
-from sagegen.kernels.step import Span, Step
+from sagegen.kernels.step import POSITION, SLOT, Step
+from sagegen.kernels.torch import shapes
 from sagegen.kernels.torch.attention import attend
 from sagegen.kernels.torch.forms import Forms, Lora
-from sagegen.kernels.torch.graphs import Capture, Graphs
-from sagegen.kernels.torch.layout import BLOCK_SIZE, RESERVED_BLOCKS, SHORT_SPAN, Layout, lay_out
+from sagegen.kernels.torch.graphs import Graphs, NewCapture
+from sagegen.kernels.torch.layout import (
+    BLOCK_SIZE,
+    RESERVED_BLOCKS,
+    SHORT_SPAN,
+    HostLayout,
+    Layout,
+    Shape,
+    lay_out,
+)
 from sagegen.kernels.torch.ops import TorchMatrix, TorchOps, widened
+from sagegen.kernels.torch.pieces import Cuts
 from sagegen.kernels.transfer import upload
 
 logger = logging.getLogger(__name__)
-
-_MAX_GRAPH_ROWS = 256
-# torch's attention copies whole tables, so its graphs come in widths too. Past these, padding costs more
-# than launches do.
-_GRAPH_BLOCKS = (8, 16, 32, 64)
 
 
 class TorchKernels:
@@ -32,13 +36,15 @@ class TorchKernels:
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, batch: int = 1,
-        new_capture: Callable[[], Capture] | None = None,
+        new_capture: NewCapture | None = None,
     ) -> None:  # fmt: skip
         """With `new_capture`, steps of up to `batch` sequences are replayed from graphs."""
         self.notes: list[str] = []
         self.asynchronous = device.type != "cpu"
         self._device, self._dtype, self._batch, self._new_capture = device, dtype, batch, new_capture
         self.forms = Forms()
+        self._cuts: Cuts | None = None  # for Triton's attention
+        self._has_encoder = False
 
     def constant(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device, torch.float32).contiguous()
@@ -78,60 +84,58 @@ class TorchKernels:
         return scores.topk(count)
 
     def compile(self, forward: Forward, max_rows: int, max_keys: int, decodes: bool) -> Pass:
-        compute = partial(self._compute, forward, self._cache, self.forms)
+        self._has_encoder |= not decodes
+        forms = self.forms
+        compute = partial(self._compute, forward, self._cache, forms)
         graphs = None
-        if decodes and self._new_capture:
-            with self._borrowing_first_block():
-                graphs = Graphs(compute, self._new_capture, self._device, self._graph_shapes(max_keys))
+        graph_shapes = self._graph_shapes(max_rows, max_keys, decodes) if self._new_capture else []
+        if self._new_capture and graph_shapes:
+            new_capture = partial(self._new_capture, decodes)
+            graphs = Graphs(compute, new_capture, self._cache, graph_shapes, self._cuts)
             if graphs.problem:
                 self._note(graphs.problem)
                 self._new_capture = self._new_capture if len(graphs) else None
 
         def run(step: Step) -> Tensor:
-            spans = list(step)
-            for span in spans:
-                if step.pending and span.pending >= 0:
-                    span.pending = step.pending.tokens[span.pending : span.pending + 1]
-            for source, target in step.copies + RESERVED_BLOCKS:
-                self._cache[:, :, target] = self._cache[:, :, source]
-            if attend in (self.forms.decode_attention, self.forms.prefill_attention):
-                self._clear_new_blocks(spans)
-            logits = graphs.run(spans) if graphs else None
-            return compute(lay_out(spans, self._device)) if logits is None else logits
+            host = HostLayout(step, self._cuts)
+            graph = graphs.find(host) if graphs else None
+            layout = lay_out(host, self._device, graph.padding if graph else None)
+            if len(layout.copies):  # first, since a source may have been given away as a new block
+                forms.copy_blocks(self._cache, layout.copies)
+            if attend in (forms.decode_attention, forms.prefill_attention):
+                self._clear_new_blocks(host)
+            if graph:
+                return graph.run(layout, host.num_outputs)
+            logits = compute(layout)
+            return torch.empty(0, 0) if logits is None else logits.float()
 
         return run
 
     def close(self) -> None:
         """Nothing runs in the background."""
 
-    def _compute(self, forward: Forward, cache: Tensor, forms: Forms, layout: Layout) -> Tensor:
+    def _compute(self, forward: Forward, cache: Tensor, forms: Forms, layout: Layout) -> Tensor | None:
         logits: Tensor | None = forward(TorchOps(layout, cache, self._heads, forms))
-        return torch.empty(0, 0) if logits is None else logits.float()
+        return logits
 
-    @contextmanager
-    def _borrowing_first_block(self) -> Iterator[None]:
-        """A graph is checked on it, and a running request may own it."""
-        block = self._cache[:, :, RESERVED_BLOCKS]
-        kept = block.clone()
-        block.zero_()
-        try:
-            yield
-        finally:
-            block.copy_(kept)
-
-    def _graph_shapes(self, max_keys: int) -> list[tuple[int, int]]:
-        most, widest = min(max(self._batch, SHORT_SPAN), _MAX_GRAPH_ROWS), -(-max_keys // BLOCK_SIZE)
-        rows = {min(1 << power, most) for power in range(most.bit_length() + 1)}
-        widths = _GRAPH_BLOCKS if self.forms.decode_attention is attend else (widest,)
-        return sorted({(count, min(width, widest)) for count in rows for width in widths})
+    def _graph_shapes(self, max_rows: int, max_keys: int, decodes: bool) -> list[Shape]:
+        if self._cuts is None or self.forms.decode_attention is attend:
+            return shapes.gathering_shapes(self._batch, max_keys) if decodes else []
+        found = shapes.decode_shapes(self._batch, self._cuts) if decodes else []
+        if decodes and self._has_encoder:  # such a decoder prefills only after a preemption
+            return found
+        if self.forms.prefill_attention is attend or max_keys <= 2 * SHORT_SPAN:  # no room for the check
+            return found
+        return found + shapes.prompt_shapes(self._batch, max_rows, self._cuts, has_logits=decodes)
 
     def _note(self, note: str) -> None:
         if note not in self.notes:
             self.notes.append(note)
             logger.warning(note)
 
-    def _clear_new_blocks(self, spans: Sequence[Span]) -> None:
+    def _clear_new_blocks(self, host: HostLayout) -> None:
         """torch's attention reads whole blocks, and a mask cannot hide a NaN that an earlier owner left."""
-        starts = ((span, -(-span.start // BLOCK_SIZE)) for span in spans)
-        if new := [RESERVED_BLOCKS + block for span, first in starts for block in span.block_table[first:]]:
-            self._cache.index_fill_(2, upload(new, self._device), 0)
+        rows = host.arrays["rows"]
+        new_blocks = rows[rows[:, POSITION] % BLOCK_SIZE == 0, SLOT] // BLOCK_SIZE
+        if len(new_blocks):
+            self._cache.index_fill_(2, upload(new_blocks, self._device), 0)

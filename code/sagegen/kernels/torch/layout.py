@@ -1,25 +1,32 @@
-"""A step's spans as index tensors, which reach the device in one copy."""
+"""A step as index tensors, which reach the device in one copy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sagegen.kernels.step import Span, Step
-from sagegen.kernels.transfer import upload
+from sagegen.kernels.step import (
+    ENCODER_LENGTH,
+    ENCODER_TABLE,
+    LENGTH,
+    SLOT,
+    TABLE,
+    Ints,
+    Step,
+    cut_runs,
+)
+from sagegen.kernels.torch.pending import fill_in, pending_indices
+from sagegen.kernels.torch.pieces import NO_PIECES, Cut, Cuts
+from sagegen.kernels.transfer import upload, upload_into
 
 BLOCK_SIZE = 16
 SHORT_SPAN = 8  # a span up to this long decodes: it is a new token, and any drafted after it
 # The KV cache has two blocks before the scheduler's: one that stays zero, and one that padding rows write to.
 BLANK, DUMP, RESERVED_BLOCKS = range(3)
-
-# Columns of a row. The tables are offsets into the step's blocks, and the lengths count tokens.
-TOKEN, POSITION, SLOT, ADAPTER, TABLE, LENGTH, ENCODER_TABLE, ENCODER_LENGTH, COLUMNS = range(9)
-_PADDING = (0, 0, DUMP * BLOCK_SIZE, 0, 0, 1, 0, 1)
 
 
 @dataclass(frozen=True)
@@ -34,14 +41,20 @@ class Gather:
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """The spans that attend in one launch: those that decode, or those that prefill."""
+    """The spans that attend in one launch: the short ones that start a step, or all the others."""
 
-    spans: Tensor  # [spans, 2]: the first row and the number of rows
-    longest: int
+    decodes: bool
     rows: Tensor  # the whole step's, [rows, COLUMNS]
     blocks: Tensor  # BLANK, then every span's block tables
-    gathers: list[Gather]
+    pieces: Tensor  # the work of Triton's attention
+    encoder_pieces: Tensor  # and of its cross attention
+    list_gathers: Callable[[], list[Gather]]
     memo: dict[Any, Tensor] = field(default_factory=dict)  # what torch's attention shares between layers
+
+    @cached_property
+    def gathers(self) -> list[Gather]:
+        """The work of torch's attention."""
+        return self.list_gathers()
 
 
 @dataclass(frozen=True)
@@ -50,113 +63,186 @@ class Layout:
     decode: Group | None
     prefill: Group | None
     selected: Tensor | None  # the rows that need logits; None is every row that is not padding
-    shared: (
-        Tensor  # as `decode.spans`, with neighbours joined that have one encoder output: a request's beams
-    )
-
-    def by_encoder(self, decode: Group) -> Group:
-        """For cross attention, which then reads its keys and values once for all of those."""
-        return replace(decode, spans=self.shared, longest=min(SHORT_SPAN, len(self.rows)))
+    copies: Tensor  # [copies, 2]: the step's own, and then those of its pending beams
 
     def afresh(self) -> "Layout":
         """Without what an earlier pass worked out from it, which a graph must work out each time."""
         return replace(self, decode=self.decode and replace(self.decode, memo={}))
 
 
-@dataclass(frozen=True)
-class Padding:
-    """The fixed shape and memory that a CUDA graph reads."""
+@dataclass(frozen=True, order=True)
+class Shape:
+    """The fixed sizes that a CUDA graph reads. Smaller steps are padded to them."""
 
     rows: int
-    blocks: int
+    prefill_pieces: int = 0  # a shape with none only decodes
+    decode_pieces: int = 0
+    outputs: int = 0  # the rows of logits. A shape that only decodes has them for all its rows
+    width: int = 0  # the blocks of a table, for torch's attention. Triton's takes any, which is 0
+
+    def lengths(self) -> dict[str, int]:
+        """The length of each array that is padded. Those lie first, so that they never move."""
+        lengths = {"rows": self.rows, "decode": self.decode_pieces, "decode_cross": self.decode_pieces}
+        if self.prefill_pieces:
+            lengths["prefill"] = self.prefill_pieces
+            lengths["prefill_cross"] = self.prefill_pieces
+            lengths["selected"] = self.outputs
+        return lengths
+
+
+@dataclass(frozen=True)
+class Padding:
+    """A graph's shape, and the memory that it reads."""
+
+    shape: Shape
     memory: Tensor
 
-    @classmethod
-    def on(cls, device: torch.device, rows: int, blocks: int) -> "Padding":
-        size = (rows + 1) * (COLUMNS + 2 * blocks + 8)
-        return cls(rows, blocks, torch.zeros(size, dtype=torch.int64, device=device))
+
+class HostLayout:
+    """A step's arrays before they are uploaded. Without `cuts`, it has no pieces."""
+
+    def __init__(self, step: Step, cuts: Cuts | None = None) -> None:
+        self.step = step
+        self.num_outputs = int(step.outputs.sum())
+        long_spans = (step.counts > SHORT_SPAN).nonzero()[0]
+        self.prefills = len(long_spans) > 0
+        self.num_decoding = int(long_spans[0]) if self.prefills else len(step)
+
+        rows = step.rows()
+        rows[:, SLOT] += RESERVED_BLOCKS * BLOCK_SIZE
+        rows[:, TABLE] += 1
+        rows[:, ENCODER_TABLE] += 1
+        blocks = np.empty(1 + len(step.blocks), np.int64)
+        blocks[0] = BLANK
+        np.add(step.blocks, RESERVED_BLOCKS, out=blocks[1:])
+
+        self.arrays: dict[str, Ints] = {"rows": rows}
+        self._add_pieces("decode", slice(self.num_decoding), cuts and cuts.decode)
+        self._add_pieces("prefill", slice(self.num_decoding, None), cuts and cuts.prefill)
+        self.arrays["blocks"] = blocks
+        self.arrays["selected"] = step.output_rows()
+        self.arrays["copies"] = step.copies + RESERVED_BLOCKS
+        self.arrays |= pending_indices(step, rows, blocks)
+        if "beam_targets" in self.arrays:  # each is its own source until `fill_in` knows better
+            beam_copies = self.arrays.pop("beam_targets").repeat(2).reshape(-1, 2)
+            self.arrays["copies"] = np.concatenate([self.arrays["copies"], beam_copies])
+
+    def fits(self, shape: Shape) -> bool:
+        if self.prefills and not shape.prefill_pieces:
+            return False
+        if shape.width and max(self._widths(slice(None))) > shape.width:
+            return False
+        return all(len(self.arrays[name]) <= length for name, length in shape.lengths().items())
+
+    def size(self) -> int:
+        """The most memory that it takes beside a shape's padded arrays, in numbers."""
+        return sum(array.size + 1 for array in self.arrays.values())
+
+    def decode_gathers(self) -> list[Gather]:
+        spans = slice(self.num_decoding)
+        num_rows = int(self.step.counts[spans].sum())
+        return [Gather(slice(0, num_rows), num_rows, *self._widths(spans))]
+
+    def prefill_gathers(self) -> list[Gather]:
+        first_rows = self.step.first_rows()
+        gathers = []
+        for span in range(self.num_decoding, len(self.step)):
+            rows = slice(int(first_rows[span]), int(first_rows[span] + self.step.counts[span]))
+            gathers.append(Gather(rows, 1, *self._widths(slice(span, span + 1))))
+        return gathers
+
+    def _widths(self, spans: slice) -> tuple[int, int]:
+        """The blocks in these spans' longest table, and in their longest encoder's."""
+        longest = (self.step.starts[spans] + self.step.counts[spans]).max()
+        longest_encoder = self.step.encoder_lengths[spans].max()
+        return -(-int(longest) // BLOCK_SIZE), -(-int(longest_encoder) // BLOCK_SIZE)
+
+    def _add_pieces(self, name: str, spans: slice, cut: Cut | None) -> None:
+        step = self.step
+        self.arrays[name] = NO_PIECES
+        self.arrays[f"{name}_cross"] = NO_PIECES
+        counts = step.counts[spans]
+        if cut is None or not len(counts):
+            return
+        rows = self.arrays["rows"]
+        runs = cut_runs(step.first_rows()[spans], counts, cut.rows)
+        self.arrays[name] = cut.pieces(runs, rows[:, LENGTH][runs[:, 0]])
+        if step.encoder_lengths[0]:
+            if not self.prefills:  # a joined run must not reach into the other group
+                runs = step.encoder_runs(cut.rows)
+            self.arrays[f"{name}_cross"] = cut.pieces(runs, rows[:, ENCODER_LENGTH][runs[:, 0]])
 
 
-def is_short(span: Span) -> bool:
-    return len(span.tokens) <= SHORT_SPAN
+def lay_out(host: HostLayout, device: torch.device, padding: Padding | None = None) -> Layout:
+    """Uploads the step, and fills in what is pending. With `padding`, the step must fit its shape."""
+    arrays = _upload(host.arrays, device, padding)
+    if host.step.pending:
+        fill_in(host.step.pending, arrays)
 
-
-def table_widths(spans: Sequence[Span]) -> tuple[int, int]:
-    return max(len(span.block_table) for span in spans), max(len(span.encoder_table) for span in spans)
-
-
-def lay_out(spans: Sequence[Span], device: torch.device, padding: Padding | None = None) -> Layout:
-    """A row a token, the short spans' first. With `padding`, every span is short."""
-    short, long = [span for span in spans if is_short(span)], [span for span in spans if not is_short(span)]
-    ordered = short + long
-    firsts = [0, *accumulate(len(span.tokens) for span in ordered)]
-    first_of = {id(span): first for span, first in zip(ordered, firsts, strict=False)}
-    count = padding.rows if padding else firsts[-1]
-    rows, blocks = _describe(ordered, count)
-
-    extents = [(first_of[id(span)], len(span.tokens)) for span in ordered]
-    shared = (
-        Step.of([replace(span, pending=-1) for span in short], BLOCK_SIZE).encoder_runs(SHORT_SPAN).tolist()
-    )
-    for listed in (extents, shared) if padding else ():
-        listed += [(0, 0)] * (count - len(listed))
-    ends = [first_of[id(span)] + len(span.tokens) for span in spans]
-    selected = [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.outputs, end)]
-    pending = {first_of[id(span)]: span.pending for span in spans if isinstance(span.pending, Tensor)}
-    parts = [rows, extents, shared, blocks, selected, list(pending)]
-    rows_, extents_, shared_, blocks_, selected_, pending_rows = _upload(parts, device, padding)
-    rows_, extents_ = rows_.view(-1, COLUMNS), extents_.view(-1, 2)
-    if pending:
-        rows_[:, TOKEN].index_copy_(0, pending_rows, torch.cat(list(pending.values())))
+    def group(name: str, list_gathers: Callable[[], list[Gather]]) -> Group:
+        pieces = arrays[name], arrays[f"{name}_cross"]
+        return Group(name == "decode", arrays["rows"], arrays["blocks"], *pieces, list_gathers)
 
     decode = prefill = None
+    selects = host.num_outputs < len(host.step.tokens)
     if padding:
-        gather = Gather(slice(0, count), count, padding.blocks, padding.blocks)
-        blocks_ = padding.memory[blocks_.storage_offset() :]  # later steps have longer tables
-        decode = Group(extents_, min(SHORT_SPAN, count), rows_, blocks_, [gather])
-    elif short:
-        gather = Gather(slice(0, firsts[len(short)]), firsts[len(short)], *table_widths(short))
-        decode = Group(extents_[: len(short)], _longest(short), rows_, blocks_, [gather])
-    if long:
-        gathers = [
-            Gather(slice(first, first + size), 1, *table_widths([span]))
-            for span, (first, size) in zip(long, extents[len(short) :], strict=True)
-        ]
-        prefill = Group(extents_[len(short) :], _longest(long), rows_, blocks_, gathers)
-    every_row = selected == list(range(firsts[-1]))
-    return Layout(rows_, decode, prefill, None if every_row else selected_, shared_.view(-1, 2))
+        shape = padding.shape
+        arrays["blocks"] = padding.memory[arrays["blocks"].storage_offset() :]  # later tables are longer
+        decode = group("decode", partial(_padded_gathers, shape))
+        if shape.prefill_pieces:
+            prefill = group("prefill", host.prefill_gathers)
+            selects = True
+    else:
+        if host.num_decoding:
+            decode = group("decode", host.decode_gathers)
+        if host.prefills:
+            prefill = group("prefill", host.prefill_gathers)
+    return Layout(arrays["rows"], decode, prefill, arrays["selected"] if selects else None, arrays["copies"])
 
 
-def _longest(spans: Sequence[Span]) -> int:
-    return max(len(span.tokens) for span in spans)
+def _padded_gathers(shape: Shape) -> list[Gather]:
+    return [Gather(slice(0, shape.rows), shape.rows, shape.width, shape.width)]
 
 
-def _describe(spans: Sequence[Span], count: int) -> tuple[list[tuple[int, ...]], np.ndarray]:
-    rows: list[tuple[int, ...]] = []
-    blocks = [BLANK - RESERVED_BLOCKS]
-    for span in spans:
-        tables = (
-            len(blocks),
-            span.start + len(span.tokens),
-            len(blocks) + len(span.block_table),
-            span.encoder_length,
-        )
-        for at, token in enumerate(span.tokens, span.start):
-            slot = (span.block_table[at // BLOCK_SIZE] + RESERVED_BLOCKS) * BLOCK_SIZE + at % BLOCK_SIZE
-            rows.append((token, at, slot, span.adapter, *tables))
-        blocks += span.block_table
-        blocks += span.encoder_table
-    return rows + [_PADDING] * (count - len(rows)), np.array(blocks) + RESERVED_BLOCKS
+def _upload(arrays: Mapping[str, Ints], device: torch.device, padding: Padding | None) -> dict[str, Tensor]:
+    """Joins the arrays and uploads them. Returns a view of the result for each.
 
+    Each starts on 16 bytes, since Triton compiles a kernel anew for any other alignment. The padded ones and
+    then the blocks come first, so their places depend on the shape alone.
+    """
+    lengths = padding.shape.lengths() if padding else {}
+    lengths["blocks"] = len(arrays["blocks"])
+    for name, array in arrays.items():
+        lengths.setdefault(name, len(array))
+    starts = {}
+    end = 0
+    for name, length in lengths.items():
+        starts[name] = end
+        end += length * _width(arrays[name])
+        end += end % 2
 
-def _upload(parts: Sequence[Any], device: torch.device, padding: Padding | None) -> list[Tensor]:
-    """Each part starts on 16 bytes, since Triton compiles a kernel anew for any other alignment."""
-    arrays = [np.asarray(part, np.int64).ravel() for part in parts]
-    starts = [0, *accumulate(len(array) + len(array) % 2 for array in arrays)]
-    host = np.zeros(starts[-1], np.int64)
-    for start, array in zip(starts, arrays, strict=False):
-        host[start : start + len(array)] = array
-    memory = upload(host, device)
+    joined = np.zeros(end, np.int64)  # so a padding piece has no rows
+    for name, array in arrays.items():
+        if array.size:
+            joined[starts[name] : starts[name] + array.size] = array.ravel()
     if padding:
-        memory = padding.memory[: len(host)].copy_(memory)
-    return [memory[start : start + len(array)] for start, array in zip(starts, arrays, strict=False)]
+        rows = arrays["rows"]
+        padding_rows = joined[rows.size : lengths["rows"] * _width(rows)].reshape(-1, _width(rows))
+        padding_rows[:, SLOT] = DUMP * BLOCK_SIZE
+        padding_rows[:, LENGTH] = 1
+        padding_rows[:, ENCODER_LENGTH] = 1
+        memory = upload_into(padding.memory[:end], joined)
+    else:
+        memory = upload(joined, device)
+
+    views = {}
+    for name, array in arrays.items():
+        if array.ndim == 1:
+            views[name] = memory.as_strided((lengths[name],), (1,), starts[name])
+        else:
+            views[name] = memory.as_strided((lengths[name], _width(array)), (_width(array), 1), starts[name])
+    return views
+
+
+def _width(array: Ints) -> int:
+    return 1 if array.ndim == 1 else int(array.shape[1])

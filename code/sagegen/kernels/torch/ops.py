@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from sagegen.kernels.interface import Activation, Attention, Heads, Norm, Quantized, Rotary
+from sagegen.kernels.step import ADAPTER, POSITION, TOKEN
 from sagegen.kernels.torch.forms import Forms, Lora
-from sagegen.kernels.torch.layout import ADAPTER, POSITION, TOKEN, Layout
+from sagegen.kernels.torch.layout import Layout
 
 
 def widened(dtype: torch.dtype, wide: bool) -> torch.dtype:
@@ -82,9 +83,8 @@ class TorchOps:
 
     def attend(self, x: Tensor, layer: int, attention: Attention) -> Tensor:
         out = x.new_empty(len(x), attention.heads.queries * attention.heads.size)
-        if decode := self._layout.decode:
-            group = self._layout.by_encoder(decode) if attention.kind == "cross" else decode
-            self._forms.decode_attention(out, x, self._cache[layer], group, attention)
+        if self._layout.decode:
+            self._forms.decode_attention(out, x, self._cache[layer], self._layout.decode, attention)
         if self._layout.prefill:
             self._forms.prefill_attention(out, x, self._cache[layer], self._layout.prefill, attention)
         return out

@@ -1,12 +1,8 @@
-"""Compares each Triton kernel with its torch form, and times both, on the calls that a model really makes."""
+"""Compares each Triton kernel with its torch form, on the calls that a model really makes."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable
 from dataclasses import fields, is_dataclass
 from functools import partial
-from itertools import pairwise
-from statistics import geometric_mean
 from typing import Any
 
 import torch
@@ -14,48 +10,34 @@ from torch import Tensor
 
 from sagegen.kernels.interface import Quantized
 from sagegen.kernels.torch.forms import Forms, dequantize
-from sagegen.kernels.torch.graphs import Capture
 
-Launch = Callable[[], Any]
-Stopwatch = Callable[[Sequence[Launch]], list[float]]
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.04}  # of a row's length
-_SLOWER = 1.1  # below this, two starts on one card could disagree
-_REPEATS = 8
 _ROWS_AT_ONCE = 1024  # bounds the float32 copies of a widened weight
 
 
 class Check:
-    """Run a model on `forms`, then ask for the `problems`.
+    """Run a model on `forms`, then read the `problems`.
 
     A call's weights and shapes are the model's, but its activations are replaced by noise. Real ones can be
     so large that the order of a sum decides the result.
     """
 
-    def __init__(self, candidates: Forms, dtype: torch.dtype, stopwatch: Stopwatch | None) -> None:
+    def __init__(self, candidates: Forms, dtype: torch.dtype) -> None:
         self.forms = Forms(**{field.name: partial(self._call, field.name) for field in fields(Forms)})
         self.called: set[str] = set()
-        self._candidates, self._tolerance, self._stopwatch = candidates, _TOLERANCES[dtype], stopwatch
+        self.problems: dict[str, str] = {}  # why each kernel that should not be used should not
+        self._candidates = candidates
+        self._tolerance = _TOLERANCES[dtype]
         self._seen: set[Hashable] = set()
-        self._failures: dict[str, str] = {}
-        self._ratios: dict[str, list[float]] = defaultdict(list)
-
-    def problems(self) -> dict[str, str]:
-        """Why each kernel that should not be used should not."""
-        means = {name: geometric_mean(ratios) for name, ratios in self._ratios.items()}
-        slow = {name: f"it takes {mean:.1f} times as long" for name, mean in means.items() if mean > _SLOWER}
-        return slow | self._failures
 
     def _call(self, name: str, *arguments: Any) -> Any:
         ours, theirs = getattr(self._candidates, name), getattr(Forms(), name)
         self.called.add(name)
-        key = name, _signature(arguments)
-        if ours is not theirs and name not in self._failures and key not in self._seen:
+        key = name, signature(arguments)
+        if ours is not theirs and name not in self.problems and key not in self._seen:
             self._seen.add(key)
             if failure := self._compare(ours, theirs, arguments):
-                self._failures[name] = failure
-            elif self._stopwatch:
-                times = self._stopwatch([partial(form, *_noise(arguments)) for form in (ours, theirs)])
-                self._ratios[name].append(times[0] / times[1])
+                self.problems[name] = failure
         return theirs(*arguments)
 
     def _compare(self, ours: Callable[..., Any], theirs: Callable[..., Any], arguments: Any) -> str | None:
@@ -88,30 +70,6 @@ class Check:
         return True
 
 
-def cuda_stopwatch(new_capture: Callable[[], Capture] | None, works: Sequence[Launch]) -> list[float]:
-    """Milliseconds for each. Where steps are replayed from graphs, so are these, or Python would be timed."""
-    runs: list[Launch] = [partial(_repeat, work) for work in works]
-    if new_capture:
-        with suppress(RuntimeError):  # then all are timed without
-            capture = new_capture()
-            runs = [capture(run)[1] for run in runs]
-    return [_fastest(run) for run in runs]
-
-
-def _repeat(work: Launch) -> None:
-    for _ in range(_REPEATS):
-        work()
-
-
-def _fastest(run: Launch) -> float:
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
-    for event in events:
-        run()
-        event.record()
-    events[-1].synchronize()
-    return min(float(start.elapsed_time(end)) for start, end in pairwise(events))
-
-
 def _is_real(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
@@ -127,12 +85,12 @@ def _noise(arguments: Any) -> list[Any]:
     return made
 
 
-def _signature(value: Any) -> Hashable:
+def signature(value: Any) -> Hashable:
     """What sets a call apart from the same call in the next layer."""
     if isinstance(value, Tensor):
         return value.shape, value.dtype
     if is_dataclass(value):
-        return tuple(_signature(getattr(value, field.name)) for field in fields(value))
+        return tuple(signature(getattr(value, field.name)) for field in fields(value))
     if isinstance(value, tuple):
-        return tuple(map(_signature, value))
+        return tuple(map(signature, value))
     return value if isinstance(value, int | float | str) else None

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sagegen.kernels import step
 from sagegen.kernels.interface import Activation, Heads, Norm, Rotary
-from sagegen.kernels.torch import layout
 
-_COLUMNS, _POSITION, _SLOT = map(tl.constexpr, (layout.COLUMNS, layout.POSITION, layout.SLOT))
+_COLUMNS, _POSITION, _SLOT = map(tl.constexpr, (step.COLUMNS, step.POSITION, step.SLOT))
 _NUMBERS = 1024  # to a program, where it need not see a whole row
 
 

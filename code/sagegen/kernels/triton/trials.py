@@ -1,0 +1,33 @@
+"""The steps on which Triton's kernels are checked at start."""
+
+from collections.abc import Iterator
+
+from sagegen.kernels.step import Span, Step
+from sagegen.kernels.torch.layout import BLOCK_SIZE
+from sagegen.kernels.triton.target import INTERPRETED
+
+_BLOCKS = 128
+# (tokens in each span, tokens before each). Together they reach every tile size, so that nothing is compiled
+# under traffic. The interpreter compiles nothing, and takes milliseconds for a tile.
+_TRIALS = [([1], 1000), ([1] * 7 + [3], 500), ([1] * 24, 250), ([9], 1000), ([1, 256], 250)]
+_INTERPRETED_TRIALS = [([1, 9], 20)]
+
+
+def trial_steps(max_keys: int, decodes: bool, seq2seq: bool, adapters: int) -> Iterator[Step]:
+    """A step's spans read the same blocks, and write to blocks of their own."""
+    positions = max_keys
+    if seq2seq:  # its keys are the encoder's and the decoder's, and each side has its own table of positions
+        positions = max(max_keys // 2, 1)
+    for lengths, before in _INTERPRETED_TRIALS if INTERPRETED else _TRIALS:
+        spans = []
+        unused = iter(reversed(range(_BLOCKS)))
+        for number, wanted in enumerate(lengths):
+            length = min(wanted, positions)
+            start = min(before if decodes else 0, positions - length)
+            shared = list(range(start // BLOCK_SIZE))
+            own = [next(unused) for _ in range(len(shared), -(-(start + length) // BLOCK_SIZE))]
+            tokens = [(7 * at + number) % 31 for at in range(length)]
+            adapter = (number + 1) % adapters
+            encoded = max(len(shared) * BLOCK_SIZE - 3, 1)
+            spans.append(Span(number, tokens, start, shared + own, 1, adapter, shared or [0], encoded))
+        yield Step.of(spans, BLOCK_SIZE)
