@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -19,15 +20,15 @@ from triton.runtime import driver
 
 from benchmarks import report, weightless
 from benchmarks.shapes import SHAPES
-from sagegen.kernels.step import Span
-from sagegen.kernels.triton.kernels import trial_steps
+from sagegen.kernels.step import Span, Step
+from sagegen.kernels.torch.layout import BLOCK_SIZE
 from sagegen.kernels.triton.target import Target
 
 # The most shared memory of a block in KiB, and the processors of the smallest such card on AWS.
 CARDS = {75: (64, 40), 80: (163, 108), 86: (99, 80), 89: (99, 58), 90: (227, 132), 120: (99, 188)}
 _LLAMA = SHAPES["Llama-2-7B"]
 MODELS = {
-    **{name: (shape, {}) for name, shape in SHAPES.items()},
+    **{name: (SHAPES[name], {}) for name in ("flan-t5-xl", "Llama-2-7B", "MPT-7B")},
     "Llama-2-7B int8": (_LLAMA, {"quantize": "int8", "rank": 16}),
     "Llama-2-7B nf4": (_LLAMA, {"quantize": "nf4"}),
 }
@@ -63,24 +64,25 @@ def compile_models(capability, models):
         layers = {key: 2 for key in ("num_layers", "num_decoder_layers", "n_layers") if key in shape}
         options = {"dtype": torch.bfloat16 if capability >= 80 else torch.float16, **options}
         card = Target(capability, CARDS[capability][1])
-        passes = weightless.passes(shape | (layers or {"num_hidden_layers": 2}), target=card, **options)
+        shallow = shape | (layers or {"num_hidden_layers": 2})
         with weightless.launching(compile_only):
-            for decodes, run in passes.items():
-                seq2seq = len(passes) > 1
-                trials = trial_steps(4096, decodes, seq2seq, 2)
-                for late, steps in enumerate([trials, _traffic(8 if seq2seq and decodes else 512)]):  # noqa: B007
-                    for spans in steps:
-                        run(spans)
+            late = False
+            passes = weightless.passes(shallow, target=card, trials=True, **options)
+            late = True
+            for run in passes.values():
+                for step in _traffic():
+                    run(step)
     return list(found.values())
 
 
-def _traffic(longest):
-    for lengths in ([1], [8], [1, 1, 1], [9], [1] * 16, [17], [1] * 32, [3, 2, 40], [64, 1], [500, 33, 1]):
+def _traffic():
+    """Every pass gets these. A seq2seq decoder has long spans too, when a preempted request resumes."""
+    mixes = [[1], [8], [1, 1, 1], [9], [1] * 16, [17], [1] * 32, [3, 2, 40], [64, 1], [1] * 129, [500, 33, 1]]
+    for number, lengths in enumerate(mixes):
+        copies = np.tile([1, 2], (number, 1))
         for outputs in (0, 1):
-            yield [
-                Span(0, [0] * min(size, longest), 7, list(range(40)), outputs, 0, [1, 2], 17)
-                for size in lengths
-            ]
+            spans = [Span(0, [0] * size, 7, list(range(40)), outputs, 0, [1, 2], 17) for size in lengths]
+            yield Step.of(spans, BLOCK_SIZE, copies=copies)
 
 
 def _resources(compiled):

@@ -19,8 +19,11 @@ from triton.runtime.interpreter import InterpreterBuilder
 from benchmarks import report, weightless
 from benchmarks.compare import step_shapes
 from benchmarks.shapes import SHAPES
-from sagegen.kernels.step import Span
-from sagegen.kernels.torch.layout import BLOCK_SIZE
+from sagegen.kernels.interface import Heads
+from sagegen.kernels.step import LENGTH, Span, Step
+from sagegen.kernels.torch.layout import BLOCK_SIZE, HostLayout
+from sagegen.kernels.torch.pieces import FIRST_ROW, PARTS
+from sagegen.kernels.triton.attention import cuts_for
 from sagegen.kernels.triton.target import Target
 from sagegen.models.facts import ModelFacts
 
@@ -87,7 +90,11 @@ class Trace(TorchDispatchMode):
 
 def _interpret(kernel, grid, arguments, keywords):
     """Attention's programs do the same for every head of keys, so one head stands for all."""
-    heads, moved = grid[1] if "KEY_HEADS" in keywords else 1, 0
+    heads = keywords.get("KEY_HEADS", 1)
+    if heads > 1:
+        grid = (grid[0] // heads,)
+        keywords = keywords | {"KEY_HEADS": 1}
+    moved = 0
 
     def counting(access, mask_at):
         def counted(builder, pointers, *rest):
@@ -106,7 +113,7 @@ def _interpret(kernel, grid, arguments, keywords):
             InterpreterBuilder, "create_masked_store", counting(InterpreterBuilder.create_masked_store, 1)
         ),
     ):
-        kernel.run(*arguments, grid=(grid[0], 1, grid[2]) if heads > 1 else grid, warmup=False, **keywords)
+        kernel.run(*arguments, grid=grid, warmup=False, **keywords)
     return moved * heads
 
 
@@ -128,7 +135,7 @@ def decode_step(shape, rows, target=A10G):
     ]
     run = weightless.passes(shape, torch.bfloat16, target)[True]
     with Trace() as trace, weightless.launching(trace.launch), weightless.fused_attention():
-        run(spans)
+        run(Step.of(spans, BLOCK_SIZE))
 
     weights = sum(map(math.prod, step_shapes(weightless.NoCheckpoint(config)).values()))
     tokens = rows * CONTEXT * (2 if config.is_encoder_decoder else 1)
@@ -137,6 +144,44 @@ def decode_step(shape, rows, target=A10G):
         trace.moved,
         2 * (weights + tokens * ModelFacts(config.to_dict(), {}).cache_numbers),
     )
+
+
+def block_copies(shape, rows=256, copies=70):
+    """The launches and bytes that copies add to a decode step, and the bytes that they need."""
+    spans = [Span(row, [5], 3, [row], 1, 0, [rows], 9) for row in range(rows)]
+    pairs = np.array([(rows + 1 + number, number) for number in range(copies)])
+    run = weightless.passes(shape, torch.bfloat16, A10G, blocks=rows + 1 + copies)[True]
+
+    def traced(step):
+        def launch(kernel, *rest):
+            if kernel.fn.__name__ == "_copy_blocks":
+                trace.launch(kernel, *rest)
+            else:
+                trace.launches += 1  # its bytes are the same in both steps, and slow to count
+
+        with Trace() as trace, weightless.launching(launch):
+            run(step)
+        return trace
+
+    without = traced(Step.of(spans, BLOCK_SIZE))
+    with_copies = traced(Step.of(spans, BLOCK_SIZE, copies=pairs))
+    block_bytes = 2 * BLOCK_SIZE * ModelFacts(AutoConfig.for_model(**shape).to_dict(), {}).cache_numbers
+    return (
+        with_copies.launches - without.launches,
+        with_copies.moved - without.moved,
+        2 * copies * block_bytes,
+    )
+
+
+def longest_program(shape, contexts):
+    """The most keys that one program of attention reads, in a step that decodes after these contexts."""
+    facts = ModelFacts(AutoConfig.for_model(**shape).to_dict(), {})
+    count = shape["num_attention_heads"]
+    heads = Heads(count, shape.get("num_key_value_heads", count), facts.head_size)
+    spans = [Span(0, [5], keys - 1, [0] * -(-keys // BLOCK_SIZE)) for keys in contexts]
+    arrays = HostLayout(Step.of(spans, BLOCK_SIZE), cuts_for(A10G, heads, torch.bfloat16)).arrays
+    keys = arrays["rows"][arrays["decode"][:, FIRST_ROW], LENGTH]
+    return math.ceil((keys / arrays["decode"][:, PARTS]).max())
 
 
 def main():
@@ -149,6 +194,12 @@ def main():
             lines.append([name, rows, f"{needed / 1e9:.1f}", *figures, torch_launches])
     header = ["model", "rows", "GB needed", "GB moved", "ratio", "launches", "torch's GB", "torch's launches"]
     report.table(header, lines)
+
+    launches, moved, needed = block_copies(SHAPES["flan-t5-xl"])
+    ratio = f"{moved / needed:.3f} times their bytes"
+    print(f"\n70 block copies at 256 rows of flan-t5-xl: {launches} launch, which moves {ratio}")
+    longest = longest_program(SHAPES["Llama-2-7B"], [4000] + [200] * 31)
+    print(f"A context of 4,000 beside 31 of 200 in Llama-2-7B: the longest program reads {longest} keys")
 
 
 if __name__ == "__main__":

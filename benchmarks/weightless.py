@@ -11,7 +11,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import KernelInterface
 
 from sagegen.kernels.torch.kernels import TorchKernels
-from sagegen.kernels.triton.kernels import triton_forms
+from sagegen.kernels.triton.kernels import TritonKernels
 from sagegen.models.checkpoint import Checkpoint
 from sagegen.models.facts import ModelFacts
 from sagegen.models.lora import Adapters
@@ -52,25 +52,39 @@ class NoAdapter:
         return torch.zeros(self._rank, shape[1]), torch.zeros(self._rank, shape[0])
 
 
+class UncheckedKernels(TritonKernels):
+    """The meta device has no results to check. With `trials`, the check's steps are still launched."""
+
+    trials = False
+
+    def _check(self, check, forward, max_keys, decodes):
+        check.called.add("decode_attention")
+        if self.trials:
+            self._run_trials(forward, self.forms, max_keys, decodes)
+
+
 def plan_for(config, dtype, quantize="none"):
     plan = make_plan(ModelFacts(config.to_dict(), Counter()), Settings(quantize=quantize), Machine(0))
     return replace(plan, device="meta", dtype=str(dtype).removeprefix("torch."))
 
 
-def weights_of(shape, dtype, target=None, quantize="none", rank=0, **options):
+def weights_of(shape, dtype, target=None, quantize="none", rank=0, trials=False, **options):
     """A config and its Weights, on the torch kernels or on Triton's for `target`."""
-    config, kernels = AutoConfig.for_model(**shape), TorchKernels(META, dtype, **options)
+    config = AutoConfig.for_model(**shape)
     if target:
-        kernels.forms = triton_forms(target, META)
+        kernels = UncheckedKernels(META, dtype, target=target, **options)
+        kernels.trials = trials
+    else:
+        kernels = TorchKernels(META, dtype, **options)
     adapters = Adapters(None, [NoAdapter(rank)] if rank else [], {None: 0})
     return config, Weights(NoCheckpoint(config), adapters, kernels, plan_for(config, dtype, quantize))
 
 
-def passes(shape, dtype, target=None, **options):
+def passes(shape, dtype, target=None, blocks=8192, **options):
     """The model's passes, by whether they decode."""
     config, weights = weights_of(shape, dtype, target, **options)
     model, kernels = family_of(config.model_type)(config, weights), weights.kernels
-    kernels.allocate(model.cache_layers, model.heads, 8192)
+    kernels.allocate(model.cache_layers, model.heads, blocks)
     forwards = {False: model.encode} if config.is_encoder_decoder else {}
     forwards[True] = model.decode
     return {decodes: kernels.compile(forward, 4096, 4096, decodes) for decodes, forward in forwards.items()}

@@ -14,7 +14,7 @@ from transformers import AutoConfig
 from benchmarks import trace, weightless
 from benchmarks.resources import CARDS
 from benchmarks.shapes import SHAPES
-from sagegen.kernels.step import Span
+from sagegen.kernels.step import Span, Step
 from sagegen.kernels.triton.target import Target
 from sagegen.models import tuned_runner as tuned
 from sagegen.models.plan import sampler_bytes
@@ -52,6 +52,7 @@ def test_every_kernel_compiles_at_start_within_the_card_s_shared_memory_with_no_
     python = environment("stock-image") if version == "3.2" else sys.executable
     kernels = compiled(python, capability)
     names = {"add_norm", "store", "paged_attention", "activate", "product", "dequantize", "shrink", "expand"}
+    names.add("copy_blocks")
     assert {one["kernel"] for one in kernels} == names
     assert [one for one in kernels if one["spilled bytes"]] == []
     uses = {one["tensor cores"] for one in kernels if one["kernel"] == "paged_attention"}
@@ -72,6 +73,20 @@ def test_a_decode_step_moves_little_more_than_it_needs_in_few_launches(name, lay
 def test_the_trace_sees_the_copies_that_torch_s_attention_makes():
     _, moved, needed = trace.decode_step(SHAPES["Llama-2-7B"] | {"num_hidden_layers": 2}, 17, None)
     assert moved > 1.5 * needed
+
+
+def test_a_step_copies_70_blocks_at_256_rows_in_one_launch_that_touches_only_them():
+    two_layers = SHAPES["flan-t5-xl"] | {"num_layers": 1, "num_decoder_layers": 2, "num_heads": 4}
+    launches, moved, needed = trace.block_copies(two_layers, rows=256, copies=70)
+    assert launches == 1
+    assert needed <= moved < 1.01 * needed
+
+
+@pytest.mark.parametrize("key_heads", [32, 8])
+def test_one_long_context_in_a_batch_is_split_and_an_even_batch_is_not(key_heads):
+    shape = SHAPES["Llama-2-7B"] | {"num_key_value_heads": key_heads}
+    assert trace.longest_program(shape, [200] * 15 + [4000] + [200] * 16) <= 512
+    assert trace.longest_program(shape, [4000] * 128) == 4000
 
 
 @pytest.fixture
@@ -107,6 +122,10 @@ def span(before, length, encoded=0):
     return Span(0, [0] * length, before, own, 1, 0, encoder, encoded)
 
 
+def step(*spans):
+    return Step.of(spans, 16)
+
+
 def shallow(gpu, name, *keys):
     """Two layers, on a card that lacks what the others would take."""
     shape = SHAPES[name] | dict.fromkeys(keys, 2)
@@ -126,11 +145,12 @@ def test_on_a_t4_the_cache_takes_what_the_largest_steps_leave(gpu, name, target)
     runner = runner_on(shallow(gpu, name, *keys), target, max_batch_size=128)
     gpu.peak = gpu.held
     if seq2seq:
-        runner.encode([span(0, 4096)])
-        runner.forward([span(4000, 1, 4096)] * 32)
+        runner.encode(step(span(0, 4096)))
+        runner.forward(step(*[span(4000, 1, 4096)] * 32))
+        runner.forward(step(*[span(4000, 1, 4096)] * 31, span(3500, 512, 4096)))  # after a preemption
     else:
-        runner.forward([span(1000, 1)] * 31 + [span(0, 512)])
-        runner.forward([span(4000, 1)] * 31 + [span(3500, 512)])
+        runner.forward(step(*[span(1000, 1)] * 31, span(0, 512)))
+        runner.forward(step(*[span(4000, 1)] * 31, span(3500, 512)))
     spare = gpu.size - gpu.peak - sampler_bytes(128, runner.vocabulary)
     assert 0 < spare < 0.4e9 and runner.notes == []
 
@@ -140,7 +160,7 @@ def test_mpt_s_largest_step_grows_by_no_more_than_its_block_tables_with_the_wind
     for window in (2000, 32000):
         runner = runner_on(SHAPES["MPT-7B"] | {"n_layers": 1, "max_seq_len": window}, Target(86, 80))
         gpu.peak = gpu.held
-        runner.forward([span(window - 512, 512)])
+        runner.forward(step(span(window - 512, 512)))
         peaks.append(gpu.peak - gpu.held)
     assert 0 < peaks[1] - peaks[0] <= 8 * 32000 // 16
 
