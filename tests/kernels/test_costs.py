@@ -12,10 +12,12 @@ import torch
 from transformers import AutoConfig
 
 from benchmarks import trace, weightless
+from benchmarks.kernel_times import kernel_times
 from benchmarks.resources import CARDS
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import SHAPES, save_random, tiny
 from sagegen.kernels.step import Span, Step
 from sagegen.kernels.triton.target import Target
+from sagegen.models import device as devices
 from sagegen.models import tuned_runner as tuned
 from sagegen.models.plan import sampler_bytes
 from sagegen.settings import Settings
@@ -87,6 +89,37 @@ def test_one_long_context_in_a_batch_is_split_and_an_even_batch_is_not(key_heads
     shape = SHAPES["Llama-2-7B"] | {"num_key_value_heads": key_heads}
     assert trace.longest_program(shape, [200] * 15 + [4000] + [200] * 16) <= 512
     assert trace.longest_program(shape, [4000] * 128) == 4000
+
+
+@pytest.mark.parametrize(("name", "quantize"), [("Llama-2-7B", "int8"), ("flan-t5-xl", "none")])
+def test_the_benchmark_times_each_kernel_of_a_model_in_both_forms(name, quantize, tmp_path):
+    save_random(
+        tmp_path, tiny(SHAPES[name]) | {"num_layers" if "t5" in name else "num_hidden_layers": 1}, "cpu"
+    )
+    times = kernel_times(tmp_path, quantize, "cpu")
+    names = {"add_norm", "store", "activate", "decode_attention", "prefill_attention", "copy_blocks"}
+    assert {kernel for kernel, *_ in times} == names | ({"quantized_linear"} if quantize == "int8" else set())
+    assert all(triton_ms > 0 and torch_ms > 0 for *_, triton_ms, torch_ms in times)
+
+
+@pytest.mark.parametrize(("user_s_share", "last"), [(1.0, 14), (0.75, 12)])
+def test_torch_s_limit_leaves_the_margin_as_other_users_of_the_gpu_come_and_go(
+    user_s_share, last, monkeypatch
+):
+    gib, card, shares = 1 << 30, torch.device("cuda:0"), [user_s_share]
+    monkeypatch.setattr(devices, "_first_shares", {})
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free + devices.GPU_MARGIN, 16 * gib))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 9 * gib)
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: shares[-1])
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda share, _: shares.append(share))
+    free = gib
+    devices.free_memory(card)
+    assert shares == [user_s_share]
+    devices.keep_margin(card)
+    assert shares[-1] == 10 / 16
+    free = 5 * gib  # another process has left, and a second model loads
+    devices.keep_margin(card)
+    assert shares[-1] == last / 16
 
 
 @pytest.fixture

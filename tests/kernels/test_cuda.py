@@ -1,5 +1,7 @@
 """The engine on a GPU against transformers on the same one, with random weights and no network."""
 
+import gc
+
 import pytest
 import torch
 from peft import PeftModel
@@ -7,17 +9,20 @@ from peft import PeftModel
 import sagegen
 from benchmarks.shapes import SHAPES, save_random, sixteen_bits
 from sagegen.kernels.interface import Attention, Heads
-from sagegen.kernels.step import Span
-from sagegen.kernels.torch.graphs import CudaCapture
-from sagegen.kernels.torch.layout import lay_out
-from sagegen.kernels.triton.attention import PagedAttention
+from sagegen.kernels.step import Span, Step
+from sagegen.kernels.torch.graphs import CudaCapture, Graph
+from sagegen.kernels.torch.layout import HostLayout, lay_out
+from sagegen.kernels.triton.attention import PagedAttention, cuts_for
 from sagegen.kernels.triton.target import Target
+from sagegen.models.device import GPU_MARGIN, free_memory
 from support import adapters, oracle
 from support.oracle import Oracle
+from support.pending import check_pending_beams
 from support.rig import Rig
 
 DEVICE = torch.device("cuda:0")
 ON_GPU = {"device": str(DEVICE), "cache_memory": "1GB"}
+NAMES = ("flan-t5-xl", "Llama-2-7B", "MPT-7B")
 pytestmark = pytest.mark.gpu
 
 
@@ -32,10 +37,41 @@ PROMPTS = [numbers(length) for length in (3, 40, 700)]
 def folders(tmp_path_factory):
     """The real widths, with two layers."""
     assert torch.cuda.is_available(), "torch sees no GPU"
-    folders = {name: tmp_path_factory.mktemp(name) for name in SHAPES}
-    for name, shape in SHAPES.items():
-        save_random(folders[name], shape | {"num_layers" if "t5" in name else "num_hidden_layers": 2}, DEVICE)
+    folders = {name: tmp_path_factory.mktemp(name) for name in NAMES}
+    for name in NAMES:
+        layers = {"num_layers" if "t5" in name else "num_hidden_layers": 2}
+        save_random(folders[name], SHAPES[name] | layers, DEVICE)
     return folders
+
+
+@pytest.fixture(autouse=True)
+def memory_given_back():
+    """What a test held stays in torch's cache, where the next would not find it free."""
+    yield
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def ballast():
+    """Leaves 4 GiB of the GPU free."""
+    held = torch.empty(free_memory(DEVICE) - (4 << 30), dtype=torch.uint8, device=DEVICE)
+    yield
+    del held
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """The shape of each graph that runs."""
+    shapes = []
+    run = Graph.run
+
+    def watched(self, *step):
+        shapes.append(self.padding.shape)
+        return run(self, *step)
+
+    monkeypatch.setattr(Graph, "run", watched)
+    return shapes
 
 
 def check_while_requests_join(folder, judge, tolerance, **settings):
@@ -45,19 +81,63 @@ def check_while_requests_join(folder, judge, tolerance, **settings):
             handles.append(rig.add(prompt, max_new_tokens=20, temperature=1.0))
             rig.step(3)
         rig.finish()
-        assert [note for note in rig.runner.notes if "times as long" not in note] == []
+        assert rig.runner.notes == []
     for prompt, handle in zip(PROMPTS, handles, strict=True):
         expected = judge.logits(prompt, handle.tokens)
         assert (handle.logits - expected).norm() < tolerance * expected.norm()
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", NAMES)
 def test_logits_equal_transformers(name, folders):
     judge = Oracle(folders[name], oracle.load(folders[name], device_map=DEVICE))
     plain = {"kernels": "triton", "cuda_graphs": False, "overlap": False}
     for settings in ({"kernels": "triton"}, plain, {"kernels": "torch"}, {"kernels": "auto"}):
         check_while_requests_join(folders[name], judge, 0.05, **settings)
     check_while_requests_join(folders[name], judge, 1e-3, kernels="triton", dtype="float32")
+
+
+@pytest.mark.parametrize("name", ["flan-t5-xl", "Llama-2-7B"])
+def test_encoder_and_mixed_steps_replay_graphs_and_equal_transformers(name, folders, replayed):
+    judge = Oracle(folders[name], oracle.load(folders[name], device_map=DEVICE))
+    with Rig(folders[name], **ON_GPU, kernels="triton", dtype="float32") as rig:
+        replayed.clear()  # of their checks
+        handles = {}
+        for prompt in map(numbers, (12, 3, 130, 700, 45)):
+            handles[prompt] = rig.add(prompt, min_new_tokens=12, max_new_tokens=12)
+            rig.step(2)
+        rig.finish()
+        assert rig.runner.notes == []
+    assert len(replayed) == len(rig.steps) + (len(handles) if "t5" in name else 0)
+    assert len({shape.rows for shape in replayed if shape.prefill_pieces}) >= 4
+    for prompt, handle in handles.items():
+        expected = judge.logits(prompt, handle.tokens)
+        assert (handle.logits - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("graphs", [False, True], ids=["plain", "graphs"])
+@pytest.mark.parametrize(
+    ("name", "kernels"), [("flan-t5-xl", "triton"), ("Llama-2-7B", "triton"), ("Llama-2-7B", "torch")]
+)
+def test_pending_beams_equal_those_resolved_on_the_host(name, kernels, graphs, folders):
+    with Rig(folders[name], **ON_GPU, kernels=kernels, dtype="float32", cuda_graphs=graphs) as rig:
+        for with_prompt in (False, True):
+            check_pending_beams(rig.runner, "t5" in name, with_prompt, tolerance=1e-3)
+        assert rig.runner.notes == []
+
+
+@pytest.mark.parametrize("name", ["flan-t5-xl", "Llama-2-7B"])
+def test_overlapped_searches_that_join_at_different_steps_equal_transformers(name, folders):
+    judge = Oracle(folders[name], oracle.load(folders[name], device_map=DEVICE))
+    beams = {"num_beams": 4, "min_new_tokens": 20, "max_new_tokens": 20}  # past the end of a block
+    with Rig(folders[name], **ON_GPU, kernels="triton", dtype="float32") as rig:
+        handles = {}
+        for prompt in map(numbers, (3, 15, 40)):
+            handles[prompt] = rig.add(prompt, **beams)
+            rig.step(3)
+        rig.finish()
+    assert any(step.pending and step.pending.parents is not None for step in rig.steps)
+    for prompt, handle in handles.items():
+        assert handle.all_tokens == judge.generate(prompt, **beams)
 
 
 @pytest.mark.parametrize("kind", ["int8", "nf4"])
@@ -111,22 +191,27 @@ def test_penalties_sampling_and_beams_never_wait_for_the_stream(name, folders):
 
 @pytest.mark.parametrize("kernels", ["triton", "torch"])
 @pytest.mark.parametrize("name", ["flan-t5-xl", "Llama-2-7B"])
-def test_the_longest_prompt_runs_beside_a_cache_that_takes_all_that_is_left(name, kernels, folders, caplog):
-    ballast = torch.empty(torch.cuda.mem_get_info(DEVICE)[0] - (4 << 30), dtype=torch.uint8, device=DEVICE)
+def test_the_longest_prompt_runs_beside_a_cache_that_takes_all_that_is_left(
+    name, kernels, folders, ballast, caplog
+):
     with sagegen.load(folders[name], device=str(DEVICE), kernels=kernels, max_batch_size=128) as model:
         prompts = [numbers(4000), *map(numbers, range(1, 32))]
         parameters = {"max_new_tokens": 8, "typical_p": 0.9, "do_sample": True}
         assert len(model.answer({"inputs": prompts, "parameters": parameters})) == 32
         assert torch.cuda.mem_get_info(DEVICE)[0] < 1 << 30
+        free = free_memory(DEVICE)
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(free - GPU_MARGIN // 2, dtype=torch.uint8, device=DEVICE)
     assert "failed" not in caplog.text
-    del ballast
 
 
 def test_split_keys_merge_to_the_same_bits_every_time():
     """The interpreter runs programs in turn, so only a GPU can show a race between them."""
     heads, attend = Heads(32, 8, 128), PagedAttention(Target.of(DEVICE), DEVICE)
     cache = torch.randn(2, 202, 16, 8, 128, device=DEVICE).half()
-    step = lay_out([Span(0, [0], 3000, list(range(200)))], DEVICE)
+    cuts = cuts_for(Target.of(DEVICE), heads, torch.float16)
+    step = lay_out(HostLayout(Step.of([Span(0, [0], 3000, list(range(200)))], 16), cuts), DEVICE)
+    assert len(step.decode.pieces) > 1
     queries, outs = (
         torch.randn(2, 1, 4096, device=DEVICE).half(),
         torch.empty(2000, 1, 4096, device=DEVICE).half(),

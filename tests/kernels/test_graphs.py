@@ -119,8 +119,10 @@ def test_the_step_that_measures_memory_runs_plainly(family, small, monkeypatch):
 
 
 def test_sizes_are_few_and_pad_little():
-    decoding = [shape.rows for shape in shapes.decode_shapes(256, CUTS)]
-    prompts = [shape.rows for shape in shapes.prompt_shapes(256, 4096, CUTS, has_logits=True)]
+    decoding = [shape.rows for shape in shapes.decode_shapes(256, CUTS.decode)]
+    prompts = [
+        shape.rows for shape in shapes.prompt_shapes(256, 4096, CUTS.decode, CUTS.prefill, has_logits=True)
+    ]
     assert len(decoding) + len(prompts) <= 52
     for sizes, gap in ((decoding, 8), (prompts, 32)):
         for rows in range(1, sizes[-1]):
@@ -132,9 +134,21 @@ def test_a_batch_beside_prompts_fits_the_smallest_graph_with_its_rows(prompts):
     decoding = [Span(0, [0], 4000 >> row, [0] * 251) for row in range(32 - len(prompts))]
     chunks = [Span(0, [0] * length, 3000, [0] * 251) for length in prompts]
     host = layout.HostLayout(Step.of(decoding + chunks, 16), CUTS)
-    ladder = shapes.prompt_shapes(32, 640, CUTS, has_logits=True)
+    ladder = shapes.prompt_shapes(32, 640, CUTS.decode, CUTS.prefill, has_logits=True)
     shape = min(shape for shape in ladder if shape.rows >= len(host.step.tokens))
     assert host.fits(shape) and shape.outputs == 32
+
+
+@pytest.mark.parametrize("replaced", ["decode_attention", "prefill_attention"])
+def test_decode_steps_keep_their_graphs_where_torch_stands_in_for_one_attention(replaced, small, monkeypatch):
+    plain = plain_steps(monkeypatch)
+    kernels = use_kernels(monkeypatch, "triton", Captures())
+    kernels.forms = replace(kernels.forms, **{replaced: lambda *_: None})  # which the check finds
+    monkeypatch.setattr(shapes, "_WIDTHS", (8,))
+    with Rig(small["llama"]) as rig:
+        Oracle(small["llama"]).check_greedy(SENTENCE, rig.run(SENTENCE, max_new_tokens=3))
+        assert rig.runner.notes == [f"torch stands in for Triton's {replaced}: its results differ"]
+    assert len(plain) == 1 < len(rig.steps)
 
 
 def test_a_table_wider_than_torch_s_graphs_runs_plainly(tiny_llama, monkeypatch):

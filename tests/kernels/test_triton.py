@@ -141,8 +141,8 @@ def step_of(extents, encoder_lengths=None):
     return spans, RESERVED_BLOCKS + count
 
 
-def layout_of(bench, spans, heads=None, dtype=None):
-    cuts = heads and cuts_for(Target.of(bench.device), heads, dtype)
+def layout_of(bench, spans, heads, dtype):
+    cuts = cuts_for(Target.of(bench.device), heads, dtype)
     return lay_out(HostLayout(Step.of(spans, BLOCK_SIZE), cuts), bench.device)
 
 
@@ -183,7 +183,9 @@ def test_rotary_and_cache_write(bench, dtype, heads, options):
         (block,), (slot,) = slots(span.block_table, [position])
         expected_cache[:, block, slot] = row[heads.queries :].view(2, heads.keys, heads.size)
 
-    bench.kernels.store(x, cache, layout_of(bench, spans).rows, heads, rotary, clip)
+    bench.kernels.store(
+        x, cache, lay_out(HostLayout(Step.of(spans, BLOCK_SIZE)), bench.device).rows, heads, rotary, clip
+    )
     check(x, expected.flatten(1))
     check(cache, expected_cache)
 

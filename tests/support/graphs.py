@@ -10,6 +10,7 @@ from benchmarks.weightless import launching
 from sagegen.kernels.torch.forms import Forms
 from sagegen.kernels.torch.kernels import TorchKernels
 from sagegen.kernels.triton.kernels import TritonKernels
+from sagegen.kernels.triton.target import Target
 
 
 class _Recording(TorchDispatchMode):
@@ -65,7 +66,9 @@ def use_kernels(monkeypatch, form, captures=None, batch=8):
 
     The interpreter is slow, so the other kernels are torch's and no graph has more than 32 tokens.
     """
-    kind = TritonKernels if form == "triton" else TorchKernels
+    kind = TorchKernels
+    if form == "triton":
+        kind = partial(TritonKernels, target=Target(processors=1))  # so graphs have few spare programs
     kernels = kind(torch.device("cpu"), torch.float32, batch, captures)
     kernels.asynchronous = True
     kept = ("decode_attention", "prefill_attention", "copy_blocks")

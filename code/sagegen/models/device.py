@@ -15,6 +15,9 @@ from sagegen.models.plan import Machine
 from sagegen.settings import Settings
 
 _CGROUP = Path("/sys/fs/cgroup")
+GPU_MARGIN = 128 << 20  # for what CUDA takes outside torch, such as kernels that it loads at first use
+# The GPUs on which the margin is kept, with the share of each that torch was allowed before.
+_first_shares: dict[torch.device, float] = {}
 
 
 def inspect_machine(settings: Settings, gpu_id: int | None) -> Machine:
@@ -34,15 +37,31 @@ def inspect_machine(settings: Settings, gpu_id: int | None) -> Machine:
 
 
 def free_memory(device: torch.device) -> int:
+    """The bytes that are free once torch has given its cache back. It also renews `keep_margin`'s limit."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
+        free_on_gpu, total = torch.cuda.mem_get_info(device)
+        if device in _first_shares:
+            allowed = torch.cuda.memory_reserved(device) + max(free_on_gpu - GPU_MARGIN, 0)
+            torch.cuda.set_per_process_memory_fraction(min(allowed / total, _first_shares[device]), device)
+        return free_on_gpu
     free: int = psutil.virtual_memory().available
     limit = _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes")
     if limit:
         used = psutil.Process().memory_info()
         free = min(free, limit[0] - used.rss + getattr(used, "shared", 0))  # mapped files can be dropped
     return free
+
+
+def keep_margin(device: torch.device) -> None:
+    """From now on, torch empties its cache or raises rather than take a GPU's last GPU_MARGIN bytes.
+
+    The limit is the whole process's. It depends only on what is used outside torch, and is set again whenever
+    free memory is measured, so a model that loads later gets all that is free then.
+    """
+    if device.type == "cuda":
+        _first_shares.setdefault(device, torch.cuda.get_per_process_memory_fraction(device))
+        free_memory(device)
 
 
 def free_at_peak(device: torch.device, work: Callable[[], None]) -> int:

@@ -13,7 +13,7 @@ from sagegen.kernels.step import Span, Step
 from sagegen.kernels.torch.graphs import CHECKED_BLOCKS, captures_on
 from sagegen.kernels.torch.kernels import TorchKernels
 from sagegen.models.config import Config
-from sagegen.models.device import free_at_peak, free_memory
+from sagegen.models.device import GPU_MARGIN, free_at_peak, free_memory, keep_margin
 from sagegen.models.lora import Updates
 from sagegen.models.plan import Plan, adapter_room, cache_blocks, check_adapter_fits, sampler_bytes
 from sagegen.models.quantization.schemes import BITSANDBYTES
@@ -23,7 +23,7 @@ from sagegen.models.weights import Weights
 from sagegen.parameters import MAX_SEQUENCES
 from sagegen.settings import Settings
 
-_GPU_MARGIN = 128 << 20  # for the engine thread's cuBLAS workspace, and kernels that CUDA loads at first use
+_WORKSPACE = 40 << 20  # what torch allocates for cuBLAS on the engine's thread
 
 
 def make_kernels(plan: Plan, settings: Settings, threads: int) -> Kernels:
@@ -89,6 +89,8 @@ class TunedRunner(Runner):
         self.adapter_room = adapter_room(settings, free, blocks * block_bytes, left)
         self._compile(blocks)
         free_memory(device)  # cuBLAS and CUDA itself cannot take what torch keeps
+        if settings.cache_memory is None:  # or the GPU may be shared, and what is free now says little
+            keep_margin(device)
         self.capacity = Capacity(kernels.block_size, blocks, asynchronous=kernels.asynchronous)
         self.name = f"{type(model).__name__.lower()} on {kernels.name} kernels"
 
@@ -155,7 +157,7 @@ class TunedRunner(Runner):
         left = free_at_peak(self.device, lambda: self._run_largest_step(max(most_tokens, 1)))
         self._drop_passes()
         free_memory(self.device)  # gives back what the step and the graphs took, so the cache is one piece
-        return left - sampler_bytes(self._sequences, self.vocabulary) - _GPU_MARGIN
+        return left - sampler_bytes(self._sequences, self.vocabulary) - _WORKSPACE - GPU_MARGIN
 
     def _run_largest_step(self, most_tokens: int) -> None:
         """A full batch and a full chunk, all at the end of the window, after the longest encoder prompt.

@@ -109,7 +109,7 @@ class Graphs:
 
     def __init__(
         self, forward: Callable[[Layout], Tensor | None], new_capture: Callable[[], Capture], cache: Tensor,
-        shapes: Sequence[Shape], cuts: Cuts | None,
+        shapes: Sequence[Shape], cuts: Cuts,
     ) -> None:  # fmt: skip
         """`forward` returns logits of any type. An encoder's returns None, and only writes to `cache`."""
         self.problem: str | None = None

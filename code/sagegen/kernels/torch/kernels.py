@@ -23,7 +23,7 @@ from sagegen.kernels.torch.layout import (
     lay_out,
 )
 from sagegen.kernels.torch.ops import TorchMatrix, TorchOps, widened
-from sagegen.kernels.torch.pieces import Cuts
+from sagegen.kernels.torch.pieces import NO_CUTS
 from sagegen.kernels.transfer import upload
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class TorchKernels:
         self.asynchronous = device.type != "cpu"
         self._device, self._dtype, self._batch, self._new_capture = device, dtype, batch, new_capture
         self.forms = Forms()
-        self._cuts: Cuts | None = None  # for Triton's attention
+        self._cuts = NO_CUTS
         self._has_encoder = False
 
     def constant(self, tensor: Tensor) -> Tensor:
@@ -86,23 +86,24 @@ class TorchKernels:
     def compile(self, forward: Forward, max_rows: int, max_keys: int, decodes: bool) -> Pass:
         self._has_encoder |= not decodes
         forms = self.forms
+        cuts = self._cuts
         compute = partial(self._compute, forward, self._cache, forms)
         graphs = None
         graph_shapes = self._graph_shapes(max_rows, max_keys, decodes) if self._new_capture else []
         if self._new_capture and graph_shapes:
             new_capture = partial(self._new_capture, decodes)
-            graphs = Graphs(compute, new_capture, self._cache, graph_shapes, self._cuts)
+            graphs = Graphs(compute, new_capture, self._cache, graph_shapes, cuts)
             if graphs.problem:
                 self._note(graphs.problem)
                 self._new_capture = self._new_capture if len(graphs) else None
 
         def run(step: Step) -> Tensor:
-            host = HostLayout(step, self._cuts)
+            host = HostLayout(step, cuts)
             graph = graphs.find(host) if graphs else None
             layout = lay_out(host, self._device, graph.padding if graph else None)
             if len(layout.copies):  # first, since a source may have been given away as a new block
                 forms.copy_blocks(self._cache, layout.copies)
-            if attend in (forms.decode_attention, forms.prefill_attention):
+            if attend in (self.forms.decode_attention, self.forms.prefill_attention):  # in either pass
                 self._clear_new_blocks(host)
             if graph:
                 return graph.run(layout, host.num_outputs)
@@ -119,14 +120,16 @@ class TorchKernels:
         return logits
 
     def _graph_shapes(self, max_rows: int, max_keys: int, decodes: bool) -> list[Shape]:
-        if self._cuts is None or self.forms.decode_attention is attend:
+        decode = self._cuts.decode
+        prefill = self._cuts.prefill
+        if decode is None:
             return shapes.gathering_shapes(self._batch, max_keys) if decodes else []
-        found = shapes.decode_shapes(self._batch, self._cuts) if decodes else []
+        found = shapes.decode_shapes(self._batch, decode) if decodes else []
         if decodes and self._has_encoder:  # such a decoder prefills only after a preemption
             return found
-        if self.forms.prefill_attention is attend or max_keys <= 2 * SHORT_SPAN:  # no room for the check
+        if prefill is None or max_keys <= 2 * SHORT_SPAN:  # so short a window has no room for their check
             return found
-        return found + shapes.prompt_shapes(self._batch, max_rows, self._cuts, has_logits=decodes)
+        return found + shapes.prompt_shapes(self._batch, max_rows, decode, prefill, has_logits=decodes)
 
     def _note(self, note: str) -> None:
         if note not in self.notes:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sagegen.kernels.step import (
+    COLUMNS,
     ENCODER_LENGTH,
     ENCODER_TABLE,
     LENGTH,
@@ -20,13 +21,16 @@ from sagegen.kernels.step import (
     cut_runs,
 )
 from sagegen.kernels.torch.pending import fill_in, pending_indices
-from sagegen.kernels.torch.pieces import NO_PIECES, Cut, Cuts
+from sagegen.kernels.torch.pieces import NO_CUTS, NO_PIECES, Cut, Cuts
 from sagegen.kernels.transfer import upload, upload_into
 
 BLOCK_SIZE = 16
 SHORT_SPAN = 8  # a span up to this long decodes: it is a new token, and any drafted after it
 # The KV cache has two blocks before the scheduler's: one that stays zero, and one that padding rows write to.
 BLANK, DUMP, RESERVED_BLOCKS = range(3)
+# A padding row reads one key of the blank block, which starts every layout's blocks.
+_PADDING_ROW = np.zeros(COLUMNS, np.int64)
+_PADDING_ROW[[SLOT, LENGTH, ENCODER_LENGTH]] = DUMP * BLOCK_SIZE, 1, 1
 
 
 @dataclass(frozen=True)
@@ -99,9 +103,9 @@ class Padding:
 
 
 class HostLayout:
-    """A step's arrays before they are uploaded. Without `cuts`, it has no pieces."""
+    """A step's arrays before they are uploaded."""
 
-    def __init__(self, step: Step, cuts: Cuts | None = None) -> None:
+    def __init__(self, step: Step, cuts: Cuts = NO_CUTS) -> None:
         self.step = step
         self.num_outputs = int(step.outputs.sum())
         long_spans = (step.counts > SHORT_SPAN).nonzero()[0]
@@ -117,8 +121,8 @@ class HostLayout:
         np.add(step.blocks, RESERVED_BLOCKS, out=blocks[1:])
 
         self.arrays: dict[str, Ints] = {"rows": rows}
-        self._add_pieces("decode", slice(self.num_decoding), cuts and cuts.decode)
-        self._add_pieces("prefill", slice(self.num_decoding, None), cuts and cuts.prefill)
+        self._add_pieces("decode", slice(self.num_decoding), cuts.decode)
+        self._add_pieces("prefill", slice(self.num_decoding, None), cuts.prefill)
         self.arrays["blocks"] = blocks
         self.arrays["selected"] = step.output_rows()
         self.arrays["copies"] = step.copies + RESERVED_BLOCKS
@@ -214,11 +218,12 @@ def _upload(arrays: Mapping[str, Ints], device: torch.device, padding: Padding |
     lengths["blocks"] = len(arrays["blocks"])
     for name, array in arrays.items():
         lengths.setdefault(name, len(array))
+    widths = {name: array.shape[1] if array.ndim == 2 else 1 for name, array in arrays.items()}
     starts = {}
     end = 0
     for name, length in lengths.items():
         starts[name] = end
-        end += length * _width(arrays[name])
+        end += length * widths[name]
         end += end % 2
 
     joined = np.zeros(end, np.int64)  # so a padding piece has no rows
@@ -226,11 +231,7 @@ def _upload(arrays: Mapping[str, Ints], device: torch.device, padding: Padding |
         if array.size:
             joined[starts[name] : starts[name] + array.size] = array.ravel()
     if padding:
-        rows = arrays["rows"]
-        padding_rows = joined[rows.size : lengths["rows"] * _width(rows)].reshape(-1, _width(rows))
-        padding_rows[:, SLOT] = DUMP * BLOCK_SIZE
-        padding_rows[:, LENGTH] = 1
-        padding_rows[:, ENCODER_LENGTH] = 1
+        joined[: lengths["rows"] * COLUMNS].reshape(-1, COLUMNS)[len(arrays["rows"]) :] = _PADDING_ROW
         memory = upload_into(padding.memory[:end], joined)
     else:
         memory = upload(joined, device)
@@ -240,9 +241,5 @@ def _upload(arrays: Mapping[str, Ints], device: torch.device, padding: Padding |
         if array.ndim == 1:
             views[name] = memory.as_strided((lengths[name],), (1,), starts[name])
         else:
-            views[name] = memory.as_strided((lengths[name], _width(array)), (_width(array), 1), starts[name])
+            views[name] = memory.as_strided((lengths[name], widths[name]), (widths[name], 1), starts[name])
     return views
-
-
-def _width(array: Ints) -> int:
-    return 1 if array.ndim == 1 else int(array.shape[1])

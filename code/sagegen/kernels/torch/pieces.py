@@ -51,5 +51,10 @@ class Cut:
 
 @dataclass(frozen=True)
 class Cuts:
-    decode: Cut
-    prefill: Cut
+    """For each group of a step. torch's attention takes no pieces, and has None."""
+
+    decode: Cut | None = None
+    prefill: Cut | None = None
+
+
+NO_CUTS = Cuts()

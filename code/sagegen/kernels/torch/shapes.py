@@ -1,7 +1,7 @@
 """The shapes of step for which CUDA graphs are captured."""
 
 from sagegen.kernels.torch.layout import BLOCK_SIZE, SHORT_SPAN, Shape
-from sagegen.kernels.torch.pieces import Cuts
+from sagegen.kernels.torch.pieces import Cut
 
 _MAX_SEQUENCES = 256
 _MAX_TOKENS = 1024  # a longer step keeps the device busy for longer than its launches take
@@ -10,10 +10,10 @@ _MAX_TOKENS = 1024  # a longer step keeps the device busy for longer than its la
 _WIDTHS = (8, 16, 32, 64)
 
 
-def decode_shapes(batch: int, cuts: Cuts) -> list[Shape]:
+def decode_shapes(batch: int, decode: Cut) -> list[Shape]:
     """For steps of short spans alone, on Triton's attention."""
     sizes = _ladder(1, _most_sequences(batch), gap=8)
-    return [Shape(rows, decode_pieces=cuts.decode.most_pieces(rows), outputs=rows) for rows in sizes]
+    return [Shape(rows, decode_pieces=decode.most_pieces(rows), outputs=rows) for rows in sizes]
 
 
 def gathering_shapes(batch: int, max_keys: int) -> list[Shape]:
@@ -23,14 +23,14 @@ def gathering_shapes(batch: int, max_keys: int) -> list[Shape]:
     return [Shape(rows, outputs=rows, width=width) for rows in _ladder(1, most, gap=most) for width in widths]
 
 
-def prompt_shapes(batch: int, max_rows: int, cuts: Cuts, has_logits: bool) -> list[Shape]:
+def prompt_shapes(batch: int, max_rows: int, decode: Cut, prefill: Cut, has_logits: bool) -> list[Shape]:
     """For an encoder's steps, or those that prefill beside a batch. Only a batch of rows gets logits."""
     shapes = []
     for rows in _ladder(2 * SHORT_SPAN, min(max_rows, _MAX_TOKENS), gap=32):
         sequences = min(rows, _most_sequences(batch))
         prompts = min(rows // SHORT_SPAN, sequences)  # each may end in a run that is not full
-        prefill_pieces = cuts.prefill.most_pieces(rows // cuts.prefill.rows + prompts)
-        decode_pieces = cuts.decode.most_pieces(sequences)
+        prefill_pieces = prefill.most_pieces(rows // prefill.rows + prompts)
+        decode_pieces = decode.most_pieces(sequences)
         shapes.append(Shape(rows, prefill_pieces, decode_pieces, outputs=sequences if has_logits else 0))
     return shapes
 

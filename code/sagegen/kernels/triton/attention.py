@@ -115,13 +115,13 @@ def _paged_attention(
     program = tl.program_id(0)
     piece = Pieces + program // (TILES * KEY_HEADS) * _PIECE_COLUMNS
     key_head = program % KEY_HEADS
-    row = tl.load(piece + _FIRST_ROW)
-    split = tl.load(piece + _PART).to(tl.int32)
-    parts = tl.load(piece + _PARTS).to(tl.int32)
     first = program // KEY_HEADS % TILES * M  # a piece's queries are numbered by row, then by head
     queries = tl.minimum(tl.load(piece + _ROW_COUNT).to(tl.int32) * SHARING - first, M)
     if queries <= 0:
         return
+    row = tl.load(piece + _FIRST_ROW)
+    split = tl.load(piece + _PART).to(tl.int32)
+    parts = tl.load(piece + _PARTS).to(tl.int32)
     facts = Rows + row * _COLUMNS
     start, table = tl.load(facts + _POSITION).to(tl.int32), Blocks + tl.load(facts + TABLE)
     end = tl.load(facts + TABLE + 1).to(tl.int32)

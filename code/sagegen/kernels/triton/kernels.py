@@ -9,6 +9,7 @@ import torch
 from sagegen.errors import LoadError
 from sagegen.kernels.interface import Forward, Heads, LowRank, Pass
 from sagegen.kernels.step import Step
+from sagegen.kernels.torch.attention import attend
 from sagegen.kernels.torch.forms import Forms
 from sagegen.kernels.torch.graphs import NewCapture
 from sagegen.kernels.torch.kernels import TorchKernels
@@ -68,7 +69,7 @@ class TritonKernels(TorchKernels):
 
     def allocate(self, layers: int, heads: Heads, blocks: int) -> None:
         super().allocate(layers, heads, blocks)
-        self._cuts = cuts_for(self._target, heads, self._dtype)
+        self._choose_cuts()
 
     def compile(self, forward: Forward, max_rows: int, max_keys: int, decodes: bool) -> Pass:
         shapes = set(self._lora_shapes.values())
@@ -83,6 +84,7 @@ class TritonKernels(TorchKernels):
             check = Check(Forms(add_lora=self.forms.add_lora), self._dtype)
             self._check(check, forward, max_keys, decodes)
         self._checked[decodes] |= shapes
+        self._choose_cuts()
         return super().compile(forward, max_rows, max_keys, decodes)
 
     def try_steps(self, forward: Forward, forms: Forms, steps: Iterable[Step]) -> None:
@@ -92,6 +94,14 @@ class TritonKernels(TorchKernels):
             layer = self._cache.new_zeros(2, RESERVED_BLOCKS + int(step.blocks.max()) + 1, *block)
             layout = lay_out(HostLayout(step, self._cuts), self._device)
             self._compute(forward, layer.expand(layers, *layer.shape), forms, layout)
+
+    def _choose_cuts(self) -> None:
+        """Steps get pieces only where Triton's attention is in use."""
+        self._cuts = cuts_for(self._target, self._heads, self._dtype)
+        if self.forms.decode_attention is attend:
+            self._cuts = replace(self._cuts, decode=None)
+        if self.forms.prefill_attention is attend:
+            self._cuts = replace(self._cuts, prefill=None)
 
     def _run_trials(self, forward: Forward, forms: Forms, max_keys: int, decodes: bool) -> None:
         """Launches every kernel that traffic can."""
