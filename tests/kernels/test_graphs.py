@@ -27,11 +27,13 @@ def rig_with(monkeypatch, folder, captures, form="torch", batch=8, **settings):
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    """Models with one head of keys, of which the interpreter runs few programs."""
+    """Models with one layer and one head of keys, of which the interpreter runs few programs."""
     root = tmp_path_factory.mktemp("small")
     return {
-        "llama": tiny.save(root / "llama", "llama", num_key_value_heads=1, num_attention_heads=2),
-        "t5": tiny.save(root / "t5", "t5", num_heads=1),
+        "llama": tiny.save(
+            root / "llama", "llama", num_key_value_heads=1, num_attention_heads=2, num_hidden_layers=1
+        ),
+        "t5": tiny.save(root / "t5", "t5", num_heads=1, num_layers=1),
     }
 
 

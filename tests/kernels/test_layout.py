@@ -25,8 +25,9 @@ from support.rig import Rig
 def test_pending_beams_equal_those_resolved_on_the_host(form, family, graphs, tmp_path, monkeypatch):
     captures = Captures()
     kernels = use_kernels(monkeypatch, form, captures if graphs else None, batch=16)
-    heads = {"num_attention_heads": 1, "num_key_value_heads": 1} if family == "llama" else {}
-    with Rig(tiny.save(tmp_path, family, **heads)) as rig:
+    least = {"num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 1}
+    sizes = least if form == "triton" else {}
+    with Rig(tiny.save(tmp_path, family, **sizes)) as rig:
         for with_prompt in (False, True):
             kernels._cache[:, :, RESERVED_BLOCKS : RESERVED_BLOCKS + 20] = torch.nan  # from earlier owners
             check_pending_beams(rig.runner, family == "t5", with_prompt)

@@ -56,7 +56,9 @@ def use_graphs(monkeypatch, kind):
     kernels.asynchronous = True
     monkeypatch.setattr("sagegen.models.loader.make_kernels", lambda *_: kernels)
     shapes = kernels._graph_shapes
-    monkeypatch.setattr(kernels, "_graph_shapes", lambda *step: shapes(*step)[2:3])  # of four rows
+    monkeypatch.setattr(
+        kernels, "_graph_shapes", lambda *step: sorted(one for one in shapes(*step) if one.rows == 4)[:1]
+    )
     return captures
 
 
