@@ -12,10 +12,12 @@ import torch
 from transformers import AutoConfig
 
 from benchmarks import trace, weightless
+from benchmarks.kernel_times import kernel_times
 from benchmarks.resources import CARDS
-from benchmarks.shapes import SHAPES
-from sagegen.kernels.step import Span
+from benchmarks.shapes import SHAPES, save_random, tiny
+from sagegen.kernels.step import Span, Step
 from sagegen.kernels.triton.target import Target
+from sagegen.models import device as devices
 from sagegen.models import tuned_runner as tuned
 from sagegen.models.plan import sampler_bytes
 from sagegen.settings import Settings
@@ -52,6 +54,7 @@ def test_every_kernel_compiles_at_start_within_the_card_s_shared_memory_with_no_
     python = environment("stock-image") if version == "3.2" else sys.executable
     kernels = compiled(python, capability)
     names = {"add_norm", "store", "paged_attention", "activate", "product", "dequantize", "shrink", "expand"}
+    names.add("copy_blocks")
     assert {one["kernel"] for one in kernels} == names
     assert [one for one in kernels if one["spilled bytes"]] == []
     uses = {one["tensor cores"] for one in kernels if one["kernel"] == "paged_attention"}
@@ -72,6 +75,51 @@ def test_a_decode_step_moves_little_more_than_it_needs_in_few_launches(name, lay
 def test_the_trace_sees_the_copies_that_torch_s_attention_makes():
     _, moved, needed = trace.decode_step(SHAPES["Llama-2-7B"] | {"num_hidden_layers": 2}, 17, None)
     assert moved > 1.5 * needed
+
+
+def test_a_step_copies_70_blocks_at_256_rows_in_one_launch_that_touches_only_them():
+    two_layers = SHAPES["flan-t5-xl"] | {"num_layers": 1, "num_decoder_layers": 2, "num_heads": 4}
+    launches, moved, needed = trace.block_copies(two_layers, rows=256, copies=70)
+    assert launches == 1
+    assert needed <= moved < 1.01 * needed
+
+
+@pytest.mark.parametrize("key_heads", [32, 8])
+def test_one_long_context_in_a_batch_is_split_and_an_even_batch_is_not(key_heads):
+    shape = SHAPES["Llama-2-7B"] | {"num_key_value_heads": key_heads}
+    assert trace.longest_program(shape, [200] * 15 + [4000] + [200] * 16) <= 512
+    assert trace.longest_program(shape, [4000] * 128) == 4000
+
+
+@pytest.mark.parametrize(("name", "quantize"), [("Llama-2-7B", "int8"), ("flan-t5-xl", "none")])
+def test_the_benchmark_times_each_kernel_of_a_model_in_both_forms(name, quantize, tmp_path):
+    save_random(
+        tmp_path, tiny(SHAPES[name]) | {"num_layers" if "t5" in name else "num_hidden_layers": 1}, "cpu"
+    )
+    times = kernel_times(tmp_path, quantize, "cpu")
+    names = {"add_norm", "store", "activate", "decode_attention", "prefill_attention", "copy_blocks"}
+    assert {kernel for kernel, *_ in times} == names | ({"quantized_linear"} if quantize == "int8" else set())
+    assert all(triton_ms > 0 and torch_ms > 0 for *_, triton_ms, torch_ms in times)
+
+
+@pytest.mark.parametrize(("user_s_share", "last"), [(1.0, 14), (0.75, 12)])
+def test_torch_s_limit_leaves_the_margin_as_other_users_of_the_gpu_come_and_go(
+    user_s_share, last, monkeypatch
+):
+    gib, card, shares = 1 << 30, torch.device("cuda:0"), [user_s_share]
+    monkeypatch.setattr(devices, "_first_shares", {})
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free + devices.GPU_MARGIN, 16 * gib))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 9 * gib)
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: shares[-1])
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda share, _: shares.append(share))
+    free = gib
+    devices.free_memory(card)
+    assert shares == [user_s_share]
+    devices.keep_margin(card)
+    assert shares[-1] == 10 / 16
+    free = 5 * gib  # another process has left, and a second model loads
+    devices.keep_margin(card)
+    assert shares[-1] == last / 16
 
 
 @pytest.fixture
@@ -107,6 +155,10 @@ def span(before, length, encoded=0):
     return Span(0, [0] * length, before, own, 1, 0, encoder, encoded)
 
 
+def step(*spans):
+    return Step.of(spans, 16)
+
+
 def shallow(gpu, name, *keys):
     """Two layers, on a card that lacks what the others would take."""
     shape = SHAPES[name] | dict.fromkeys(keys, 2)
@@ -126,11 +178,12 @@ def test_on_a_t4_the_cache_takes_what_the_largest_steps_leave(gpu, name, target)
     runner = runner_on(shallow(gpu, name, *keys), target, max_batch_size=128)
     gpu.peak = gpu.held
     if seq2seq:
-        runner.encode([span(0, 4096)])
-        runner.forward([span(4000, 1, 4096)] * 32)
+        runner.encode(step(span(0, 4096)))
+        runner.forward(step(*[span(4000, 1, 4096)] * 32))
+        runner.forward(step(*[span(4000, 1, 4096)] * 31, span(3500, 512, 4096)))  # after a preemption
     else:
-        runner.forward([span(1000, 1)] * 31 + [span(0, 512)])
-        runner.forward([span(4000, 1)] * 31 + [span(3500, 512)])
+        runner.forward(step(*[span(1000, 1)] * 31, span(0, 512)))
+        runner.forward(step(*[span(4000, 1)] * 31, span(3500, 512)))
     spare = gpu.size - gpu.peak - sampler_bytes(128, runner.vocabulary)
     assert 0 < spare < 0.4e9 and runner.notes == []
 
@@ -140,7 +193,7 @@ def test_mpt_s_largest_step_grows_by_no_more_than_its_block_tables_with_the_wind
     for window in (2000, 32000):
         runner = runner_on(SHAPES["MPT-7B"] | {"n_layers": 1, "max_seq_len": window}, Target(86, 80))
         gpu.peak = gpu.held
-        runner.forward([span(window - 512, 512)])
+        runner.forward(step(span(window - 512, 512)))
         peaks.append(gpu.peak - gpu.held)
     assert 0 < peaks[1] - peaks[0] <= 8 * 32000 // 16
 
