@@ -48,7 +48,7 @@ def in_child(method, deadline, work, *arguments):
 
 
 def _serve(pipe, work, arguments):
-    os.setsid()
+    os.setpgid(0, 0)  # but in the same session, by which on_gpu.py finds what is left
     os.dup2(2, 1)  # stdout is for the report
     try:
         for message in work(*arguments):

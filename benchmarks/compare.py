@@ -44,16 +44,23 @@ def peers(stack, name, tokenizer, quantize, threads):
         yield "OpenVINO", llama_peers.openvino(name, tokenizer, openvino, threads)
 
 
+def beams_of(name):
+    """How many beams a model searches with by default."""
+    if not AutoConfig.from_pretrained(name).is_encoder_decoder:
+        return 1
+    return GenerationConfig.from_pretrained(name).num_beams or 1
+
+
 def measure(name, quantize, threads, rounds):
     """Each load's tokens a second, by contender."""
     tokenizer, config = AutoTokenizer.from_pretrained(name), AutoConfig.from_pretrained(name)
-    beams = (config.is_encoder_decoder and GenerationConfig.from_pretrained(name).num_beams) or 1
+    beams = beams_of(name)
     calls = {
         "single": loads.single(tokenizer),
         "mixed": loads.mixed(tokenizer)[: 16 if config.hidden_size > 1024 else 32],
     }
-    if beams > 1:  # no peer can end each search of a batch at a length of its own
-        calls = {load: [loads.Call(call.prompt, None) for call in own] for load, own in calls.items()}
+    if beams > 1:
+        calls = {load: loads.for_beams(own) for load, own in calls.items()}
     if config.model_type == "llama":
         calls["long"] = loads.long(tokenizer)
     settings = PLAIN | {

@@ -69,18 +69,24 @@ def from_clients(send, clients=CLIENTS):
     return run
 
 
+def body_of(call):
+    """The body that asks sagegen for a call's whole answer."""
+    if call.new_tokens is None:
+        return {"inputs": call.prompt, "parameters": {"details": True}}
+    lengths = {"max_tokens": call.new_tokens, "min_tokens": call.new_tokens}
+    return {"prompt": call.prompt, "temperature": 0, **lengths}
+
+
+def tokens_in(answer):
+    """How many tokens sagegen generated for a body of `body_of`."""
+    if isinstance(answer, list):
+        return answer[0]["details"]["generated_tokens"]
+    return answer["usage"]["completion_tokens"]
+
+
 def through(answer, parameters=dict, clients=CLIENTS):
     """sagegen as a contender. `answer` takes a body; `parameters` gives more for each, beyond greedy."""
-
-    def send(call):
-        if call.new_tokens is None:
-            (result,) = answer({"inputs": call.prompt, "parameters": {"details": True}})
-            return result["details"]["generated_tokens"]
-        lengths = {"max_tokens": call.new_tokens, "min_tokens": call.new_tokens}
-        body = {"prompt": call.prompt, "temperature": 0, **lengths, **parameters()}
-        return answer(body)["usage"]["completion_tokens"]
-
-    return from_clients(send, clients)
+    return from_clients(lambda call: tokens_in(answer(body_of(call) | parameters())), clients)
 
 
 class Transformers:
@@ -100,12 +106,10 @@ class Transformers:
         side, longest = "right" if self.seq2seq else "left", max(call.new_tokens or 0 for call in calls)
         inputs = self.tokenizer(
             [call.prompt for call in calls], padding=True, padding_side=side, return_tensors="pt"
-        )
+        ).to(self.model.device)
         if not longest:
             return (self.model.generate(**inputs)[:, 1:] != self.tokenizer.pad_token_id).sum(1).tolist()
-        rows = self.model.generate(
-            **inputs.to(self.model.device), max_new_tokens=longest, min_new_tokens=longest
-        )
+        rows = self.model.generate(**inputs, max_new_tokens=longest, min_new_tokens=longest)
         generated = rows.shape[1] - (1 if self.seq2seq else inputs.input_ids.shape[1])
         return [min(generated, call.new_tokens) for call in calls]
 

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import random
 import statistics
 import time
 from collections.abc import Callable
@@ -16,8 +15,10 @@ from transformers import AutoTokenizer, BitsAndBytesConfig, CompileConfig
 import sagegen
 from benchmarks import loads, report
 from benchmarks.children import reason
-from benchmarks.compare import step_shapes
+from benchmarks.compare import beams_of, step_shapes
 from benchmarks.contenders import PLAIN, CTranslate2, Transformers, Vllm, through
+from benchmarks.gpu_report import Machine, Section
+from benchmarks.interpreter import mend_interpreter
 from benchmarks.loads import CLIENTS, Call
 from benchmarks.shapes import save_random, sixteen_bits
 from sagegen.models.checkpoint import Checkpoint
@@ -35,6 +36,19 @@ class Setup:
     quantize: str
     device: str
     dtype: str
+
+    @property
+    def crowd(self):
+        """How many clients a heavy load has. A rehearsal takes few."""
+        return 8 if self.device == "cpu" else 256
+
+    def calls(self, load):
+        """The calls of one of `loads`' functions, in this model's words."""
+        tokenizer = AutoTokenizer.from_pretrained(self.folder)
+        calls = loads.numbered(load(tokenizer), tokenizer)
+        if beams_of(self.folder) > 1:
+            return loads.for_beams(calls)
+        return calls
 
 
 @dataclass(frozen=True)
@@ -58,6 +72,9 @@ def _sagegen(setup, tokenizer, kernels):
 
 
 def _generate(setup, tokenizer, batched=False, compiled=False):
+    # cuDNN's attention, which torch 2.11 prefers on an H100, plans anew for each length. Timed cold it would
+    # hurt the peer, and warmed on the very same calls it would meet no new length, as real traffic does.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     options = {"dtype": setup.dtype, "device_map": setup.device}
     if setup.quantize == "int8":
         logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns of a cast at every product
@@ -110,15 +127,15 @@ CONTENDERS = {
 
 
 def inspect(device):
-    """The device's name, its dtype, and its bandwidth as measured and, where torch knows it, as rated."""
+    """Yields the `Machine`."""
     bandwidth = {"measured": report.read_bandwidth(device)}
     if device == "cpu":
-        yield report.processor(), "float32", bandwidth
+        yield Machine(report.processor(), device, "float32", bandwidth)
         return
     gpu = torch.cuda.get_device_properties(device)
     if kilohertz := getattr(gpu, "memory_clock_rate", 0):
         bandwidth["rated"] = 2 * kilohertz * 1000 * gpu.memory_bus_width / 8
-    yield gpu.name, str(sixteen_bits(device)).removeprefix("torch."), bandwidth
+    yield Machine(gpu.name, device, str(sixteen_bits(device)).removeprefix("torch."), bandwidth)
 
 
 def save(folder, shape, device):
@@ -127,25 +144,14 @@ def save(folder, shape, device):
     yield partly.rename(folder)
 
 
-def measure(build, setup, profile):
+def measure(build, setup):
     """Yields each load's tokens a second, or the reason why it has none."""
-    tokenizer = AutoTokenizer.from_pretrained(setup.folder)
-    contender, chance = build(setup, tokenizer), random.Random(0)
+    contender = build(setup, AutoTokenizer.from_pretrained(setup.folder))
     yield {"step bytes": _step_bytes(setup.folder, contender.widths), "about": contender.about}
 
-    def numbered(calls):
-        """The tokenizer knows none of the passage's words, so only their count is kept."""
-        words = range(3, len(tokenizer))
-        return [
-            Call(" ".join(str(chance.choice(words)) for _ in call.prompt.split()), call.new_tokens)
-            for call in calls
-        ]
-
-    work = {
-        "single": numbered(loads.single(tokenizer)),
-        "mixed": numbered(loads.mixed(tokenizer))[: contender.mixed_calls],
-        "long": numbered([Call(loads.excerpt(tokenizer, LONG_PROMPT), 1)]),
-    }
+    work = {"single": setup.calls(loads.single), "mixed": setup.calls(loads.mixed)[: contender.mixed_calls]}
+    if beams_of(setup.folder) == 1:  # a Marian model's window is too short
+        work["long"] = setup.calls(lambda tokenizer: [Call(loads.excerpt(tokenizer, LONG_PROMPT), 1)])
     rounds = 1 if setup.device == "cpu" else ROUNDS
     for load, calls in work.items():
         try:
@@ -153,16 +159,20 @@ def measure(build, setup, profile):
         except Exception as error:  # a batch may lack the memory that one long prompt has
             found = reason(error)
         yield {load: found}
-    if profile:
-        # The engine has its own thread. An older torch shows only the GPU's side of it.
-        threads = {"profile_all_threads": True} if torch.__version__ >= "2.10" else {}
-        config = torch.profiler._ExperimentalConfig(**threads)
-        for title, calls in (("prefill", work["long"]), ("64 decode steps", [Call("3", 64)])):
-            contender.run(calls)
-            with torch.profiler.profile(experimental_config=config) as profiler:
-                contender.run(calls)
-            order = "self_cpu_time_total" if setup.device == "cpu" else "self_device_time_total"
-            yield {f"profile of {title}": profiler.key_averages().table(sort_by=order, row_limit=25)}
+
+
+def time_kernels(setup):
+    """Yields a table of each Triton kernel's time beside its torch form's."""
+    from benchmarks.kernel_times import kernel_times  # it needs Triton, which the other jobs can do without
+
+    if setup.device == "cpu":
+        mend_interpreter()
+    rows = [
+        [name, shape, f"{triton_ms:.3f}", f"{torch_ms:.3f}", f"{triton_ms / torch_ms:.2f}"]
+        for name, shape, triton_ms, torch_ms in kernel_times(setup.folder, setup.quantize, setup.device)
+    ]
+    header = ["kernel", "shape", "Triton, ms", "torch, ms", "Triton / torch"]
+    yield {"kernels' times": Section(report.markdown(header, rows))}
 
 
 def _speed(run, calls, rounds):

@@ -44,11 +44,30 @@ def mixed(tokenizer):
     return calls
 
 
+def numbered(calls, tokenizer):
+    """The same calls for `save_random`'s tokenizer, which knows no words: only their count is kept."""
+    chance = random.Random(0)
+    words = range(3, len(tokenizer))
+    return [
+        Call(" ".join(str(chance.choice(words)) for _ in call.prompt.split()), call.new_tokens)
+        for call in calls
+    ]
+
+
+def for_beams(calls):
+    """The same prompts, with the model's own length: no peer can end each search of a batch at its own."""
+    return [Call(call.prompt, None) for call in calls]
+
+
+def check_lengths(calls, counts):
+    if any(call.new_tokens not in (None, count) for call, count in zip(calls, counts, strict=True)):
+        raise RuntimeError(f"a contender generated other lengths than were asked for: {counts}")
+
+
 def tokens_per_second(run, calls):
     """`run` answers the calls and returns how many tokens each got."""
     started = time.perf_counter()
     counts = run(calls)
     seconds = time.perf_counter() - started
-    if any(call.new_tokens not in (None, count) for call, count in zip(calls, counts, strict=True)):
-        raise RuntimeError(f"a contender generated other lengths than were asked for: {counts}")
+    check_lengths(calls, counts)
     return sum(counts) / seconds

@@ -29,10 +29,12 @@ def medians(contenders, rounds):
 def read_bandwidth(device="cpu"):
     """Bytes a second, summing an array far larger than any cache: the median of seven."""
     array, speeds = torch.ones(1 << 28, device=device), []
+    repeats = 1 if device == "cpu" else 20  # a GPU sums it so fast that waiting for one sum would count
     for _ in range(7):
         started = time.perf_counter()
-        float(array.sum())
-        speeds.append(array.nbytes / (time.perf_counter() - started))
+        sums = [array.sum() for _ in range(repeats)]
+        float(sums[-1])
+        speeds.append(repeats * array.nbytes / (time.perf_counter() - started))
     return statistics.median(speeds)
 
 
@@ -42,9 +44,13 @@ def processor():
     return f"{found[1] if found else platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
 
 
-def table(header, rows):
+def markdown(header, rows):
     lines = [header, ["---"] * len(header), *rows]
-    print("\n" + "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines), flush=True)
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def table(header, rows):
+    print("\n" + markdown(header, rows), flush=True)
 
 
 def by_model(figures):

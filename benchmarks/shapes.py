@@ -29,10 +29,29 @@ SHAPES = {
         "max_seq_len": 2048,
     },
 }  # fmt: skip
+# Models whose steps are so short that the host can hold a GPU back.
+SMALL_SHAPES = {
+    "flan-t5-base": SHAPES["flan-t5-xl"] | {"d_model": 768, "d_ff": 2048, "num_heads": 12, "num_layers": 12},
+    "opus-mt": {
+        "model_type": "marian", "vocab_size": 58101, "d_model": 512, "max_position_embeddings": 512,
+        "encoder_layers": 6, "encoder_attention_heads": 8, "encoder_ffn_dim": 2048,
+        "decoder_layers": 6, "decoder_attention_heads": 8, "decoder_ffn_dim": 2048,
+        "scale_embedding": True, "activation_function": "swish", "forced_eos_token_id": None,
+        "pad_token_id": 0, "decoder_start_token_id": 0, "eos_token_id": 1,
+    },
+    "Llama-3.2-1B": {
+        "model_type": "llama", "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192,
+        "num_attention_heads": 32, "num_key_value_heads": 8, "num_hidden_layers": 16,
+        "max_position_embeddings": 8192, "tie_word_embeddings": True,
+    },
+}  # fmt: skip
+ALL_SHAPES = SHAPES | SMALL_SHAPES
 _TINY = {
     "vocab_size": 256, "d_model": 64, "hidden_size": 64, "d_ff": 128, "intermediate_size": 128, "d_kv": 32,
     "num_heads": 2, "n_heads": 2, "num_attention_heads": 2, "num_layers": 3, "n_layers": 3,
-    "num_hidden_layers": 3,
+    "num_hidden_layers": 3, "num_key_value_heads": 1, "encoder_layers": 3, "decoder_layers": 3,
+    "encoder_attention_heads": 2, "decoder_attention_heads": 2,
+    "encoder_ffn_dim": 128, "decoder_ffn_dim": 128,
 }  # fmt: skip
 DISTINCT_LAYERS = 2
 
@@ -65,10 +84,15 @@ def save_random(folder, shape, device):
             # Products keep their input's size, far from float16's limit. T5's queries hold attention's scale.
             spread = (empty.shape[-1] * (config.d_kv if name.endswith(".q.weight") else 1)) ** -0.5
             noise = torch.randn(empty.shape, generator=chance, device=device) * spread
-            made[first] = (noise + (empty.ndim == 1)).to(empty.dtype).cpu()  # a norm's weights are near 1
+            if empty.ndim == 1 and name.endswith(".weight"):  # a norm's weights are near 1
+                noise += 1
+            made[first] = noise.to(empty.dtype).cpu()
         weights[name] = made[first]
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
+    if config.model_type == "marian":
+        _search_with_beams(model)
+    model.generation_config.save_pretrained(folder)
     torch.save(weights, Path(folder, "pytorch_model.bin"))
 
     backend = Tokenizer(models.WordLevel({str(token): token for token in range(config.vocab_size)}, "2"))
@@ -83,22 +107,28 @@ def save_random(folder, shape, device):
     return tokenizer
 
 
+def _search_with_beams(model):
+    """Gives a Marian model four beams, which run for 48 tokens."""
+    model.generation_config.update(
+        num_beams=4, min_length=49, max_length=49, suppress_tokens=[model.config.pad_token_id]
+    )
+
+
 def marian_sized(folder):
-    """An opus-mt model's shape in float32, with GPT-2's words. Its four beams run for 48 tokens."""
+    """An opus-mt model's shape in float32, with GPT-2's words."""
     if not folder.exists():
         words = AutoTokenizer.from_pretrained("openai-community/gpt2", pad_token="<pad>")
-        sizes = {"layers": 6, "attention_heads": 8, "ffn_dim": 2048}
-        config = AutoConfig.for_model(
-            "marian", vocab_size=len(words), d_model=512, max_position_embeddings=512, scale_embedding=True,
-            activation_function="swish", eos_token_id=words.eos_token_id, forced_eos_token_id=None,
-            pad_token_id=words.pad_token_id, decoder_start_token_id=words.pad_token_id,
-            **{f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in sizes.items()},
-        )  # fmt: skip
+        vocabulary = {
+            "vocab_size": len(words),
+            "eos_token_id": words.eos_token_id,
+            "pad_token_id": words.pad_token_id,
+            "decoder_start_token_id": words.pad_token_id,
+        }
         torch.manual_seed(0)
-        model = AutoModelForSeq2SeqLM.from_config(config)
-        model.generation_config.update(
-            num_beams=4, min_length=49, max_length=49, suppress_tokens=[len(words) - 1]
+        model = AutoModelForSeq2SeqLM.from_config(
+            AutoConfig.for_model(**SMALL_SHAPES["opus-mt"] | vocabulary)
         )
+        _search_with_beams(model)
         model.save_pretrained(folder)
         words.save_pretrained(folder)
     return str(folder)
@@ -108,11 +138,6 @@ def llama_sized(folder):
     """Llama 3.2 1B's shape in bfloat16, with SmolLM2's words."""
     if not folder.exists():
         words = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-        shape = {
-            "model_type": "llama", "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192,
-            "num_attention_heads": 32, "num_key_value_heads": 8, "num_hidden_layers": 16,
-            "max_position_embeddings": 8192, "tie_word_embeddings": True,
-        }  # fmt: skip
-        save_random(folder, shape, "cpu")
+        save_random(folder, SMALL_SHAPES["Llama-3.2-1B"], "cpu")
         words.save_pretrained(folder)
     return str(folder)
