@@ -6,7 +6,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-ON_GPU := TRITON_INTERPRET=0 HF_HUB_OFFLINE=1
+# A GPU machine may have no network, so the environment is used only if it is there.
+ON_GPU := $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) on_gpu.py
 # The install compiles nothing, and tests start hundreds of interpreters that would each compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -52,9 +53,8 @@ container-test: $(READY) ## Build the Dockerfile, start it as SageMaker does and
 test-aws: $(READY) ## Deploy, invoke, update and delete on a real account (billed)
 	$(BIN)/pytest -m aws $(ARGS)
 
-test-gpu: $(READY) ## Run the CUDA tests, with no network
-	$(ON_GPU) $(BIN)/pytest -m gpu --numprocesses 4 tests/kernels/test_triton.py $(ARGS)
-	$(ON_GPU) $(BIN)/pytest -m gpu tests/kernels/test_cuda.py $(ARGS)
+test-gpu: ## Run the CUDA tests in under eight minutes, with no network
+	$(ON_GPU) test $(ARGS)
 
 soak: $(READY) ## Send 100,000 mixed requests, with faults, to a server on loopback
 	$(BIN)/pytest -m soak -s $(ARGS)
@@ -81,11 +81,11 @@ bench-limits: $(READY) ## Measure the largest legal requests, and /ping meanwhil
 bench-toolkit: $(READY) ## Measure the shared engine under the Hugging Face toolkit (needs Java)
 	$(BIN)/python -m benchmarks.toolkit $(ARGS)
 
-bench-gpu: $(READY) ## Measure the CUDA path and its peers in under eight minutes, with no network
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+bench-gpu: ## Measure the CUDA path and its peers in under eight minutes, with no network
+	$(ON_GPU) bench $(ARGS)
 
 docs: $(READY) ## Write docs/commands.md from the command's own help
 	$(BIN)/typer sagegen_deploy.cli utils docs --name sagegen --title Commands --output docs/commands.md
 
 clean: ## Remove the environments and build output
-	rm -rf $(VENV) .venvs build dist
+	rm -rf $(VENV) .venvs .site .whl build dist

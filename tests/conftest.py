@@ -10,6 +10,8 @@ os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import, whi
 if "PYTEST_XDIST_WORKER" in os.environ:  # each has a core; on shared ones, threads mostly wait for each other
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+GPU_TESTS = Path(__file__).parent / "kernels"
+
 
 def pytest_configure(config):
     # Before any test module imports boto3 or the SDK; child processes inherit it.
@@ -33,19 +35,40 @@ def pytest_configure(config):
     )
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Collects only the GPU tests' folder for them, since a GPU machine lacks what the others import."""
+    only_gpu_tests = re.fullmatch(r"(gpu|kernel)( and (not )?\w+)*", config.getoption("markexpr"))
+    if only_gpu_tests and not collection_path.is_relative_to(GPU_TESTS):
+        return True
+    return None
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(items):
     lines = Path(__file__).with_name("slow.txt").read_text().splitlines()
     slow = re.compile("|".join(line for line in lines if line and not line.startswith("#")))
     for item in items:
-        if slow.search(item.nodeid) and not item.get_closest_marker("gpu"):
+        if item.get_closest_marker("gpu"):
+            if not item.path.is_relative_to(GPU_TESTS):
+                raise pytest.UsageError(f"{item.nodeid} would never run: GPU tests belong in {GPU_TESTS}.")
+        elif slow.search(item.nodeid):
             item.add_marker("slow")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        pytest.param("cpu", marks=pytest.mark.kernel),
+        pytest.param("cuda", marks=[pytest.mark.kernel, pytest.mark.gpu]),
+    ]
+)
 def device(request):
     """Triton's kernels run in its interpreter, or under `make test-gpu` on the GPU."""
-    assert (request.param == "cpu") == (os.environ["TRITON_INTERPRET"] == "1"), "see test-gpu in the Makefile"
+    from benchmarks.interpreter import mend_interpreter
+
+    interprets = os.environ["TRITON_INTERPRET"] == "1"
+    assert (request.param == "cpu") == interprets, "a GPU needs TRITON_INTERPRET=0, which on_gpu.py sets"
+    if interprets:
+        mend_interpreter()
     return request.param
 
 
