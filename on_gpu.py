@@ -180,6 +180,8 @@ def run_tests(runner: Runner, options: argparse.Namespace, extra: list[str]) -> 
         if not shutil.which("compute-sanitizer"):
             raise Failure("compute-sanitizer is not on the PATH. It comes with the CUDA toolkit.")
         sanitizer = ["compute-sanitizer", "--tool", options.sanitizer, "--target-processes", "all"]
+        # Imports take long, and a round in which `-k` finds no test never starts CUDA.
+        sanitizer += ["--launch-timeout", "0", "--require-cuda-init", "no"]
         # One test makes a capture fail on purpose, which is an error of CUDA's API.
         command = [*sanitizer, "--error-exitcode", "1", "--report-api-errors", "no", *command]
 
@@ -194,9 +196,13 @@ def run_tests(runner: Runner, options: argparse.Namespace, extra: list[str]) -> 
     passed = sum(line.startswith("PASSED ") for line in lines)
     failed = sum(line.startswith("FAILED ") for line in lines)
     summary = f"{passed} passed and {failed} failed. The outcomes are in {outcomes}"
-    for status in statuses:
+    # pytest's own statuses count too, since compute-sanitizer can return 0 for a program that crashed.
+    endings = [int(line.split()[1]) for line in lines if line.startswith("STATUS ")]
+    for status in statuses + endings:
         if status not in (0, 5):  # 5 is for no tests, and `-k` may well leave one round empty
             raise Failure(f"The tests ended with status {status}: {summary}")
+    if len(endings) < len(rounds):
+        raise Failure(f"pytest did not reach its end: {summary}")
     if not passed:
         raise Failure("No test ran.")
     print(summary)

@@ -91,6 +91,13 @@ def test_both_rounds_run_under_the_sanitizer_whose_errors_fail_the_run(project):
     assert (project / "out/test-outcomes.txt").read_text().split("::")[1].startswith("test_kernel")
 
 
+def test_a_run_that_is_cut_short_fails_whatever_its_status(project):
+    tests = KERNEL_TEST.format("pass") + "def test_leaves():\n    import os; os._exit(0)\n"
+    (project / "tests/test_a.py").write_text(tests)
+    done = on_gpu(project, "test", "--cpu", "--numprocesses=0")
+    assert done.returncode == 1 and done.stderr.startswith("pytest did not reach its end: 1 passed")
+
+
 def test_with_no_card_one_line_says_so(project):
     done = on_gpu(project, "bench", card=False)
     line = "No GPU can be used here (RuntimeError: Found no NVIDIA driver). --cpu rehearses without one.\n"

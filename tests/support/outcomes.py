@@ -16,6 +16,10 @@ class OutcomeWriter:
         if report.failed:
             self._write(report)
 
+    def pytest_sessionfinish(self, exitstatus):
+        with self._path.open("a") as file:
+            print("STATUS", int(exitstatus), file=file)
+
     def _write(self, report):
         with self._path.open("a") as file:
             print(report.outcome.upper(), report.nodeid, file=file)
