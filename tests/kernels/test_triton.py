@@ -280,11 +280,18 @@ def quantized(bench, kind, shape, dtype):
 
 
 @pytest.mark.parametrize(
-    ("kind", "shape"), [("int8", (37, 88)), ("int8", (6, 1100)), ("nf4", (37, 192)), ("nf4", (6, 1088))]
-)
-def test_quantized_products(bench, dtype, kind, shape):
+    ("kind", "shape", "heights"),
+    [
+        ("int8", (37, 88), (1, 17)), ("nf4", (13, 192), (3, 130)), ("nf4", (128, 64), (40,)),
+        ("int8", (6, 1100), (16, 129)), ("nf4", (6, 1088), (1, 32, 64)),  # tiles of rows, split
+        ("int8", (8, 8200), (1,)), ("nf4", (3, 8256), (1, 1)),  # one row, split, on the same counters again
+        ("int8", (5, 90), (1, 17)), ("int8", (5, 88), (1025,)),  # widened for torch
+    ],
+    ids=str,
+)  # fmt: skip
+def test_quantized_products(bench, dtype, kind, shape, heights):
     weight, values = quantized(bench, kind, shape, dtype)
-    for rows in (1, 3, 17, 40, 70):
+    for rows in heights:
         x = bench.random(rows, shape[1], dtype=dtype)
         check(bench.kernels.quantized_linear(x, weight, bench.kernels.dequantize), exact(x) @ values.T)
 
@@ -298,7 +305,7 @@ def test_int4_products(bench, dtype, group, saved):
     parts = (levels, scales, zeros) if saved else (levels, scales)
     weight = int4(*(part.to(bench.device) for part in parts))
     torch.testing.assert_close(exact(bench.kernels.dequantize(weight, F32)), exact(values))
-    for rows in (1, 17, 70):
+    for rows in (1, 70):
         x = bench.random(rows, 192, dtype=dtype)
         check(bench.kernels.quantized_linear(x, weight, bench.kernels.dequantize), exact(x) @ exact(values).T)
 

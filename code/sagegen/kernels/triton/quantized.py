@@ -1,17 +1,68 @@
 """Products with int8 and 4-bit weights.
 
-With few rows a product waits for its weights, so they are widened in registers as they arrive. With many it
-waits for arithmetic, so they are widened once, for cuBLAS.
+A program widens a tile of weights as they arrive, and multiplies it with up to 128 rows. When programs are
+too few to fill the card, each takes only a share of the inputs, and the last of a tile's programs to finish
+adds the shares.
+
+The other way is to widen the whole matrix once, for cuBLAS. That adds a pass over memory of about 2.6 bytes
+for a 4-bit weight, and saves the 5 or so instructions that widening takes again for every 128 rows. By the
+cards' published peaks:
+
+    card    GB/s   TFLOP/s   the pass, in rows of arithmetic   widening, over arithmetic   even at
+    A10G     600        70                               150                          8%   1,900 rows
+    L4       300       121                               520                         16%   3,300 rows
+    H100   3,350       989                               380                         63%     600 rows
+
+cuBLAS should also come nearer to the peak than Triton does, so the matrix is widened once above 1,024 rows.
+The limit is 512 on a large card, and on a T4, where Triton fetches no rows ahead. Without tensor cores a tile
+is far from cuBLAS's speed, and the limit is 4.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from sagegen.kernels.interface import Quantized
+from sagegen.kernels.interface import QUANTIZED_RUN, Quantized
 from sagegen.kernels.torch import forms
 from sagegen.kernels.triton.target import INTERPRETED, Target, dot
+
+
+class _Tile(NamedTuple):
+    """What a program takes in one step of its loop: sizes that fit shared memory with no spills."""
+
+    rows: int
+    outputs: int
+    inputs: int
+    programs: int  # how many it takes to keep a processor busy
+    registers: int | None  # a thread's limit, within which those fit. Left alone, ptxas spills to fit more
+    warps: int = 4
+    run: int = QUANTIZED_RUN  # the weights that a thread loads at once. They share a scale
+
+
+_ONE_ROW = _Tile(rows=1, outputs=8, inputs=1024, programs=4, registers=None, run=8)
+_TILES = (
+    _ONE_ROW,
+    _Tile(rows=16, outputs=64, inputs=128, programs=3, registers=168),
+    _Tile(rows=32, outputs=64, inputs=128, programs=3, registers=168),
+    _Tile(rows=64, outputs=64, inputs=64, programs=2, registers=168),
+    _Tile(rows=128, outputs=64, inputs=64, programs=1, registers=255),
+)
+_MAX_FUSED_ROWS = 1024
+_MAX_FUSED_ROWS_ON_LARGE_OR_OLD_CARDS = 512
+_MAX_FUSED_ROWS_WITHOUT_TENSOR_CORES = 4
+
+# A large card's tensor cores outrun its L2 cache, so its tallest tile does more with each load of rows.
+_LARGE_CARD_PROCESSORS = 100
+_LARGE_CARD_TILES = (*_TILES[:-1], _TILES[-1]._replace(outputs=128, warps=8))
+
+_MAX_SPLITS = 8
+_MIN_STEPS_A_SPLIT = 4  # a merge waits for memory about as long as these take
+
+# Products with these numbers of rows launch every kernel that a matrix can need.
+TRIAL_ROWS = (*(tile.rows for tile in _TILES), _MAX_FUSED_ROWS + 1)
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
 # Each lane of a warp holds code[lane % 16], and a shuffle reads the lane that a number's low five bits name.
@@ -21,98 +72,219 @@ _SHUFFLE = tl.constexpr(
 )
 
 
-def quantized_linear(target: Target, x: Tensor, weight: Quantized, dequantize: forms.Dequantize) -> Tensor:
-    tensor_cores = target.has_tensor_cores(x.dtype)
-    if len(x) > (64 if tensor_cores else 4):
-        return forms.quantized_linear(x, weight, dequantize)
-    if len(x) == 1 or not tensor_cores:
-        rows, outputs, inputs, run = 1, 4, 1024, 8
-    else:
-        rows, outputs, inputs, run = 16 if len(x) <= 16 else 32, 32, 128, 32
-    out = x.new_empty(len(x), weight.shape[0])
-    # Neighbouring programs take the same weights for other rows, and so find them in the L2 cache.
-    _product[triton.cdiv(len(x), rows), triton.cdiv(out.shape[1], outputs)](
-        out, x, weight.levels, weight.scales, weight.codes, weight.zeros, len(x), *weight.shape,
-        GROUP=_group(weight), M=rows, N=outputs, K=inputs, RUN=run,
-        num_stages=3 if rows > 1 and target.capability >= 80 else 1,
-    )  # fmt: skip
-    return out
+class QuantizedLinear:
+    """Multiplies rows by a quantized matrix. Its launches share counters, so they must share a stream."""
+
+    def __init__(self, target: Target, device: torch.device) -> None:
+        self._target = target
+        is_large = target.processors >= _LARGE_CARD_PROCESSORS
+        self._tiles = _LARGE_CARD_TILES if is_large else _TILES
+        self._max_rows = _MAX_FUSED_ROWS
+        if is_large or target.capability < 80:
+            self._max_rows = _MAX_FUSED_ROWS_ON_LARGE_OR_OLD_CARDS
+        # How many of a tile's programs have finished. The last sets it back to zero.
+        most_programs = max(tile.programs for tile in self._tiles) * target.processors
+        self._arrivals = torch.zeros(most_programs, dtype=torch.int32, device=device)
+
+    def __call__(self, x: Tensor, weight: Quantized, dequantize: forms.Dequantize) -> Tensor:
+        rows = len(x)
+        tile = self._tile(rows, x.dtype)
+        if tile is None or not _has_whole_words(weight):
+            return forms.quantized_linear(x, weight, dequantize)
+        outputs, inputs = weight.shape
+        row_tiles = triton.cdiv(rows, tile.rows)
+        output_tiles = triton.cdiv(outputs, tile.outputs)
+        splits = self._splits(tile, row_tiles * output_tiles, inputs)
+        out = x.new_empty(rows, outputs)
+        shares = x.new_empty(splits * rows * outputs if splits > 1 else 1, dtype=torch.float32)
+        # Neighbouring programs take the same weights for other rows, and so find them in the L2 cache.
+        _product[row_tiles, output_tiles, splits](
+            out, x, weight.levels, weight.scales, weight.codes, weight.zeros, shares, self._arrivals, rows,
+            outputs, INPUTS=inputs, FORMAT=weight.format, GROUP=weight.group, M=tile.rows, N=tile.outputs,
+            K=tile.inputs, RUN=tile.run, WHOLE_TILES=outputs % tile.outputs == 0, num_warps=tile.warps,
+            maxnreg=tile.registers, num_stages=3 if tile.rows > 1 and self._target.capability >= 80 else 1,
+        )  # fmt: skip
+        return out
+
+    def _tile(self, rows: int, dtype: torch.dtype) -> _Tile | None:
+        """The shortest tile that holds the rows, or else the tallest. None leaves them to cuBLAS."""
+        if not self._target.has_tensor_cores(dtype):
+            return _ONE_ROW if rows <= _MAX_FUSED_ROWS_WITHOUT_TENSOR_CORES else None
+        if rows > self._max_rows:
+            return None
+        return next((tile for tile in self._tiles if rows <= tile.rows), self._tiles[-1])
+
+    def _splits(self, tile: _Tile, num_tiles: int, inputs: int) -> int:
+        """How many programs share the inputs of each tile."""
+        that_fit = tile.programs * self._target.processors // max(num_tiles, 1)
+        worth_merging = inputs // (_MIN_STEPS_A_SPLIT * tile.inputs)
+        return max(1, min(that_fit, worth_merging, _MAX_SPLITS))
 
 
 def dequantize(weight: Quantized, dtype: torch.dtype) -> Tensor:
+    if not _has_whole_words(weight):
+        return forms.dequantize(weight, dtype)
+    outputs, inputs = weight.shape
     out = weight.levels.new_empty(weight.shape, dtype=dtype)
-    _dequantize[triton.cdiv(len(out), 4), triton.cdiv(out.shape[1], 1024)](
-        out, weight.levels, weight.scales, weight.codes, weight.zeros, *weight.shape, _group(weight),
-        N=4, K=1024, RUN=8,
+    _dequantize[triton.cdiv(outputs, 4), triton.cdiv(inputs, 1024)](
+        out, weight.levels, weight.scales, weight.codes, weight.zeros, outputs,
+        INPUTS=inputs, FORMAT=weight.format, GROUP=weight.group, N=4, K=1024, RUN=8,
     )  # fmt: skip
     return out
 
 
-def _group(weight: Quantized) -> int:
-    return 0 if weight.format == "int8" else weight.group
+def _has_whole_words(weight: Quantized) -> bool:
+    """The kernels load levels four bytes at a time. Only an int8 matrix can have any left over."""
+    return weight.levels.shape[1] % 4 == 0
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _product(
     Out: tl.tensor, X: tl.tensor, Levels: tl.tensor, Scales: tl.tensor, Codes: tl.tensor, Zeros: tl.tensor,
-    rows: tl.tensor, outputs: tl.tensor, inputs: tl.tensor, GROUP: tl.constexpr, M: tl.constexpr,
-    N: tl.constexpr, K: tl.constexpr, RUN: tl.constexpr,
+    Shares: tl.tensor, Arrivals: tl.tensor, rows: tl.tensor, outputs: tl.tensor, INPUTS: tl.constexpr,
+    FORMAT: tl.constexpr, GROUP: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    RUN: tl.constexpr, WHOLE_TILES: tl.constexpr,
 ) -> None:  # fmt: skip
-    m, n = tl.program_id(0) * M + tl.arange(0, M), tl.program_id(1) * N + tl.arange(0, N)
-    # One row keeps a sum for each run of weights, so that threads meet only at the end.
-    sums = tl.zeros([N, K // RUN] if M == 1 else [M, N], tl.float32)
-    for first in range(0, inputs, K):
-        codes, scales = _read(Levels, Scales, Codes, Zeros, n, first, outputs, inputs, GROUP, N, K, RUN)
-        k = first + tl.arange(0, K)
-        x = tl.load(X + m[:, None] * inputs + k[None, :], (m < rows)[:, None] & (k < inputs)[None, :], 0.0)
+    m = tl.program_id(0) * M + tl.arange(0, M)
+    top = tl.program_id(1) * N
+    n = top + tl.arange(0, N)
+    exists = (n < outputs) | WHOLE_TILES
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
+    first = tl.cdiv(INPUTS, K) * split // splits
+    stop = tl.cdiv(INPUTS, K) * (split + 1) // splits
+
+    # One row keeps a sum for each run of weights, so that threads meet only at the end. More rows are the
+    # product's second side, which Hopper's instruction lets be narrow.
+    sums = tl.zeros([N, K // RUN if M == 1 else M], tl.float32)
+    words, scales, zeros = _read(
+        Levels, Scales, Zeros, top, exists, first, stop, INPUTS, FORMAT, GROUP, K, RUN
+    )
+    for step in range(first, stop):
+        # The next weights are on their way during this step. Triton 3.2 would fetch no scales ahead, and on a
+        # T4 or an H100 no levels. It also needs the three names: it binds one to a tuple's first item alone.
+        next_words, next_scales, next_zeros = _read(
+            Levels, Scales, Zeros, top, exists, step + 1, stop, INPUTS, FORMAT, GROUP, K, RUN
+        )
+        codes = _unpack(words, zeros, Codes, FORMAT, RUN)
+        k = step * K + tl.arange(0, K)
+        x = tl.load(X + m[:, None] * INPUTS + k[None, :], (m < rows)[:, None] & _inside(k, INPUTS, K), 0.0)
         if M == 1:
             sums += tl.sum(codes * tl.reshape(x, [1, K // RUN, RUN]).to(tl.float32), 2) * scales
         else:
-            sums += dot(x, tl.trans(tl.reshape((codes * scales[:, :, None]).to(x.dtype), [N, K])), True)
+            weights = tl.reshape((codes * scales[:, :, None]).to(x.dtype), [N, K])
+            sums += dot(_pinned(weights), tl.trans(x), True)
+        words = next_words
+        scales = next_scales
+        zeros = next_zeros
     if M == 1:
-        sums = tl.sum(sums, 1)[None, :]
-    tl.store(Out + m[:, None] * outputs + n[None, :], sums, (m < rows)[:, None] & (n < outputs)[None, :])
+        sums = tl.sum(sums, 1)[:, None]
+    if FORMAT == "int8":
+        sums *= tl.load(Scales + n, exists)[:, None]
+
+    places = m[None, :] * outputs + n[:, None]
+    real = (m < rows)[None, :] & exists[:, None]
+    if splits == 1:
+        tl.store(Out + places, sums, real)
+    else:
+        tl.store(Shares + split * rows * outputs + places, sums, real)
+        tl.debug_barrier()  # every thread's stores come before the one thread's release
+        arrivals = Arrivals + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+        if tl.atomic_add(arrivals, 1, sem="acq_rel") == splits - 1:
+            tl.store(arrivals, 0)
+            # The order is the same whichever program is last. The loads pass by this processor's own cache.
+            merged = tl.zeros([N, M], tl.float32)
+            for share in range(splits):
+                merged += tl.load(Shares + share * rows * outputs + places, real, cache_modifier=".cg")
+            tl.store(Out + places, merged, real)
 
 
 @triton.jit
 def _dequantize(
     Out: tl.tensor, Levels: tl.tensor, Scales: tl.tensor, Codes: tl.tensor, Zeros: tl.tensor,
-    outputs: tl.tensor, inputs: tl.tensor, GROUP: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    RUN: tl.constexpr,
+    outputs: tl.tensor, INPUTS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, N: tl.constexpr,
+    K: tl.constexpr, RUN: tl.constexpr,
 ) -> None:  # fmt: skip
-    n, first = tl.program_id(0) * N + tl.arange(0, N), tl.program_id(1) * K
-    k = first + tl.arange(0, K)
-    codes, scales = _read(Levels, Scales, Codes, Zeros, n, first, outputs, inputs, GROUP, N, K, RUN)
+    top = tl.program_id(0) * N
+    n = top + tl.arange(0, N)
+    step = tl.program_id(1)
+    words, scales, zeros = _read(
+        Levels, Scales, Zeros, top, n < outputs, step, step + 1, INPUTS, FORMAT, GROUP, K, RUN
+    )
+    if FORMAT == "int8":
+        scales = tl.load(Scales + n, n < outputs)[:, None]
+    codes = _unpack(words, zeros, Codes, FORMAT, RUN)
     weights = tl.reshape((codes * scales[:, :, None]).to(Out.dtype.element_ty), [N, K])
-    tl.store(Out + n[:, None] * inputs + k[None, :], weights, (n < outputs)[:, None] & (k < inputs)[None, :])
+    k = step * K + tl.arange(0, K)
+    tl.store(Out + n[:, None] * INPUTS + k[None, :], weights, (n < outputs)[:, None] & _inside(k, INPUTS, K))
 
 
 @triton.jit
 def _read(
-    Levels: tl.tensor, Scales: tl.tensor, Codes: tl.tensor, Zeros: tl.tensor, n: tl.tensor, first: tl.tensor,
-    outputs: tl.tensor, inputs: tl.tensor, GROUP: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    RUN: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The outputs `n` from the input `first` on: float32 codes [N, runs, RUN], and scales [N, runs].
+    Levels: tl.tensor, Scales: tl.tensor, Zeros: tl.tensor, top: tl.tensor, exists: tl.tensor,
+    step: tl.tensor, stop: tl.tensor, INPUTS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr,
+    K: tl.constexpr, RUN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Loads one step of the outputs from `top` on, unless the step is `stop`.
 
-    A run is what one thread loads at once, so that its weights meet their scale and inputs where they are.
+    Returns the levels as int32 [N, words], and each run's scale and int4's zero point as [N, runs]. int8's
+    scales are left at 1: each covers a whole output, so it can wait until after the sum. What lies outside
+    the matrix gives finite weights.
     """
-    n, starts = n[:, None], first + RUN * tl.arange(0, K // RUN)[None, :]
-    if Codes is None:
-        k = tl.max_contiguous(first + tl.arange(0, K), RUN)[None, :]
-        levels = tl.load(Levels + n * inputs + k, (n < outputs) & (k < inputs), 0)
-        codes = tl.reshape(levels, [N, K // RUN, RUN]).to(tl.float32)
-        scales = tl.load(Scales + n, n < outputs, 0.0)
-    else:
-        k = tl.max_contiguous(first // K * (K // 2) + tl.arange(0, K // 2), RUN // 2)[None, :]
-        width = inputs // 32 * 16  # bytes, written so that Triton sees their alignment
-        pairs = tl.load(Levels + n * width + k, (n < outputs) & (k < width), 0)
-        codes = _look_up(Codes, tl.reshape(tl.join(pairs >> 4, pairs), [N, K // RUN, RUN]).to(tl.int32))
-        groups, inside = n * (inputs // GROUP) + starts // GROUP, (n < outputs) & (starts < inputs)
-        scales = tl.load(Scales + groups, inside, 0.0)
+    A_WORD: tl.constexpr = 4 if FORMAT == "int8" else 8
+    WORDS: tl.constexpr = K // A_WORD
+    RUNS: tl.constexpr = K // RUN
+    below = tl.arange(0, exists.shape[0])[:, None]  # kept apart from `top`, so that its offsets are constants
+
+    word = tl.max_contiguous(step * WORDS + tl.arange(0, WORDS), RUN // A_WORD)
+    wanted = exists[:, None] & (word < stop * WORDS)[None, :] & _inside(word, INPUTS // A_WORD, WORDS)
+    Words = Levels.to(tl.pointer_type(tl.int32)) + top * (INPUTS // A_WORD)
+    pointers = Words + word[None, :] + below * (INPUTS // A_WORD)
+    words = _load_singly(pointers, wanted) if RUN == A_WORD else tl.load(pointers, wanted, 0)
+
+    scales = tl.full([exists.shape[0], RUNS], 1.0, tl.float32)
+    zeros = tl.full([exists.shape[0], RUNS], 8.0, tl.float32)
+    if FORMAT != "int8":
+        run = step * RUNS + tl.arange(0, RUNS)
+        wanted = exists[:, None] & (run < stop * RUNS)[None, :] & _inside(run, INPUTS // RUN, RUNS)
+        group = top * (INPUTS // GROUP) + run[None, :] // (GROUP // RUN)
+        scales = _load_singly(Scales + group + below * (INPUTS // GROUP), wanted)
         if Zeros is not None:
-            codes -= tl.load(Zeros + groups, inside, 0.0)[:, :, None]
-    return codes, scales
+            zeros = _load_singly(Zeros + group + below * (INPUTS // GROUP), wanted)
+    return words, scales, zeros
+
+
+@triton.jit
+def _unpack(
+    words: tl.tensor, zeros: tl.tensor, Codes: tl.tensor, FORMAT: tl.constexpr, RUN: tl.constexpr
+) -> tl.tensor:
+    """The weights before their scales, in float32 [N, runs, RUN]."""
+    N: tl.constexpr = zeros.shape[0]
+    RUNS: tl.constexpr = zeros.shape[1]
+    # Only the low 16 bits of a half count, and the low 8 of an octet. Of two levels, the first is on top.
+    halves = tl.reshape(tl.join(words, words >> 16), [N, RUNS, 2 * words.shape[1] // RUNS])
+    octets = tl.join(halves, halves >> 8)
+    if FORMAT == "int8":
+        codes = octets.to(tl.int8).to(tl.float32)
+    elif FORMAT == "int4":
+        firsts = tl.join(_centered(halves, 4, zeros), _centered(halves, 12, zeros))
+        seconds = tl.join(_centered(halves, 0, zeros), _centered(halves, 8, zeros))
+        codes = tl.join(firsts, seconds)
+    else:
+        codes = _look_up(Codes, tl.join(octets >> 4, octets))
+    return tl.reshape(codes, [N, RUNS, RUN])
+
+
+@triton.jit
+def _centered(halves: tl.tensor, BIT: tl.constexpr, zeros: tl.tensor) -> tl.tensor:
+    """The level that starts at `BIT`, in float32, less its zero point, which is a whole number.
+
+    In a float32 just above 2 ** (23 - BIT) that bit is worth 1. So one mask cuts out the level under that
+    exponent, and one exact subtraction leaves the result.
+    """
+    POWER: tl.constexpr = 23 - BIT
+    raised = (halves | 0x7FFF0000) & ((127 + POWER) << 23 | 15 << BIT)
+    return raised.to(tl.float32, bitcast=True) - (zeros + (1 << POWER))[:, :, None]
 
 
 @triton.jit
@@ -124,3 +296,30 @@ def _look_up(Codes: tl.tensor, levels: tl.tensor) -> tl.tensor:
         codes = tl.inline_asm_elementwise(_SHUFFLE, "=r,r,l", [levels, Codes.to(tl.int64)], tl.int32, True, 1)
         codes = codes.to(tl.float32, bitcast=True)
     return codes
+
+
+@triton.jit
+def _pinned(weights: tl.tensor) -> tl.tensor:
+    """The same 16-bit weights, through a copy that Triton cannot see into and that ptxas removes.
+
+    Without it, newer Tritons widen each weight again in every warp, or lay the product out for 8-bit numbers.
+    """
+    if not _INTERPRETED:
+        weights = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [weights], weights.dtype, False, 2)
+    return weights
+
+
+@triton.jit
+def _load_singly(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Loads a matrix so that neighbouring threads take neighbouring columns, which is where the runs lie.
+
+    Given the matrix itself, Triton gives a thread several columns, or in 3.2 lays the threads down the rows.
+    """
+    flat = tl.load(tl.reshape(pointers, [pointers.numel]), tl.reshape(mask, [pointers.numel]), 0)
+    return tl.reshape(flat, pointers.shape)
+
+
+@triton.jit
+def _inside(columns: tl.tensor, WIDTH: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """A mask for one step's columns, which costs nothing where the steps divide the width."""
+    return ((columns < WIDTH) | (WIDTH % STEP == 0))[None, :]
