@@ -148,7 +148,7 @@ def _product(
     m = tl.program_id(0) * M + tl.arange(0, M)
     top = tl.program_id(1) * N
     n = top + tl.arange(0, N)
-    exists = (n < outputs) | WHOLE_TILES
+    exists = _less(n, outputs, WHOLE_TILES)
     split = tl.program_id(2)
     splits = tl.num_programs(2)
     first = tl.cdiv(INPUTS, K) * split // splits
@@ -321,5 +321,14 @@ def _load_singly(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _inside(columns: tl.tensor, WIDTH: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
-    """A mask for one step's columns, which costs nothing where the steps divide the width."""
-    return ((columns < WIDTH) | (WIDTH % STEP == 0))[None, :]
+    """A mask for one step's columns."""
+    return _less(columns, WIDTH, WIDTH % STEP == 0)[None, :]
+
+
+@triton.jit
+def _less(indices: tl.tensor, limit: tl.tensor, ALWAYS: tl.constexpr) -> tl.tensor:
+    """`indices < limit`, which costs nothing where it is known to hold."""
+    if ALWAYS:
+        indices = tl.full(indices.shape, -1, tl.int32)
+        limit = 0
+    return indices < limit
