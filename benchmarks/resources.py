@@ -22,6 +22,8 @@ from benchmarks import report, weightless
 from benchmarks.shapes import SHAPES
 from sagegen.kernels.step import Span, Step
 from sagegen.kernels.torch.layout import BLOCK_SIZE
+from sagegen.kernels.torch.sampling import SAMPLING
+from sagegen.kernels.triton import sampling
 from sagegen.kernels.triton.target import Target
 
 # The most shared memory of a block in KiB, and the processors of the smallest such card on AWS.
@@ -72,12 +74,21 @@ def compile_models(capability, models):
             for run in passes.values():
                 for step in _traffic():
                     run(step)
+
+    name = "sampler"
+    with weightless.launching(compile_only):
+        late = False
+        for rows, offset in ((6, 0), (1, 0), (17, 3)):
+            scores = torch.empty(rows, 128_000 + offset)[:, offset:]
+            sampling.draw(scores, np.zeros(rows, SAMPLING), np.zeros(rows))
+            late = True
     return list(found.values())
 
 
 def _traffic():
     """Every pass gets these. A seq2seq decoder has long spans too, when a preempted request resumes."""
     mixes = [[1], [8], [1, 1, 1], [9], [1] * 16, [17], [1] * 32, [3, 2, 40], [64, 1], [1] * 129, [500, 33, 1]]
+    mixes += [[100], [600, 600]]
     for number, lengths in enumerate(mixes):
         copies = np.tile([1, 2], (number, 1))
         for outputs in (0, 1):

@@ -16,6 +16,7 @@ BUNDLE_TESTS = ["engine", "hooks", "kernels", "models", "service", "text", "bund
 BUNDLE_TESTS += ["tasks/test_languages.py"]
 # The part that CI has time for: the engine, each back end, the shared engine, templates and a sealed bundle.
 CORE = ["engine/test_choices.py", "engine/test_logits_processors.py", "engine/test_beam_search.py"]
+CORE += ["engine/test_sampler.py"]
 CORE += ["kernels/test_cpu.py", "models/test_loader.py", "models/test_lora.py", "text/test_templates.py"]
 CORE += ["service/remote/test_requests.py", "service/test_scoring.py", "bundle/test_starting.py"]
 CORE += [f"kernels/test_triton_engine.py::{TRITON}[llama]"]

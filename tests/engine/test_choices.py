@@ -1,7 +1,6 @@
 """Choosing tokens off the CPU. On the meta device any value that is read back is an error."""
 
 import random
-from array import array
 
 import numpy as np
 import pytest
@@ -10,14 +9,15 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.trace import Trace
 from sagegen.engine.beam_search import BeamStep
-from sagegen.engine.choices import Choices, Turn
-from sagegen.engine.sequence import GenerationOptions, Request, Sampling, Sequence
+from sagegen.engine.choices import Choices, Turns
+from sagegen.engine.sequence import Sampling
+from sagegen.engine.sequence_table import SequenceTable
 from sagegen.kernels.transfer import Download
 from sagegen.models.plan import sampler_bytes
-from sagegen.models.runner import Capacity
-from sagegen.types import Token
+from sagegen.models.runner import Capacity, Runner
 from support.oracle import PROMPTS
 from support.rig import Rig
+from support.sequences import sequences_of
 
 VOCABULARY = 32_000
 PENALTIES = {"repetition_penalty": 1.2, "frequency_penalty": 0.5, "no_repeat_ngram_size": 2}
@@ -52,36 +52,41 @@ class AnyToken:
         return np.ones(VOCABULARY, bool)
 
 
-def request_of(count=1, **options):
-    sequences = [Sequence(array("q", [5, 6, 5]), None, generated=[Token(5, "")]) for _ in range(count)]
-    return Request(0, [5, 6], GenerationOptions(**{"max_new_tokens": 9, **options}), sequences, None)
+def running(table, count=1, **options):
+    sequences = sequences_of([5, 6, 5], 1, count, **options)
+    for sequence in sequences:
+        table.add(sequence)
+    return sequences
 
 
 def test_a_mixed_step_s_tokens_come_to_the_host_in_one_copy_that_nothing_waits_for():
-    requests = [request_of(**kind) for kind in KINDS]
-    requests[0].sequences[0].constraint = AnyToken()
-    turns = [Turn(one, one.sequences[0], 3 * n, [6, 5] * (n % 2)) for n, one in enumerate(requests)]
+    table = SequenceTable(16)
+    sequences = [running(table, **kind)[0] for kind in KINDS]
+    sequences[0].constraint = AnyToken()
+    turns = Turns(sequences[::2], [0, 6, 12], [(sequences[1], 3, [6, 5]), (sequences[3], 9, [6, 5])])
     logits = torch.empty(20, VOCABULARY, device="meta")
-    searches = [request_of(2, beams=2, **kind) for kind in KINDS[1:4]]
+    searches = [running(table, 2, beams=2 + n, **kind)[0].request for n, kind in enumerate(KINDS[1:4])]
     for search in searches[1:]:
         search.sequences[0].random = random.Random(0)
     with Transfers() as seen:
         download = Download()
-        results = Choices(
-            logits, turns, BeamStep(searches, logits[14:], download, torch.topk), download, torch.topk
-        ).results()
+        beams = BeamStep(searches, logits[14:], download, torch.topk)
+        choices = Choices(logits, turns, table, Runner(), download)
+        download.start()
+        assert [tensor.shape for tensor in beams.pending()] == [(2 + 3 + 4,)] * 2
+        tokens, ranks = choices.results()
     assert seen.downloads == 1
-    assert [len(choices) for choices in results] == [1, 3, 1, 3, 1]
-    assert [len(choice.ranked[1]) for choice in results[1]] == [3] * 3 and results[0][0].ranked is None
+    assert len(tokens) == 3 + 2 * 3
+    assert {row: len(best) for row, (_, best, _) in ranks.items()} == dict.fromkeys(range(3, 9), 3)
 
 
 @pytest.mark.parametrize("rows", [1, 32, 128])
 def test_the_sampler_stays_within_the_memory_that_is_kept_for_it(rows):
-    request = request_of(rows, sampling=Sampling(0, typical_p=0.5), logprobs=True, **PENALTIES)
-    turns = [Turn(request, sequence, 0, []) for sequence in request.sequences]
+    table = SequenceTable(16)
+    sequences = running(table, rows, sampling=Sampling(0, typical_p=0.5), logprobs=True, **PENALTIES)
     logits = torch.empty(1, VOCABULARY, device="meta")
     with Transfers() as seen:
-        Choices(logits, turns, None, Download(), torch.topk)
+        Choices(logits, Turns(sequences, [0] * rows), table, Runner(), Download())
     assert 0.7 < seen.peak / sampler_bytes(rows, VOCABULARY) <= 1
 
 
@@ -96,7 +101,7 @@ def test_overlapping_steps_change_no_answer(tiny_llama, monkeypatch):
             "presence_penalty": 1.0,
         },
         {"max_new_tokens": 30, "grammar": {"type": "regex", "value": "(yes|no), (yes|no)"}},
-        {"max_new_tokens": 5, "num_beams": 2},
+        {"max_new_tokens": 40, "num_beams": 4, "no_repeat_ngram_size": 2, "num_return_sequences": 2},
         {"max_new_tokens": 30, "stop": "e"},
     ]
     monkeypatch.setattr(
@@ -111,6 +116,7 @@ def test_overlapping_steps_change_no_answer(tiny_llama, monkeypatch):
             ]
             rig.finish()
             assert any(span.pending >= 0 for spans in rig.steps for span in spans) == overlap
+            assert any(step.pending and step.pending.parents is not None for step in rig.steps) == overlap
         answers.append([(handle.all_tokens, handle.completions[0].finish_reason) for handle in handles])
     assert answers[0] == answers[1]
     assert {reason for _, reason in answers[0]} == {"length", "eos_token", "stop_sequence"}

@@ -4,11 +4,12 @@ from array import array
 
 import torch
 import transformers as hf
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from sagegen.engine.logits_processors import process_logits
-from sagegen.engine.ngrams import Phrases
-from sagegen.engine.sequence import GenerationOptions, Sequence
-from sagegen.types import Token
+from sagegen.engine.ngrams import Phrases, positions_after
+from support.sequences import sequences_of
 
 WIDTH = 50
 HISTORY = [3, 4, 5, 9, 3, 4, 7, 9, 3, 4]  # the last four were generated
@@ -16,12 +17,6 @@ HISTORY = [3, 4, 5, 9, 3, 4, 7, 9, 3, 4]  # the last four were generated
 
 def scores_of(rows):
     return torch.randn(rows, WIDTH, generator=torch.Generator().manual_seed(rows)) * 3
-
-
-def sequence_of(tokens, generated):
-    return Sequence(
-        array("q", tokens), None, generated=[Token(token, "") for token in tokens[len(tokens) - generated :]]
-    )
 
 
 RULES = [
@@ -41,12 +36,9 @@ RULES = [
 
 def test_every_rule_equals_transformers_in_one_mixed_batch():
     scores = scores_of(len(RULES) + 1)
-    rows = [
-        (GenerationOptions(**{"max_new_tokens": 99, **rule}), sequence_of(*history))
-        for rule, _, *history in RULES
-    ]
+    rows = [sequences_of(*history, **rule)[0] for rule, _, *history in RULES]
     ours = scores.clone()
-    process_logits(ours, [*rows, (GenerationOptions(99), sequence_of(HISTORY, 4))])
+    process_logits(ours, rows + sequences_of(HISTORY, 4))
     for row, (rule, theirs, tokens, _) in enumerate(RULES):
         expected = theirs(torch.tensor([tokens]), scores[row : row + 1].clone())[0]
         assert not torch.equal(expected, scores[row]), rule
@@ -56,16 +48,19 @@ def test_every_rule_equals_transformers_in_one_mixed_batch():
 
 def test_frequency_and_presence_penalties_count_generated_tokens_as_openai_defines_them():
     scores = torch.zeros(1, WIDTH)
-    process_logits(
-        scores,
-        [
-            (
-                GenerationOptions(9, frequency_penalty=0.5, presence_penalty=0.25),
-                sequence_of([1, 2, 3, 3, 4], 3),
-            )
-        ],
-    )
+    process_logits(scores, sequences_of([1, 2, 3, 3, 4], 3, frequency_penalty=0.5, presence_penalty=0.25))
     assert scores[0, :6].tolist() == [0, 0, 0, -1.25, -0.75, 0]
+
+
+# The bytes of some of these also occur across the border of two others.
+tokens = st.lists(st.sampled_from([0, 1, 256, 257, 65536]), max_size=12)
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(tokens, tokens.map(lambda run: run[:2]))
+def test_a_run_is_found_wherever_a_token_follows_it(text, run):
+    expected = [end for end in range(len(run), len(text)) if text[end - len(run) : end] == run]
+    assert list(positions_after(array("q", text), array("q", run))) == expected[::-1]
 
 
 def test_whole_generations_under_each_rule_equal_transformers(pair):

@@ -9,8 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sagegen.engine.block_pool import BlockPool
 from sagegen.engine.beam_search import BeamStep
+from sagegen.engine.block_pool import BlockPool
 from sagegen.engine.choices import Choices
 from sagegen.engine.kv_cache_manager import blocks_needed
 from sagegen.engine.sequence import GenerationOptions, Request, Sampling

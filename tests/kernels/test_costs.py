@@ -54,7 +54,7 @@ def test_every_kernel_compiles_at_start_within_the_card_s_shared_memory_with_no_
     python = environment("stock-image") if version == "3.2" else sys.executable
     kernels = compiled(python, capability)
     names = {"add_norm", "store", "paged_attention", "activate", "product", "dequantize", "shrink", "expand"}
-    names.add("copy_blocks")
+    names |= {"copy_blocks", "survey", "shortlist", "pick"}
     assert {one["kernel"] for one in kernels} == names
     assert [one for one in kernels if one["spilled bytes"]] == []
     uses = {one["tensor cores"] for one in kernels if one["kernel"] == "paged_attention"}

@@ -153,10 +153,10 @@ def test_a_removed_adapter_finishes_what_was_begun_and_then_gives_up_its_slot(ll
     model, folders, texts = llama
     entered, gate, forward, numbers = threading.Event(), threading.Event(), TunedRunner.forward, []
 
-    def held(runner, spans):
-        numbers.append(spans[0].adapter)
+    def held(runner, step):
+        numbers.append(step.adapters[0])
         entered.set()
-        return gate.wait(30) and forward(runner, spans)
+        return gate.wait(30) and forward(runner, step)
 
     model.add_adapter("x", folders["b"])
     monkeypatch.setattr(TunedRunner, "forward", held)

@@ -5,11 +5,11 @@ import json
 
 import pytest
 
-from sagegen.protocol.json_text import dumps_small
 from sagegen.errors import (
     UnreadableBodyError,
 )
 from sagegen.protocol import Records, decode, dumps, read_records
+from sagegen.protocol.json_text import dumps_small
 from support.bodies import LINES, RECORDS
 
 

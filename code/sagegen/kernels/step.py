@@ -112,7 +112,8 @@ class Step:
 
     def first_rows(self) -> Ints:
         """The row of each span's first token."""
-        return self.counts.cumsum() - self.counts
+        first_rows: Ints = self.counts.cumsum() - self.counts
+        return first_rows
 
     def rows(self) -> Ints:
         """[tokens, COLUMNS]: all that a kernel needs to know about each token."""
@@ -152,7 +153,7 @@ class Step:
 
 def ranges(starts: Ints, counts: Ints) -> Ints:
     """The numbers from each start on, as many as its count, in one array."""
-    numbers = (starts + counts - counts.cumsum()).repeat(counts)
+    numbers: Ints = (starts + counts - counts.cumsum()).repeat(counts)
     numbers += np.arange(len(numbers))
     return numbers
 

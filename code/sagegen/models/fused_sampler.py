@@ -6,6 +6,7 @@ from torch import Tensor
 
 from sagegen.errors import LoadError
 from sagegen.kernels.torch.sampling import SAMPLING, Draw, draw_greedy, draw_sorted
+from sagegen.kernels.triton.check import launch_failure
 from sagegen.models.device import current
 from sagegen.models.runner import Runner
 
@@ -35,11 +36,7 @@ def load_fused_sampler(runner: Runner, required: bool) -> Draw | None:
                 return draw
         reason = "its results differ"
     except Exception as error:  # Triton, its compilers and the driver raise many kinds
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        last_line = str(cause).strip().rpartition("\n")[2]
-        reason = f"it cannot be compiled or launched ({type(cause).__name__}: {last_line[:200]})"
+        reason = launch_failure(error)
     if required:
         raise LoadError(f'kernels is "triton", but Triton\'s sample cannot be used: {reason}.')
     runner.notes.append(f"torch stands in for Triton's sample: {reason}")

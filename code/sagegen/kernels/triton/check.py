@@ -52,11 +52,7 @@ class Check:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # Triton, its compilers and the driver raise many kinds
-            cause: BaseException = error
-            while cause.__cause__:
-                cause = cause.__cause__
-            last_line = str(cause).strip().rpartition("\n")[2]
-            return f"it cannot be compiled or launched ({type(cause).__name__}: {last_line[:200]})"
+            return launch_failure(error)
         pairs = zip((found, *given), (expected, *copies), strict=True)
         return (
             None if all(self._agree(*pair) for pair in pairs if _is_real(pair[0])) else "its results differ"
@@ -68,6 +64,14 @@ class Check:
             if not (error <= self._tolerance * length).all():
                 return False
         return True
+
+
+def launch_failure(error: BaseException) -> str:
+    """Says why a kernel that raised this cannot be used, in the words of the first cause."""
+    while error.__cause__:
+        error = error.__cause__
+    last_line = str(error).strip().rpartition("\n")[2]
+    return f"it cannot be compiled or launched ({type(error).__name__}: {last_line[:200]})"
 
 
 def _is_real(value: Any) -> bool:

@@ -34,7 +34,7 @@ def triton_forms(target: Target, device: torch.device) -> Forms:
         decode_attention=attention,
         prefill_attention=attention,
         dequantize=quantized.dequantize,
-        quantized_linear=partial(quantized.quantized_linear, target),
+        quantized_linear=quantized.QuantizedLinear(target, device),
         add_lora=partial(lora.add_lora, target),
         copy_blocks=copies.copy_blocks,
     )

@@ -4,12 +4,15 @@ from collections.abc import Iterator
 
 from sagegen.kernels.step import Span, Step
 from sagegen.kernels.torch.layout import BLOCK_SIZE
+from sagegen.kernels.triton.quantized import TRIAL_ROWS
 from sagegen.kernels.triton.target import INTERPRETED
 
 _BLOCKS = 128
 # (tokens in each span, tokens before each). Together they reach every tile size, so that nothing is compiled
 # under traffic. The interpreter compiles nothing, and takes milliseconds for a tile.
 _TRIALS = [([1], 1000), ([1] * 7 + [3], 500), ([1] * 24, 250), ([9], 1000), ([1, 256], 250)]
+# Those reach the quantized products' tiles for up to 32 rows. These reach the taller ones, and cuBLAS.
+_TRIALS += [([32] * -(-rows // 32), 250) for rows in TRIAL_ROWS if rows > 32]
 _INTERPRETED_TRIALS = [([1, 9], 20)]
 
 
