@@ -79,11 +79,15 @@ def measure(servers, load, options):
 
 
 def check_out(commit, folder):
-    """Returns the commit's `code` folder."""
+    """Returns the commit's `code` folder, in which the server finds only the libraries that its bundles had."""
     archive = subprocess.check_output(["git", "archive", commit, "code"], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
-    return folder / "code"
+    code = folder / "code"
+    for library in ("httptools", "uvloop"):  # uvicorn takes these if it can import them
+        if library not in (code / "requirements.txt").read_text():
+            (code / f"{library}.py").write_text("raise ImportError")
+    return code
 
 
 def parse():

@@ -61,7 +61,7 @@ def running(table, count=1, **options):
 
 def test_a_mixed_step_s_tokens_come_to_the_host_in_one_copy_that_nothing_waits_for():
     table = SequenceTable(16)
-    sequences = [running(table, **kind)[0] for kind in KINDS]
+    sequences = [running(table, **kind)[0] for kind in [{"grammar": AnyToken()}, *KINDS[1:]]]
     sequences[0].constraint = AnyToken()
     turns = Turns(sequences[::2], [0, 6, 12], [(sequences[1], 3, [6, 5]), (sequences[3], 9, [6, 5])])
     logits = torch.empty(20, VOCABULARY, device="meta")

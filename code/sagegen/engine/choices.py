@@ -58,7 +58,9 @@ class Choices:
 
         self._dead_ends = process_logits(scores, sequences)
         samplings = table.sampling[slots_of(sequences)]
-        uniforms = np.array([sequence.uniform() for sequence in sequences])
+        uniforms = np.zeros(len(sequences))
+        for row in samplings["temperature"].nonzero()[0].tolist():
+            uniforms[row] = sequences[row].uniform()
         self.tokens = sample(scores, samplings, uniforms, runner.top_scores, runner.draw)  # on the device
         self._read_tokens = download.add(self.tokens)
         if self._shown:

@@ -52,24 +52,29 @@ class _Entries:
 def process_logits(scores: Tensor, sequences: Many[Sequence]) -> dict[int, RequestError]:
     """Changes `scores` [sequences, vocabulary] in place. Returns the rows whose grammar is at a dead end."""
     penalized: list[int] = []
-    restricted: list[int] = []  # a grammar or a forced token may leave them few choices
+    restricted: list[int] = []
     banned_rows: list[int] = []
     banned_tokens: list[int] = []
     for row, sequence in enumerate(sequences):
         options = sequence.request.options
         if options.penalizes:
             penalized.append(row)
-        if sequence.constraint or forced_tokens(options, sequence):
+        if options.restricts:
             restricted.append(row)
-        bans = _banned(options, sequence)
-        banned_tokens += bans
-        banned_rows += [row] * len(bans)
+        bans = options.banned_tokens
+        if sequence.num_generated < options.min_new_tokens:
+            bans += options.end_tokens
+        if options.bans_by_history:
+            bans += _banned_by_history(options, sequence)
+        if bans:
+            banned_tokens += bans
+            banned_rows += [row] * len(bans)
 
     if penalized:
         _penalize(scores, {row: sequences[row] for row in penalized})
     if banned_rows:
-        rows, tokens = upload(np.array([banned_rows, banned_tokens]), scores.device)
-        scores.index_put_((rows, tokens), scores.new_full((), -torch.inf))
+        places = upload(np.array([banned_rows, banned_tokens]), scores.device)
+        scores.index_put_(places.unbind(), scores.new_full((), -torch.inf))
     return _restrict(scores, {row: sequences[row] for row in restricted})
 
 
@@ -107,18 +112,13 @@ def _penalize(scores: Tensor, sequences: dict[int, Sequence]) -> None:
         scores[places] -= penalties
 
 
-def _banned(options: GenerationOptions, sequence: Sequence) -> tuple[int, ...]:
-    """The tokens that may not come next."""
-    banned = options.banned_tokens
+def _banned_by_history(options: GenerationOptions, sequence: Sequence) -> tuple[int, ...]:
+    """The tokens that may not come next, because of those that came before."""
     tokens = sequence.tokens
-    if sequence.num_generated < options.min_new_tokens:
-        banned += options.end_tokens
-    if options.banned_first_tokens:
-        is_forced = options.forced_first_token is not None and len(tokens) - sequence.num_generated == 1
-        if sequence.num_generated == is_forced:  # a forced first token moves the beginning one on
-            banned += options.banned_first_tokens
-    if options.banned_phrases.lengths:
-        banned += tuple(options.banned_phrases.completions(tokens))
+    banned = tuple(options.banned_phrases.completions(tokens))
+    is_forced = options.forced_first_token is not None and len(tokens) - sequence.num_generated == 1
+    if sequence.num_generated == is_forced:  # a forced first token moves the beginning one on
+        banned += options.banned_first_tokens
     if 0 < options.no_repeat_ngram_size <= len(tokens):
         start = tokens[len(tokens) - options.no_repeat_ngram_size + 1 :]
         banned += tuple({tokens[position] for position in positions_after(tokens, start)})

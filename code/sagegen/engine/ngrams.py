@@ -22,8 +22,11 @@ class Phrases:
         self._lasts: dict[tuple[int, ...], list[int]] = {}
         for *start, last in phrases:
             self._lasts.setdefault(tuple(start), []).append(last)
-        self.lengths = set(map(len, self._lasts))  # of their starts
+        self._lengths = set(map(len, self._lasts))
+
+    def __bool__(self) -> bool:
+        return bool(self._lasts)
 
     def completions(self, tokens: Sequence[int]) -> list[int]:
         """The tokens that would complete a phrase after `tokens`."""
-        return [last for length in self.lengths for last in self._lasts.get(tuple(tokens[-length:]), ())]
+        return [last for length in self._lengths for last in self._lasts.get(tuple(tokens[-length:]), ())]

@@ -38,16 +38,23 @@ class Scheduler:
         self.count = 0  # of requests, running or waiting
         self.cached_tokens = self.preemptions = 0
         self._callers: dict[int, list[Request]] = {}
+        self._order: list[Request] | None = None  # kept until a request comes or goes
         self._capacity, self._settings = runner.capacity, settings
         self._speculates = settings.speculation and runner.capacity.shares_blocks
 
     def requests(self) -> list[Request]:
-        """All of them, in their order."""
-        return list(filter(None, chain.from_iterable(zip_longest(*self._callers.values()))))
+        """All of them, in their order. The list is not changed later."""
+        if self._order is None:
+            self._order = [own[0] for own in self._callers.values()]
+            if len(self._order) < self.count:
+                others = [own[1:] for own in self._callers.values() if len(own) > 1]
+                self._order += filter(None, chain.from_iterable(zip_longest(*others)))
+        return self._order
 
     def add(self, request: Request) -> None:
         self._callers.setdefault(request.caller, []).append(request)
         self.count += 1
+        self._order = None
 
     def schedule(self, now: float) -> Batch:
         """Every decoding sequence gets its token, and prefills share a budget, so streams keep moving."""
@@ -90,6 +97,7 @@ class Scheduler:
             return
         self._stop(request)
         self.count -= 1
+        self._order = None
         own = self._callers[request.caller]
         if own[0] is request:  # the caller has had its turn, and goes to the back
             del self._callers[request.caller]

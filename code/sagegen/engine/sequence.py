@@ -5,7 +5,6 @@ import random
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from sagegen.engine.ngrams import Phrases
 from sagegen.kernels.step import NOT_PENDING
@@ -28,7 +27,7 @@ class Sampling:
     typical_p: float = 1.0
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class GenerationOptions:
     """A request's parameters with every default applied. Lengths count new tokens only."""
 
@@ -62,21 +61,25 @@ class GenerationOptions:
     logprobs: bool = False
     top_tokens: int = 0
 
+    # Every step asks for these, so they are worked out once.
+    last_tokens: frozenset[int] = field(init=False)  # those that end a sequence
+    penalizes: bool = field(init=False)  # a penalty or a bias changes the scores of tokens that stay allowed
+    restricts: bool = field(init=False)  # a grammar or a forced token may leave few choices
+    bans_by_history: bool = field(init=False)  # what is banned depends on the tokens so far
+
+    def __post_init__(self) -> None:
+        self.last_tokens = frozenset(self.end_tokens + self.stop_tokens)
+        penalties = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
+        self.penalizes = bool(penalties or self.biases)
+        self.restricts = bool(self.grammar or self.forced_last_tokens or self.forced_first_token is not None)
+        self.bans_by_history = bool(
+            self.no_repeat_ngram_size or self.banned_phrases or self.banned_first_tokens
+        )
+
     @property
     def width(self) -> int:
         """The most sequences that run at once."""
         return max(self.beams, self.sequences)
-
-    @cached_property
-    def last_tokens(self) -> frozenset[int]:
-        """The tokens that end a sequence."""
-        return frozenset(self.end_tokens + self.stop_tokens)
-
-    @cached_property
-    def penalizes(self) -> bool:
-        """Whether a penalty or a bias changes the scores of tokens that stay allowed."""
-        penalties = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
-        return bool(penalties or self.biases)
 
 
 @dataclass(eq=False, slots=True)
@@ -134,14 +137,14 @@ class Sequence:
 
     def uniform(self) -> float:
         """The number that picks the next token. Asking again gives the same."""
-        if self.random is None:
+        if self.random is None:  # it has ended, and another sequence has its slot
             return 0.0
         while len(self.uniforms) <= self.num_generated:
             self.uniforms.append(self.random.random())
         return self.uniforms[self.num_generated]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Request:
     """One prompt. Once it is submitted, only the engine's thread changes it, except for `cancelled`."""
 
@@ -171,12 +174,13 @@ class Request:
     encoder_hashes: list[bytes] = field(default_factory=list)
     encoded: bool = False
     finished_beams: list[Sequence] = field(default_factory=list)
+    sequences: list[Sequence] = field(init=False)  # those running. At first one computes the prompt for all
+    num_rows: int = field(init=False)  # the places that it takes in the batch
 
     def __post_init__(self) -> None:
         tokens = self.prompt if self.decoder_start is None else [self.decoder_start]
-        # Those still running. At first there is one, which computes the prompt for all.
         self.sequences = [Sequence(self, array("q", tokens))]
-        self.num_rows = self.options.width  # the places that it takes in the batch
+        self.num_rows = self.options.width
 
     @property
     def seq2seq(self) -> bool:

@@ -129,8 +129,9 @@ class Exchange(Response):
                 whole = output if isinstance(output, bytes) else b"".join(output)
                 outcome = Reply(context.status, context.response_headers, whole)
             elif isinstance(output, Stream):
-                self._polled = output.polled(partial(self._state.wakeups.add, self._loop, self._poll))
-                self._state.wakeups.add(self._loop, self._poll)
+                wake = partial(self._state.wakeups.add, self._loop, self._poll)
+                self._polled = output.polled(wake)
+                wake()
                 return
             else:
                 for chunk in output:
@@ -169,7 +170,8 @@ class Exchange(Response):
 
     def _post(self, item: object) -> None:
         """`_accept`, from any thread."""
-        self._state.wakeups.add(self._loop, partial(self._accept, item))
+        with suppress(RuntimeError):  # the loop has closed, and the client is gone with it
+            self._loop.call_soon_threadsafe(self._accept, item)
 
     def _accept(self, item: object) -> None:
         """Hands `_relay` a stream's chunk, or the outcome."""

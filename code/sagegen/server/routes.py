@@ -9,6 +9,8 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.routing import Match, Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sagegen.errors import NotFoundError, SagegenError, quote
 from sagegen.protocol import limits, media
@@ -57,6 +59,25 @@ _IN_PATH = {"name": "Any name.", "component": "An adapter's name, or any other f
 class MethodError(SagegenError):
     status = 405
     error_type = "method_not_allowed"
+
+
+def build_asgi_app(state: AppState) -> ASGIApp:
+    """Serves `build_app`'s routes. Generation skips FastAPI's layers, each of which would wrap every write."""
+    app = build_app(state)
+    direct = [
+        Route(path, _generation(path, dialect, state), methods=["POST"]) for path, dialect, *_ in _GENERATION
+    ]
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        for route in direct:
+            match, found = route.matches(scope)
+            if match is Match.FULL:
+                exchange = await route.endpoint(Request({**scope, **found}, receive))
+                await exchange(scope, receive, send)
+                return
+        await app(scope, receive, send)
+
+    return dispatch
 
 
 def build_app(state: AppState) -> FastAPI:

@@ -21,7 +21,7 @@ from sagegen.hooks.pipeline import HookedModel
 from sagegen.hooks.request_log import show_logs
 from sagegen.hooks.script import find_script
 from sagegen.server.app_state import AppState
-from sagegen.server.routes import build_app
+from sagegen.server.routes import build_asgi_app
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def serve(
         script = replace(script, host=facts)
         with closing(AppState(script.source.name, script.source.settings)) as state:
             config = uvicorn.Config(
-                build_app(state),
+                build_asgi_app(state),
                 lifespan="off",
                 ws="none",
                 log_config=None,

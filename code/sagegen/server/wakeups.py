@@ -1,32 +1,37 @@
-"""Brings work from other threads to the event loop in batches."""
+"""Wakes the event loop for the streams that have new tokens, in batches."""
 
 import asyncio
-import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-Callback = Callable[[], None]
+# The least time between batches, for each stream in the last one. A write costs more than a token does, and
+# the engine needs the same interpreter. So 256 streams get their tokens 40 times a second, several at once.
+_SECONDS_A_STREAM = 100e-6
+_SHORTEST_PAUSE = 0.002  # the loop's timers count milliseconds
 
 
 class Wakeups:
     """A step has tokens for hundreds of streams. The first of them wakes the loop, which then serves all."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._due: dict[Callback, None] = {}
+        self._due: deque[Callable[[], None]] = deque()
+        self._is_scheduled = False
 
-    def add(self, loop: asyncio.AbstractEventLoop, callback: Callback) -> None:
-        """Has the loop call `callback` soon, and only once however often it is added until then."""
-        with self._lock:
-            is_first = not self._due
-            self._due[callback] = None
-        if is_first:
+    def add(self, loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
+        """Has the loop call `callback` soon, once for all the times that it is added until then."""
+        self._due.append(callback)
+        if not self._is_scheduled:
+            self._is_scheduled = True
             with suppress(RuntimeError):  # the loop has closed, and its clients are gone with it
-                loop.call_soon_threadsafe(self._run)
+                loop.call_soon_threadsafe(self._run, loop)
 
-    def _run(self) -> None:
-        with self._lock:
-            due = self._due
-            self._due = {}
-        for callback in due:
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._is_scheduled = False  # first, so that what is added from now on is not missed
+        callbacks = dict.fromkeys([self._due.popleft() for _ in range(len(self._due))])
+        pause = len(callbacks) * _SECONDS_A_STREAM
+        if pause >= _SHORTEST_PAUSE:
+            self._is_scheduled = True
+            loop.call_later(pause, self._run, loop)
+        for callback in callbacks:
             callback()
