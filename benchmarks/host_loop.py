@@ -63,7 +63,7 @@ def measure(servers, load, options):
     """Each server's median microseconds for a returned token. The first round only warms up."""
     costs = {name: [] for name in servers}
     for number in range(1 + options.rounds):
-        count = 2 * options.clients if number else 8
+        count = 3 * options.clients if number else options.clients
         bodies, tokens = requests_for(load, count, options.tokens, f"{load} {number}")
         responses = []
         for name, server in servers.items():

@@ -73,8 +73,7 @@ def process_logits(scores: Tensor, sequences: Many[Sequence]) -> dict[int, Reque
     if penalized:
         _penalize(scores, {row: sequences[row] for row in penalized})
     if banned_rows:
-        places = upload(np.array([banned_rows, banned_tokens]), scores.device)
-        scores.index_put_(places.unbind(), scores.new_full((), -torch.inf))
+        _ban(scores, banned_rows, banned_tokens)
     return _restrict(scores, {row: sequences[row] for row in restricted})
 
 
@@ -110,6 +109,14 @@ def _penalize(scores: Tensor, sequences: dict[int, Sequence]) -> None:
     if counted:
         places, penalties = counted.tensors()
         scores[places] -= penalties
+
+
+def _ban(scores: Tensor, rows: list[int], tokens: list[int]) -> None:
+    if scores.is_cpu:  # numpy does in one call what takes torch four
+        scores.numpy()[rows, tokens] = -np.inf
+        return
+    places = upload(np.array([rows, tokens]), scores.device)
+    scores.index_put_(places.unbind(), scores.new_full((), -torch.inf))
 
 
 def _banned_by_history(options: GenerationOptions, sequence: Sequence) -> tuple[int, ...]:

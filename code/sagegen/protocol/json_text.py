@@ -51,8 +51,8 @@ def dumps(value: Any) -> str:
 
 
 def dumps_small(value: Any) -> str:
-    """The same text as `dumps`, several times sooner. It holds the GIL throughout."""
-    return _sendable(_ENCODER.encode(value))
+    """`dumps` for a small value of sagegen's own. It is several times as fast, but holds the GIL throughout."""
+    return _sendable(_EVENT_ENCODER.encode(value))
 
 
 def _sendable(text: str) -> str:
@@ -141,3 +141,4 @@ def _plain(value: Any) -> Any:
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_constant=_constant, strict=False)
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=_plain)
+_EVENT_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False)

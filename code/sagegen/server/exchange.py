@@ -7,7 +7,7 @@ import asyncio
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -129,9 +129,8 @@ class Exchange(Response):
                 whole = output if isinstance(output, bytes) else b"".join(output)
                 outcome = Reply(context.status, context.response_headers, whole)
             elif isinstance(output, Stream):
-                wake = partial(self._state.wakeups.add, self._loop, self._poll)
-                self._polled = output.polled(wake)
-                wake()
+                self._polled = output.polled(self._wake)
+                self._wake()
                 return
             else:
                 for chunk in output:
@@ -142,6 +141,13 @@ class Exchange(Response):
             outcome = self._explained(error)
         self._state.admission.release()  # first, or a client's next request could find its own place taken
         self._post(outcome)
+
+    def _wake(self) -> None:
+        """Has the loop `_poll`: at once for the first token, and with the other streams for the rest."""
+        if self._streaming:
+            self._state.wakeups.add(self._loop, self._poll)
+        else:
+            self._on_loop(self._poll)
 
     def _poll(self) -> None:
         """On the loop: takes the stream's events that have arrived."""
@@ -170,8 +176,11 @@ class Exchange(Response):
 
     def _post(self, item: object) -> None:
         """`_accept`, from any thread."""
+        self._on_loop(partial(self._accept, item))
+
+    def _on_loop(self, callback: Callable[[], None]) -> None:
         with suppress(RuntimeError):  # the loop has closed, and the client is gone with it
-            self._loop.call_soon_threadsafe(self._accept, item)
+            self._loop.call_soon_threadsafe(callback)
 
     def _accept(self, item: object) -> None:
         """Hands `_relay` a stream's chunk, or the outcome."""

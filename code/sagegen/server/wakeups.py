@@ -6,9 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 # The least time between batches, for each stream in the last one. A write costs more than a token does, and
-# the engine needs the same interpreter. So 256 streams get their tokens 40 times a second, several at once.
-_SECONDS_A_STREAM = 100e-6
-_SHORTEST_PAUSE = 0.002  # the loop's timers count milliseconds
+# the engine needs the same interpreter. So 256 streams get their tokens 20 times a second, several at once.
+_SECONDS_A_STREAM = 200e-6
+_LONGEST_PAUSE = 0.05
+_SHORTEST_PAUSE = 0.004  # so few streams cost little, and wait for nothing
 
 
 class Wakeups:
@@ -29,7 +30,7 @@ class Wakeups:
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         self._is_scheduled = False  # first, so that what is added from now on is not missed
         callbacks = dict.fromkeys([self._due.popleft() for _ in range(len(self._due))])
-        pause = len(callbacks) * _SECONDS_A_STREAM
+        pause = min(len(callbacks) * _SECONDS_A_STREAM, _LONGEST_PAUSE)
         if pause >= _SHORTEST_PAUSE:
             self._is_scheduled = True
             loop.call_later(pause, self._run, loop)

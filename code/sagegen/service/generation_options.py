@@ -53,7 +53,9 @@ def new_token_range(
     most = merged.max_new_tokens or (merged.max_length or 0) - before
     least = merged.min_new_tokens if merged.min_new_tokens is not None else (merged.min_length or 0) - before
     least_asked = asked.min_new_tokens is not None or asked.min_length is not None
-    room = bisect_right(range(1, window - before + 1), False, key=lambda count: not fits_cache(count))
+    room = max(window - before, 0)
+    if not fits_cache(room):
+        room = bisect_right(range(1, room + 1), False, key=lambda count: not fits_cache(count))
     limit = f"the model's window of {window:,} tokens" if room == window - before else "the KV cache"
     if room == 0:
         raise RequestError(f"The request does not fit {limit}. Send less, or raise the setting cache_memory.")

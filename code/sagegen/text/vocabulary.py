@@ -28,6 +28,9 @@ class Vocabulary:
         self.unknown: int | None = None if borrowed else tokenizer.unk_token_id
         self.multilingual = hasattr(tokenizer, "set_src_lang_special_tokens")
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        # transformers' wrapper takes longer than encoding a short prompt. A multilingual one also sets its
+        # language anew, which fails while another thread encodes.
+        self._skips_wrapper = self.multilingual or not _encodes_its_own_way(type(tokenizer))
         self.decode_window = lru_cache(4096)(self.decode)  # the same few tokens recur, most of all in beams
         # A first call clears any saved truncation and padding: a change that must not race with other calls.
         sample = tokenizer("a", return_special_tokens_mask=True)
@@ -60,9 +63,8 @@ class Vocabulary:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Each text's own tokens."""
-        if self.multilingual and self._backend is not None:
-            # Calling such a tokenizer sets its language anew, which fails while another thread encodes.
-            return [one.ids for one in self._backend.encode_batch(texts, add_special_tokens=False)]
+        if self._backend is not None and self._skips_wrapper:
+            return [one.ids for one in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return list(encoded["input_ids"])
 
@@ -86,3 +88,9 @@ class Vocabulary:
             return ""
         alone, twice = self.decode([token]), self.decode([token, token])
         return twice[len(alone) :] if twice.startswith(alone) else alone
+
+
+def _encodes_its_own_way(kind: type) -> bool:
+    """Whether a tokenizer's class changes the common way from text to its backend, as Code Llama's does."""
+    subclasses = [one for one in kind.__mro__ if not one.__module__.startswith("transformers.tokenization_")]
+    return any(vars(one).keys() & {"__call__", "_encode_plus", "_batch_encode_plus"} for one in subclasses)
