@@ -28,7 +28,7 @@ SITE = ROOT / ".site"
 # The machine brings these, and no wheel may hide them: numba has to fit the machine's numpy.
 MACHINE_PACKAGES = [
     "torch", "triton", "numpy", "numba", "llvmlite", "transformers", "accelerate", "peft", "psutil",
-    "uvloop", "pytest", "pytest-timeout", "pytest-xdist",
+    "pytest", "pytest-timeout", "pytest-xdist",
 ]  # fmt: skip
 GLIBC_MINORS = range(17, 32)  # pip takes only the manylinux tags that it is given; Ubuntu 20.04 has 2.31
 DEFAULT_SECONDS = 470

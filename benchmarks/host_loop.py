@@ -79,7 +79,7 @@ def measure(servers, load, options):
 
 
 def check_out(commit, folder):
-    """Returns the commit's `code` folder, in which the server finds only the libraries that its bundles had."""
+    """Returns the commit's `code` folder, where the server finds only the libraries of its bundles."""
     archive = subprocess.check_output(["git", "archive", commit, "code"], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")

@@ -42,6 +42,7 @@ RUN python3 -m pip install \
     click==8.5.1 \
     fastapi==0.168.4 \
     h11==0.16.0 \
+    httptools==0.9.0 \
     huggingface_hub==2.8.0 \
     idna==3.22 \
     llguidance==1.9.1 \

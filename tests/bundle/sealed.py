@@ -14,7 +14,9 @@ folder, host, *bodies = sys.argv[1:]
 os.environ["SEALED"] = folder
 sys.path.insert(0, str(Path(__file__).with_name("seal")))  # where the process that compiles finds it too
 attempts = importlib.import_module("sitecustomize").attempts
-sys.modules.update(dict.fromkeys(("fastapi", "prometheus_client", "starlette", "tomli_w", "uvicorn")))
+sys.modules.update(
+    dict.fromkeys(("fastapi", "httptools", "prometheus_client", "starlette", "tomli_w", "uvicorn"))
+)
 
 if host == "hooks":
     sys.path.insert(0, f"{folder}/code")

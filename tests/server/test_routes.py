@@ -2,6 +2,9 @@
 
 import json
 import math
+import socket
+from contextlib import suppress
+from urllib.parse import urlsplit
 
 import httpx
 import pytest
@@ -56,6 +59,34 @@ def test_tgi_streams(http, text, route):
     stream = events(http.post(route, json=body))
     assert "".join(event["token"]["text"] for event in stream) == text
     assert [event["generated_text"] for event in stream] == [None] * 4 + ["Hi" + text]
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_request_that_offers_an_upgrade_as_java_s_do_keeps_its_body(http, text, chunked):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAEAAEAA"}
+    for _ in range(2):  # on one connection
+        content = iter([b'{"ask": ', b'"Hi"}']) if chunked else b'{"ask": "Hi"}'
+        assert http.post("/invocations", content=content, headers=offer).json() == {"answer": text}
+
+
+@pytest.mark.parametrize(
+    ("start", "words"),
+    [
+        (b"POST /invocations HTTP/1.1\r\nX-Long: ", b"over the limit of 65,536 bytes"),
+        (b"POST /", b"over the limit"),
+        (b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nX-Long: ", b"over the limit"),
+        (b"CONNECT localhost:1 HTTP/1.1\r\n\r\n", b"Invalid HTTP request"),
+    ],
+    ids=["header", "path", "trailer", "connect"],
+)
+def test_a_head_with_no_end_is_refused(url, start, words):
+    with socket.create_connection(("127.0.0.1", urlsplit(url).port), timeout=120) as connection:
+        with suppress(ConnectionError):
+            connection.sendall(start)
+            for _ in range(200):
+                connection.sendall(b"a" * 65536)
+        response = connection.recv(1000)
+    assert response.startswith(b"HTTP/1.1 400") and words in response
 
 
 def test_a_bare_prompt_is_streamed_too(http, text):

@@ -51,7 +51,7 @@ def dumps(value: Any) -> str:
 
 
 def dumps_small(value: Any) -> str:
-    """`dumps` for a small value of sagegen's own. It is several times as fast, but holds the GIL throughout."""
+    """`dumps` for a small value of sagegen's own. It is several times as fast, but keeps the GIL."""
     return _sendable(_EVENT_ENCODER.encode(value))
 
 

@@ -62,7 +62,7 @@ class MethodError(SagegenError):
 
 
 def build_asgi_app(state: AppState) -> ASGIApp:
-    """Serves `build_app`'s routes. Generation skips FastAPI's layers, each of which would wrap every write."""
+    """Serves `build_app`'s routes. Generation skips FastAPI's layers, which would each wrap every write."""
     app = build_app(state)
     direct = [
         Route(path, _generation(path, dialect, state), methods=["POST"]) for path, dialect, *_ in _GENERATION

@@ -21,6 +21,7 @@ from sagegen.hooks.pipeline import HookedModel
 from sagegen.hooks.request_log import show_logs
 from sagegen.hooks.script import find_script
 from sagegen.server.app_state import AppState
+from sagegen.server.http_protocol import HttpProtocol
 from sagegen.server.routes import build_asgi_app
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ def serve(
         with closing(AppState(script.source.name, script.source.settings)) as state:
             config = uvicorn.Config(
                 build_asgi_app(state),
+                http=HttpProtocol,
                 lifespan="off",
                 ws="none",
                 log_config=None,

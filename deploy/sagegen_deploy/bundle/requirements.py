@@ -59,7 +59,7 @@ _IMAGE_PLATFORMS = ("manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for 
 _BITSANDBYTES = "bitsandbytes>=0.50"
 PYDANTIC = "pydantic>=2.9"  # all that sagegen needs to host a script's own model
 _ENGINE = ("llguidance>=1.0", "numba>=0.61", PYDANTIC)
-SERVER = ("fastapi>=0.115", "prometheus-client>=0.20", "uvicorn>=0.30")
+SERVER = ("fastapi>=0.115", "httptools>=0.6.3", "prometheus-client>=0.20", "uvicorn>=0.30")
 TOOLKIT = "sagemaker-inference"  # only hosts without a toolkit get it: it would overwrite PyTorch's
 
 
