@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
 .PHONY: help run test lint test-integration test-slow test-oldest test-cards container-test test-aws test-gpu soak fuzz
-.PHONY: local deploy bench bench-features bench-limits bench-toolkit bench-gpu docs clean
+.PHONY: local deploy bench bench-features bench-host bench-limits bench-toolkit bench-gpu docs clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-17s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -74,6 +74,9 @@ bench: $(READY) ## Measure tokens/s against generate() and the installed peers
 bench-features: $(READY) ## Measure sampling, caches, speculation, adapters, start-up, memory and int8 quality
 	$(BIN)/python -m benchmarks.features $(ARGS)
 	$(BIN)/python -m benchmarks.costs $(ARGS)
+
+bench-host: $(READY) ## Measure the server's CPU time for a token, beside an earlier commit's
+	$(BIN)/python -m benchmarks.host_loop $(ARGS)
 
 bench-limits: $(READY) ## Measure the largest legal requests, and /ping meanwhile
 	$(BIN)/python -m benchmarks.limits $(ARGS)

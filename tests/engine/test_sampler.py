@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from sagegen.engine.sampler import NO_TOKEN, NOT_FINITE, kept_probabilities, sample
+from sagegen.engine.sampler import NOT_FINITE, kept_probabilities, sample
+from sagegen.kernels.torch.sampling import NO_TOKEN
 from sagegen.kernels.triton import sampling
 from support.rig import Rig
 from support.warpers import samplings_of, their_probabilities, their_token

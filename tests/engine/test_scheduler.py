@@ -3,6 +3,7 @@
 import zlib
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -233,6 +234,17 @@ def test_a_beam_search_that_runs_out_of_memory_fails_alone(monkeypatch):
     add(batch, search, plain)
     drain(batch)
     assert "OutOfMemoryError" in str(failed[0].error) and answers(events) == answers_alone(False, [2], 6)
+
+
+def test_running_out_of_memory_while_sampling_spares_a_prompt_that_has_chunks_to_go(monkeypatch):
+    batch = EngineCore(FakeRunner(99), VOCABULARY, Settings(max_step_tokens=4))
+    (short, failed), (long, events) = make_request(False, [1], 6), make_request(False, [2] * 20, 6)
+    add(batch, short, long)
+    with monkeypatch.context() as patch:
+        patch.setattr("sagegen.engine.choices.sample", Mock(side_effect=torch.OutOfMemoryError))
+        batch.step()
+    drain(batch)
+    assert "OutOfMemoryError" in str(failed[0].error) and answers(events) == answers_alone(False, [2] * 20, 6)
 
 
 def test_a_beam_search_whose_logits_are_not_finite_fails_alone():

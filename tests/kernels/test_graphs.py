@@ -153,6 +153,24 @@ def test_decode_steps_keep_their_graphs_where_torch_stands_in_for_one_attention(
     assert len(plain) == 1 < len(rig.steps)
 
 
+@pytest.mark.parametrize(
+    ("error", "note"),
+    [("an invalid argument", "off for prompts"), ("CUDA error: out of memory", "no memory")],
+)
+def test_decode_steps_keep_their_graphs_when_the_largest_prompt_s_fails(error, note, small, monkeypatch):
+    def fail_once(result, replay):
+        if captures.captured == 1:
+            raise RuntimeError(error)
+        return replay
+
+    plain, captures = plain_steps(monkeypatch), Captures(fail_once)
+    use_kernels(monkeypatch, "triton", captures)
+    with Rig(small["llama"]) as rig:
+        Oracle(small["llama"]).check_greedy(SENTENCE, rig.run(SENTENCE, max_new_tokens=3))
+        [found] = rig.runner.notes
+    assert note in found and len(plain) <= 1 < len(rig.steps)
+
+
 def test_a_table_wider_than_torch_s_graphs_runs_plainly(tiny_llama, monkeypatch):
     captures, prompt = Captures(), " a b" * 520
     with rig_with(monkeypatch, tiny_llama, captures) as rig:

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from benchmarks import trace_sampler
-from sagegen.engine.sampler import NO_TOKEN, NOT_FINITE, sample
+from sagegen.engine.sampler import NOT_FINITE, sample
 from sagegen.errors import LoadError
+from sagegen.kernels.torch.sampling import NO_TOKEN
 from sagegen.kernels.triton import sampling
 from sagegen.kernels.triton.sampling import GPU_TILES, Tiles
 from sagegen.models.fused_sampler import load_fused_sampler

@@ -89,6 +89,14 @@ def test_a_head_with_no_end_is_refused(url, start, words):
     assert response.startswith(b"HTTP/1.1 400") and words in response
 
 
+def test_a_client_of_http_1_0_gets_a_stream_with_no_chunks(url, http):
+    body = b'{"ask": "Hi", "stream": true}'
+    with socket.create_connection(("127.0.0.1", urlsplit(url).port), timeout=120) as connection:
+        connection.sendall(b"POST /invocations HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+        response = connection.makefile("rb").read()
+    assert response.partition(b"\r\n\r\n")[2] == http.post("/invocations", content=body).content
+
+
 def test_a_bare_prompt_is_streamed_too(http, text):
     assert events(http.post("/generate_stream", json="Hi"))[-1]["generated_text"] == "Hi" + text
 

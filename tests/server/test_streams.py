@@ -12,6 +12,7 @@ import pytest
 from support.server import running_server, wait_for
 
 SCRIPT = """
+import gc
 import sys
 
 from sagegen.server import exchange
@@ -29,6 +30,9 @@ def threads_in_requests():
 def predict_fn(data, model):
     if data == {"count": "threads"}:
         return threads_in_requests() - 1
+    if data == {"count": "exchanges"}:
+        gc.collect()
+        return sum(type(one) is exchange.Exchange for one in gc.get_objects()) - 1
     if data.pop("kill", False):
         model.close()
     wraps = data.pop("wraps", False)
@@ -98,6 +102,16 @@ def test_a_client_that_stops_reading_loses_its_place_and_then_its_connection(url
         connection.sendall(f"{head}\r\n\r\n{body}".encode())
         [line] = wait_for(lambda: [line for line in url.request_lines() if line["request_id"] == "deaf"])
     assert line["status"] == 499
+
+
+def test_a_stream_that_fails_leaves_nothing_behind(http):
+    dead_end = {"grammar": {"type": "regex", "value": "a"}, "min_new_tokens": 5, "max_new_tokens": 5}
+    for _ in range(5):
+        assert (
+            "ban every token"
+            in http.post("/invocations", json={"ask": "Hi", "stream": True, **dead_end}).text
+        )
+    wait_for(lambda: http.post("/invocations", json={"count": "exchanges"}).json() == 0, seconds=20)
 
 
 def test_a_stream_says_so_when_the_engine_stops(http):

@@ -36,7 +36,7 @@ class Batch:
         return list(dict.fromkeys(sequence.request for sequence in self.sequences()))
 
     def part(self, requests: Collection[Request]) -> "Batch":
-        """What is still to be done for these requests."""
+        """What these requests still need, for trying a step again after it has failed."""
         wanted = {sequence for request in requests for sequence in request.sequences}
         return Batch(
             [sequence for sequence in self.decoding if sequence in wanted],

@@ -85,6 +85,7 @@ class BeamStep:
         if any(spoiled[rows.start : rows.stop]):
             raise not_finite()
 
+        # `parents`, `tokens` and `totals` list the best candidates, and then from `_width` on the winners.
         # Every copy of a parent is made before the parent gets its own token.
         chosen: list[tuple[int, Sequence]] = []
         if any(finishes):
@@ -130,11 +131,13 @@ class BeamStep:
             request = self.requests[number]
             assert request.options.sampling
             own = slice(self._first_rows[number], self._first_rows[number] + self._counts[number])
-            scores[own] = _filtered(scores[own], request.options.sampling, _spares(request.options))
+            scores[own] = _filtered(
+                scores[own], request.options.sampling, _candidates_a_beam(request.options)
+            )
             keys[own] = scores[own] + upload(_gumbel_noise(request, scores.shape[1]), self._device)
 
         # Enough candidates to fill the beams beside every end token.
-        wanted = self._widths * [_spares(request.options) for request in self.requests]
+        wanted = self._widths * [_candidates_a_beam(request.options) for request in self.requests]
         most = int(wanted.max())
         best, tokens = top(keys, min(most, keys.shape[1]))
 
@@ -233,8 +236,8 @@ def _needs_raw_scores(request: Request) -> bool:
     return bool(options.top_tokens or changed)
 
 
-def _spares(options: GenerationOptions) -> int:
-    """The candidates for each beam."""
+def _candidates_a_beam(options: GenerationOptions) -> int:
+    """Enough to go on even if every end token is among them."""
     return max(2, 1 + len(options.end_tokens))
 
 

@@ -1,5 +1,6 @@
 """Chooses a token for each greedy or sampled sequence of a step, on the device."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -24,6 +25,11 @@ class Turns:
     rows: list[int] = field(default_factory=list)
     # Each of these has a row for its next token, and then one for each drafted token.
     drafts: list[tuple[Sequence, int, list[int]]] = field(default_factory=list)
+
+    def takers(self) -> Iterator[Sequence]:
+        """All the sequences, with a draft or without."""
+        yield from self.sequences
+        yield from (sequence for sequence, _, _ in self.drafts)
 
 
 def rows_of(logits: Tensor, rows: list[int]) -> Tensor:
@@ -57,6 +63,7 @@ class Choices:
             logprobs = scores[shown].log_softmax(1)
 
         self._dead_ends = process_logits(scores, sequences)
+        # A sequence that has ended has no slot, and so reads the table's last. Its token is never used.
         samplings = table.sampling[slots_of(sequences)]
         uniforms = np.zeros(len(sequences))
         for row in samplings["temperature"].nonzero()[0].tolist():

@@ -89,7 +89,8 @@ class KVCacheManager:
                 blocks[num_common:num_full] = self.pool.share(inherited[num_common:num_full])
                 self.pool.free(own[num_common:num_full])
         if copy and rest:
-            [table.copy_sources[child.slot]] = self.pool.share([inherited[num_full]])
+            self.pool.share([inherited[num_full]])  # the parent may end before the copy is made
+            table.copy_sources[child.slot] = inherited[num_full]
         self._runner.fork(parent.id, child.id)
 
     def free(self, sequence: Sequence) -> None:

@@ -3,7 +3,7 @@
 from collections import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -63,15 +63,13 @@ class OutputProcessor:
         sequence.tokens.append(token)
         sequence.num_generated += 1
 
-    def token(self, sequence: Sequence, place: int, text: str) -> Token:
-        """One of the sequence's new tokens, as a client gets it. `place` counts from the end, as -1 does."""
-        token = sequence.tokens[place]
+    def token(self, token: int, text: str, ranked: Ranked | None, top: int) -> Token:
+        """A new token as a client gets it, with `top` of its alternatives."""
         special = not text and token in self.vocabulary.special
-        if not sequence.ranks:
+        if ranked is None:
             return Token(token, text, special)
-        logprob, best, values = sequence.ranks[place]
-        top = self._top_tokens(best[: sequence.request.options.top_tokens], values)
-        return Token(token, text, special, logprob, top)
+        logprob, best, values = ranked
+        return Token(token, text, special, logprob, self._top_tokens(best[:top], values))
 
     def completion(self, sequence: Sequence, index: int) -> Completion:
         """What a finished sequence has come to, as the request's answer number `index`."""
@@ -126,22 +124,23 @@ class _NewTokens(abc.Sequence[Token]):
     """A finished sequence's new tokens. Most callers only count them, so each is made when it is read."""
 
     def __init__(self, sequence: Sequence, outputs: OutputProcessor) -> None:
-        self._sequence = sequence
-        self._outputs = outputs
+        """Keeps neither the sequence nor its request, whose prompt and grammar can be large."""
+        self._tokens = sequence.new_tokens()
+        self._pieces = sequence.pieces  # none yet, if the text was decoded at once
+        self._ranks = sequence.ranks
+        self._text = sequence.request.text
+        self._make_token = partial(outputs.token, top=sequence.request.options.top_tokens)
 
     def __len__(self) -> int:
-        return self._sequence.num_generated
+        return len(self._tokens)
 
     def __getitem__(self, index: Any) -> Any:
-        places = range(-len(self), 0)[index]
-        if isinstance(places, range):
-            return tuple(self[place] for place in places)
-        return self._outputs.token(self._sequence, places, self._pieces[places])
-
-    @cached_property
-    def _pieces(self) -> list[str]:
-        sequence = self._sequence
-        return sequence.pieces if sequence.text else sequence.request.text.pieces_of(sequence.new_tokens())
+        if isinstance(index, slice):
+            return tuple(self[place] for place in range(len(self))[index])
+        if not self._pieces:
+            self._pieces = self._text.pieces_of(self._tokens)
+        ranked = self._ranks[index] if self._ranks else None
+        return self._make_token(self._tokens[index], self._pieces[index], ranked)
 
 
 def _finish_reason(sequence: Sequence, token: int, at_limit: bool) -> FinishReason:

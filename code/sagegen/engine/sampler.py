@@ -17,7 +17,6 @@ from torch import Tensor
 from sagegen.engine.sequence import Sampling
 from sagegen.kernels.torch import sampling as forms
 from sagegen.kernels.torch.sampling import (
-    NO_TOKEN,
     NOT_FINITE,
     SAMPLING,
     Draw,
@@ -31,7 +30,6 @@ from sagegen.models.plan import SAMPLER_ROWS
 
 __all__ = [
     "NOT_FINITE",
-    "NO_TOKEN",
     "SAMPLING",
     "Draw",
     "TopScores",

@@ -119,7 +119,7 @@ class Scheduler:
         running = self._running_load()
         earlier: list[Request] = []  # the running requests that it has passed
         earlier_rows = 0
-        counted = _Load()  # the first of them. Most admissions never need to count their blocks
+        counted = _Load()  # the load of `earlier`, brought up to date only when a request finds no room
         budget = self._settings.max_step_tokens
         for request in self.requests():
             if budget <= 0 or earlier_rows >= self._settings.max_batch_size:

@@ -137,7 +137,7 @@ class Sequence:
 
     def uniform(self) -> float:
         """The number that picks the next token. Asking again gives the same."""
-        if self.random is None:  # it has ended, and another sequence has its slot
+        if self.random is None:
             return 0.0
         while len(self.uniforms) <= self.num_generated:
             self.uniforms.append(self.random.random())

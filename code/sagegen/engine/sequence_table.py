@@ -38,12 +38,10 @@ class SequenceTable:
         self.sampling[slot] = sampling_record(request.options.sampling)
         self.num_computed[slot] = 0
         self.encoder_lengths[slot] = len(request.prompt) * request.seq2seq
-        self.num_encoder_blocks[slot] = 0
-        self.num_blocks[slot] = 0
-        self.copy_sources[slot] = NO_BLOCK
-        self.append_blocks(slot, request.encoder_table)
         self.num_encoder_blocks[slot] = len(request.encoder_table)
         self.num_blocks[slot] = 0
+        self.copy_sources[slot] = NO_BLOCK
+        self._write_blocks(slot, 0, request.encoder_table)
 
     def remove(self, sequence: Sequence) -> None:
         self._free_slots.append(sequence.slot)
@@ -55,12 +53,14 @@ class SequenceTable:
         return self.blocks[slot, start : start + self.num_blocks[slot]]
 
     def append_blocks(self, slot: int, blocks: list[int]) -> None:
-        start = self.num_encoder_blocks.item(slot) + self.num_blocks.item(slot)
+        self._write_blocks(slot, self.num_encoder_blocks.item(slot) + self.num_blocks.item(slot), blocks)
+        self.num_blocks[slot] += len(blocks)
+
+    def _write_blocks(self, slot: int, start: int, blocks: list[int]) -> None:
         end = start + len(blocks)
         if end > self.blocks.shape[1]:
             self.blocks = np.pad(self.blocks, [(0, 0), (0, end)])
         self.blocks[slot, start:end] = blocks
-        self.num_blocks[slot] += len(blocks)
 
     def step(
         self, slots: Ints, tokens: list[int], lengths: list[int], outputs: list[int], places: list[int],

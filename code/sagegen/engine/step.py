@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ class EngineCore:
         now = time.monotonic()
         for request in self.scheduler.requests():
             if request.cancelled:
-                self.scheduler.remove(request)
+                self._abandon(request)
             elif now >= request.deadline and not self.scheduler.is_decoding(request):
                 self._time_out(request, now)
         if batch := self.scheduler.schedule(now):
@@ -77,8 +78,12 @@ class EngineCore:
 
     def fail(self, request: Request, error: SagegenError) -> None:
         if request.sequences:
-            self.scheduler.remove(request)
+            self._abandon(request)
             request.emit(Failure(request.task, error))
+
+    def _abandon(self, request: Request) -> None:
+        self.scheduler.remove(request)
+        request.finished_beams.clear()  # they point back at it
 
     def _time_out(self, request: Request, now: float) -> None:
         """Ends a request that is not decoding. A retry helps one that only waited, but not a slow prompt."""
@@ -146,7 +151,7 @@ class EngineCore:
 
     def _choose(self, batch: Batch, logits: Tensor) -> None:
         """Has the device choose the step's tokens. They are recorded now, or once the next step is queued."""
-        turns, beam_rows = self._take_stock(batch, logits)
+        turns, beam_rows = self._note_computed(batch, logits)
         download = Download()
         chosen = self._unrecorded
         searches = list(dict.fromkeys(beam.request for beam in beam_rows))
@@ -158,7 +163,7 @@ class EngineCore:
                 for request in searches:  # every winner needs a sequence, whose parent is not known yet
                     while len(request.sequences) < request.options.beams:
                         self.scheduler.branch(request.sequences[0], copy=False)
-        with self._blaming(batch.sequences()):
+        with self._blaming(chain(turns.takers(), beam_rows)):
             if turns.sequences or turns.drafts:
                 chosen.choices = Choices(logits, turns, self._cache.table, self._runner, download)
             download.start()
@@ -168,7 +173,7 @@ class EngineCore:
                 return
         self._record()
 
-    def _take_stock(self, batch: Batch, logits: Tensor) -> tuple[Turns, dict[Sequence, int]]:
+    def _note_computed(self, batch: Batch, logits: Tensor) -> tuple[Turns, dict[Sequence, int]]:
         """Notes what the step has computed. Returns who gets a token, and each beam's row of the logits."""
         self._cache.mark_decoded([sequence for sequence in batch.decoding if not sequence.dropped])
         turns = Turns()
@@ -253,8 +258,7 @@ class EngineCore:
         for sequence in chosen.waiting:
             sequence.pending = NOT_PENDING
         if choices := chosen.choices:
-            turns = choices.turns
-            with self._blaming(turns.sequences + [sequence for sequence, _, _ in turns.drafts]):
+            with self._blaming(choices.turns.takers()):
                 self._record_choices(choices)
         if beams := chosen.beams:
             with self._blaming(beam for request in beams.requests for beam in request.sequences):
@@ -283,7 +287,8 @@ class EngineCore:
             if tokens[number] < 0:
                 self.fail(sequence.request, choices.error(number, tokens[number]))
                 return False
-            self._outputs.append(sequence, tokens[number], ranks.get(number), now)
+            ranked = ranks.get(number)
+            self._outputs.append(sequence, tokens[number], ranked, now)
             generated += 1
             request = sequence.request
             if sequence.finish_reason:
@@ -293,7 +298,9 @@ class EngineCore:
                 request.emit(self._outputs.completion(sequence, sequence.index))
                 return False
             if request.stream:
-                token = self._outputs.token(sequence, -1, sequence.pieces[-1])
+                token = self._outputs.token(
+                    tokens[number], sequence.pieces[-1], ranked, request.options.top_tokens
+                )
                 request.emit(Piece(request.task, sequence.index, token, request.format))
             return True
 

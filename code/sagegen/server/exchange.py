@@ -51,7 +51,7 @@ class Exchange(Response):
         self._chunks: list[bytes] = []
         self._outcome: object = None  # what ends the response: a Reply, _END after a stream, or an error
         self._arrival: asyncio.Future[None] | None = None  # of either, while `_relay` waits for one
-        self._polled: Iterator[bytes | None] | None = None  # the stream, while the loop reads it
+        self._stream: Iterator[bytes | None] | None = None  # the stream, while the loop reads it
         self._streaming = False
         self._writing_since: float | None = None
 
@@ -61,7 +61,7 @@ class Exchange(Response):
         self._state.aborters.add(self._abort)
         try:
             with suppress(ClientDisconnect, TimeoutError):
-                async with asyncio.timeout(None) as self._patience:
+                async with asyncio.timeout(None) as self._write_timeout:
                     self._check_writing()
                     try:
                         status = await self._serve(receive)
@@ -70,6 +70,7 @@ class Exchange(Response):
                         await self._fail(error)
         finally:
             self._next_check.cancel()
+            self._outcome = _END  # an error's traceback leads back here, and holds the body
             self._state.aborters.discard(self._abort)
             self._call.cancel()
             log_request(self._call, status, error_type, self._route)
@@ -129,7 +130,7 @@ class Exchange(Response):
                 whole = output if isinstance(output, bytes) else b"".join(output)
                 outcome = Reply(context.status, context.response_headers, whole)
             elif isinstance(output, Stream):
-                self._polled = output.polled(self._wake)
+                self._stream = output.polled(self._wake)
                 self._wake()
                 return
             else:
@@ -151,11 +152,11 @@ class Exchange(Response):
 
     def _poll(self) -> None:
         """On the loop: takes the stream's events that have arrived."""
-        if self._polled is None:
+        if self._stream is None:
             return
         outcome: object = _END
         try:
-            for count, chunk in enumerate(self._polled, 1):
+            for count, chunk in enumerate(self._stream, 1):
                 if chunk is None:
                     return
                 self._accept(self._dialect.chunk(chunk))
@@ -164,7 +165,7 @@ class Exchange(Response):
                     return
         except Exception as error:
             outcome = self._explained(error)
-        self._polled = None
+        self._stream = None
         self._state.admission.release()
         self._accept(outcome)
 
@@ -256,6 +257,6 @@ class Exchange(Response):
         """Gives up on a client that has stopped reading. A timer for each write would cost too much."""
         waited = 0 if self._writing_since is None else time.monotonic() - self._writing_since
         if waited >= _CLIENT_TIMEOUT:
-            self._patience.reschedule(0)
+            self._write_timeout.reschedule(0)
         else:
             self._next_check = self._loop.call_later(_CLIENT_TIMEOUT - waited, self._check_writing)

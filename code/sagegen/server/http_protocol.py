@@ -1,12 +1,14 @@
-"""uvicorn's protocol on httptools, which is faster than its h11, with two things that only that one has.
+"""uvicorn's protocol on httptools, which is faster than its h11, with three things that only that one has.
 
-A request's head has a limit. And a request that offers an upgrade keeps its body: Java's client, for one,
-offers HTTP/2 with every POST.
+A request's head has a limit. A request that offers an upgrade keeps its body: Java's client, for one, offers
+HTTP/2 with every POST. And a client of HTTP/1.0, such as nginx by default, gets a stream with no chunks.
 """
 
+from functools import partial
 from typing import Any
 
 import httptools
+from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEAD_BYTES = 64 << 10
@@ -15,10 +17,14 @@ MAX_HEAD_BYTES = 64 << 10
 class HttpProtocol(HttpToolsProtocol):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
+        self._new_h11_protocol = partial(H11Protocol, *arguments, **options)
         self._head_bytes = 0  # received since the last whole head or piece of a body
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
+        if not self.cycle and data.partition(b"\r\n")[0].endswith(b" HTTP/1.0"):
+            self._hand_to_h11(data)
+            return
         self._head_bytes += len(data)
         try:
             self._parse(data)
@@ -42,6 +48,13 @@ class HttpProtocol(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             super().on_message_complete()
 
+    def _hand_to_h11(self, data: bytes) -> None:
+        self.connections.discard(self)
+        protocol = self._new_h11_protocol()
+        self.transport.set_protocol(protocol)
+        protocol.connection_made(self.transport)
+        protocol.data_received(data)
+
     def _parse(self, data: bytes) -> None:
         """The parser stops after a head that offers an upgrade. A new one reads it without the offer."""
         while True:
@@ -51,6 +64,7 @@ class HttpProtocol(HttpToolsProtocol):
             except httptools.HttpParserUpgrade as upgrade:
                 data = self._head_without_upgrade() + data[upgrade.args[0] :]
                 self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
 
     def _head_without_upgrade(self) -> bytes:
         method = self.parser.get_method()

@@ -81,6 +81,7 @@ def build_asgi_app(state: AppState) -> ASGIApp:
 
 
 def build_app(state: AppState) -> FastAPI:
+    """Every route. Those that generate are here for the OpenAPI page, and to refuse other methods."""
     # The documentation's routes are added below, behind the API key.
     app = FastAPI(title="sagegen", version=__version__, openapi_url=None, redirect_slashes=False)
     app.add_exception_handler(SagegenError, _refuse)

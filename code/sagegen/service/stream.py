@@ -2,13 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from sagegen.service.job import Job
+if TYPE_CHECKING:  # the hooks import this file, and must not import torch
+    from sagegen.service.job import Job
 
 Item = TypeVar("Item")
-Other = TypeVar("Other")
-Items = Generator[Item | None, None, None]  # None says that the next item has not arrived yet
+NewItem = TypeVar("NewItem")
+Source = Generator[Item | None, None, None]  # it gives None to say that the next item is not there yet
 
 
 class Stream(Iterator[Item]):
@@ -17,10 +18,12 @@ class Stream(Iterator[Item]):
     Closing or dropping it cancels the rest of the work.
     """
 
-    def __init__(self, items: Items[Item], job: Job) -> None:
+    def __init__(self, items: Source[Item], job: "Job") -> None:
         self._items = items
         self._job = job
-        weakref.finalize(items, job.cancel)  # a generator that is dropped unread never reaches a `finally`
+        # A generator that is dropped unread never reaches a `finally`. The job may lead back to the items, so
+        # holding it here would keep both for ever; the engine holds it while there is work to cancel.
+        weakref.finalize(items, _cancel, weakref.ref(job))
 
     def __next__(self) -> Item:
         item = next(self._items)
@@ -31,11 +34,16 @@ class Stream(Iterator[Item]):
         self._items.close()
         self._job.cancel()
 
-    def through(self, stage: Callable[[Items[Item]], Items[Other]]) -> "Stream[Other]":
+    def through(self, stage: Callable[[Source[Item]], Source[NewItem]]) -> "Stream[NewItem]":
         """What the stage makes of the items. It never waits, and passes each None on."""
         return Stream(stage(self._items), self._job)
 
-    def polled(self, wake: Callable[[], None]) -> Items[Item]:
+    def polled(self, wake: Callable[[], None]) -> Source[Item]:
         """The items, with None in place of a wait. `wake` is called, on any thread, when more arrive."""
         self._job.wake = wake
         return self._items
+
+
+def _cancel(reference: "weakref.ref[Job]") -> None:
+    if job := reference():
+        job.cancel()

@@ -33,6 +33,7 @@ class Vocabulary:
         self._skips_wrapper = self.multilingual or not _encodes_its_own_way(type(tokenizer))
         self.decode_window = lru_cache(4096)(self.decode)  # the same few tokens recur, most of all in beams
         # A first call clears any saved truncation and padding: a change that must not race with other calls.
+        # `encode` relies on it, so nothing may call this tokenizer with either.
         sample = tokenizer("a", return_special_tokens_mask=True)
         own = [place for place, added in enumerate(sample["special_tokens_mask"]) if not added]
         self._before: list[int] = sample["input_ids"][: min(own, default=0)]

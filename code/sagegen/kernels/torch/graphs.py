@@ -113,6 +113,7 @@ class Graphs:
     ) -> None:  # fmt: skip
         """`forward` returns logits of any type. An encoder's returns None, and only writes to `cache`."""
         self.problem: str | None = None
+        self.cannot_capture = False  # not even a decode step, so a later try would fail too
         self._forward = forward
         self._cuts = cuts
         self._device = cache.device
@@ -142,12 +143,22 @@ class Graphs:
             largest = shapes[-1].rows
             try:
                 self._graphs = self._capture_all(new_capture(), shapes)
-            except torch.OutOfMemoryError:
-                self.problem = self.problem or f"some CUDA graphs, of up to {largest} rows, found no memory"
-                shapes = [shape for shape in shapes if shape.rows <= largest // 2]
             except RuntimeError as error:
-                self.problem = f"CUDA graphs are off: {str(error).strip().splitlines()[0]}"
-                return
+                reason = str(error).strip().partition("\n")[0]
+                decoding = [shape for shape in shapes if not shape.prefill_pieces]
+                # The driver's own memory holds a graph, and torch reports a lack of that as any other error.
+                if isinstance(error, torch.OutOfMemoryError) or "out of memory" in reason:
+                    self.problem = (
+                        self.problem or f"some CUDA graphs, of up to {largest} rows, found no memory"
+                    )
+                    shapes = [shape for shape in shapes if shape.rows <= largest // 2]
+                elif len(decoding) < len(shapes):
+                    self.problem = f"CUDA graphs are off for prompts: {reason}"
+                    shapes = decoding
+                else:
+                    self.problem = f"CUDA graphs are off: {reason}"
+                    self.cannot_capture = True
+                    return
 
     def _capture_all(self, capture: Capture, shapes: list[Shape]) -> list[Graph]:
         padded_numbers = max(COLUMNS * sum(shape.lengths().values()) for shape in shapes)  # rows are widest

@@ -95,7 +95,8 @@ class TorchKernels:
             graphs = Graphs(compute, new_capture, self._cache, graph_shapes, cuts)
             if graphs.problem:
                 self._note(graphs.problem)
-                self._new_capture = self._new_capture if len(graphs) else None
+            if graphs.cannot_capture:
+                self._new_capture = None
 
         def run(step: Step) -> Tensor:
             host = HostLayout(step, cuts)

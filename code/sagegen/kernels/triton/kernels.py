@@ -1,6 +1,6 @@
 """The torch kernels' passes, with Triton's form of each kernel that proves itself on this card and model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -23,6 +23,7 @@ from sagegen.kernels.triton.target import INTERPRETED, Target
 from sagegen.kernels.triton.trials import trial_steps
 
 _TRIAL_COPIES = [(3, 0), (1, 1), (1, 2)]
+_LORA_TRIAL_ROWS = 32  # the same kernels serve any number of rows
 
 
 def triton_forms(target: Target, device: torch.device) -> Forms:
@@ -80,9 +81,7 @@ class TritonKernels(TorchKernels):
             if all(getattr(self.forms, name) is getattr(Forms(), name) for name in check.called):
                 self.name = "torch"
         elif shapes - self._checked[decodes]:
-            # Requests are waiting, so only the kernel that changes is compared.
-            check = Check(Forms(add_lora=self.forms.add_lora), self._dtype)
-            self._check(check, forward, max_keys, decodes)
+            self._check_lora(forward, max_keys, decodes)
         self._checked[decodes] |= shapes
         self._choose_cuts()
         return super().compile(forward, max_rows, max_keys, decodes)
@@ -103,17 +102,30 @@ class TritonKernels(TorchKernels):
         if self.forms.prefill_attention is attend:
             self._cuts = replace(self._cuts, prefill=None)
 
+    def _trial_steps(self, max_keys: int, decodes: bool) -> Iterator[Step]:
+        return trial_steps(max_keys, decodes, self._has_encoder or not decodes, self._adapters)
+
     def _run_trials(self, forward: Forward, forms: Forms, max_keys: int, decodes: bool) -> None:
         """Launches every kernel that traffic can."""
-        seq2seq = self._has_encoder or not decodes
-        self.try_steps(forward, forms, trial_steps(max_keys, decodes, seq2seq, self._adapters))
+        self.try_steps(forward, forms, self._trial_steps(max_keys, decodes))
         if decodes:
             two_layers = self._cache.new_zeros(2, 2, 4, *self._cache.shape[3:])
             forms.copy_blocks(two_layers, upload(_TRIAL_COPIES, self._device))
 
     def _check(self, check: Check, forward: Forward, max_keys: int, decodes: bool) -> None:
         self._run_trials(forward, check.forms, max_keys, decodes)
-        problems = check.problems
+        self._replace_faulty(check.problems)
+
+    def _check_lora(self, forward: Forward, max_keys: int, decodes: bool) -> None:
+        """Compares only add_lora, on the smallest trials: requests wait, and little memory is free."""
+        check = Check(self.forms, self._dtype)
+        steps = [
+            step for step in self._trial_steps(max_keys, decodes) if len(step.tokens) <= _LORA_TRIAL_ROWS
+        ]
+        self.try_steps(forward, replace(self.forms, add_lora=check.forms.add_lora), steps)
+        self._replace_faulty(check.problems)
+
+    def _replace_faulty(self, problems: dict[str, str]) -> None:
         torch_forms = Forms()
         for reason in dict.fromkeys(problems.values()):
             names = ", ".join(name for name in problems if problems[name] == reason)
