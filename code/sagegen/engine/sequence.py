@@ -5,6 +5,7 @@ import random
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from sagegen.engine.ngrams import Phrases
 from sagegen.kernels.step import NOT_PENDING
@@ -15,6 +16,12 @@ from sagegen.types import Event, FinishReason, ReplyFormat, Token
 new_id = itertools.count().__next__
 NO_SLOT = -1
 Ranked = tuple[float, list[int], list[float]]  # a token's log-probability, then the best tokens and theirs
+
+
+@lru_cache(maxsize=16)
+def _as_set(tokens: tuple[int, ...]) -> frozenset[int]:
+    """The tokens as a set. Thousands of prompts of one request may list thousands, and so share one."""
+    return frozenset(tokens)
 
 
 @dataclass(frozen=True)
@@ -68,7 +75,7 @@ class GenerationOptions:
     bans_by_history: bool = field(init=False)  # what is banned depends on the tokens so far
 
     def __post_init__(self) -> None:
-        self.last_tokens = frozenset(self.end_tokens + self.stop_tokens)
+        self.last_tokens = _as_set(self.end_tokens + self.stop_tokens)
         penalties = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
         self.penalizes = bool(penalties or self.biases)
         self.restricts = bool(self.grammar or self.forced_last_tokens or self.forced_first_token is not None)
