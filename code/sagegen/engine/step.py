@@ -310,9 +310,9 @@ class EngineCore:
         for sequence, _, draft in choices.turns.drafts:
             # Each result after the first holds only if the token before it was the one drafted.
             accepted = 0
-            while take(sequence, first + accepted) and draft[accepted : accepted + 1] == [
-                sequence.tokens[-1]
-            ]:
+            while take(sequence, first + accepted):
+                if accepted == len(draft) or sequence.tokens[-1] != draft[accepted]:
+                    break
                 self._cache.mark_computed(sequence, 1)
                 accepted += 1
             if not sequence.dropped:
