@@ -220,12 +220,19 @@ def test_a_faulty_capture_falls_back_to_plain_steps(fault, note, tiny_llama, mon
 @pytest.mark.parametrize("fault", ["empty", "stale-inputs"])
 def test_a_faulty_graph_of_prompts_is_found(fault, family, small, monkeypatch):
     """The first one that is captured is a mixed step's, or the encoder's, which has no logits to compare."""
-    captures = Captures(lambda result, replay: (lambda: None) if fault == "empty" else replay)
+
+    def change(result, replay):
+        monkeypatch.setattr(graphs, "lay_out", layout.lay_out)  # the later graphs are sound
+        return (lambda: None) if fault == "empty" and captures.captured == 1 else replay
+
+    captures = Captures(change)
     if fault == "stale-inputs":
         stale_inputs(monkeypatch)
     with rig_with(monkeypatch, small[family], captures, "triton") as rig:
-        assert rig.runner.notes == ["CUDA graphs are off: a captured step differs from the plain one"]
-    assert captures.captured == 1
+        assert rig.runner.notes == [
+            "CUDA graphs are off for prompts: a captured step differs from the plain one"
+        ]
+    assert captures.captured == 1 + len(shapes.decode_shapes(8, CUTS.decode))
 
 
 @pytest.mark.parametrize("when", [0, 1, 2], ids=["checking", "warming-up", "capturing"])
