@@ -14,7 +14,7 @@ import typer
 from sagegen import disk
 from sagegen.errors import SagegenError
 from sagegen.version import __version__
-from sagegen_deploy.cli import adapter, bench, deploy, endpoints, generate, serve_and_package
+from sagegen_deploy.cli import adapter, bench, deploy, endpoints, generate, serve_and_package, transform
 from sagegen_deploy.terminal import ConsoleHandler, console, harmless
 
 app = typer.Typer(
@@ -25,7 +25,7 @@ app = typer.Typer(
 )
 for command in (
     *(generate.generate, serve_and_package.serve, serve_and_package.package),
-    *(deploy.deploy, deploy.rollback, endpoints.invoke, deploy.transform),
+    *(deploy.deploy, deploy.rollback, endpoints.invoke, transform.transform),
     *(endpoints.list_, endpoints.status, endpoints.logs, deploy.delete, bench.bench),
 ):
     app.command(command.__name__.rstrip("_"))(command)

@@ -1,22 +1,18 @@
 """The commands that make things on AWS and take them away. Each imports boto3 only when it runs."""
 
-import dataclasses
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
-from rich.filesize import decimal
 
 from sagegen.errors import SettingsError
 from sagegen_deploy.cli import aws_options as aws
 from sagegen_deploy.cli import endpoints, options
+from sagegen_deploy.cli.dry_run import print_calls
 from sagegen_deploy.terminal import console
 
 if TYPE_CHECKING:
-    from sagegen_deploy.aws.client import ApiCall
     from sagegen_deploy.aws.endpoint.create_or_update import Deployment
-    from sagegen_deploy.aws.model.sagemaker_model import SageMakerModel
 
 
 @aws.with_flags(aws.EndpointFlags, aws.ModelFlags)
@@ -80,57 +76,6 @@ def rollback(
         _carry_out(Deployment.rollback(account, name, to, body), dry_run, as_json)
 
 
-@aws.with_flags(aws.ModelFlags)
-def transform(
-    model: options.Model,
-    input: Annotated[
-        str,
-        typer.Option(
-            "--input", metavar="FILE|S3_URI", help="A table here or in S3, or an S3 prefix of files."
-        ),
-    ],
-    output: Annotated[
-        str,
-        typer.Option(
-            "--output", "-o", metavar="FILE|S3_URI", help="A table's file, or the prefix for each FILE.out."
-        ),
-    ],
-    template: options.Template = None,
-    column: options.Column = None,
-    chat: Annotated[bool, typer.Option("--chat", help="Send each row as a chat of one message.")] = False,
-    format: options.Format = None,
-    encoding: options.Encoding = None,
-    header: options.Header = None,
-    quoting: options.Quoting = None,
-    dry_run: aws.DryRun = False,
-    instances: Annotated[
-        int, aws.capacity(help="How many instances share the input's files.", show_default=True)
-    ] = 1,
-    vendor: options.Vendor = False,
-    as_json: options.Json = False,
-    **flags: Any,
-) -> None:
-    """Answer every row of a table, or of some files in S3, with Batch Transform."""
-    from sagegen_deploy.aws.batch.table_job import TableJob, batch_job
-    from sagegen_deploy.aws.client import explained
-
-    given = aws.model_options(flags) | {"format": format, "instances": instances, "vendor": vendor}
-    given |= {"model": model, "input": input, "output": output, "encoding": encoding, "header": header}
-    given |= {"template": template, "column": column, "chat": chat, "quoting": quoting}
-    with explained(), batch_job(given, dry_run=dry_run) as job:
-        if dry_run:
-            calls = job.job if isinstance(job, TableJob) else job
-            _print_calls(calls.model, calls.calls(), as_json)
-            return
-        result, answers = job.run() if isinstance(job, TableJob) else (job.run(), None)
-    if as_json:
-        options.print_json(dataclasses.asdict(result))
-    else:
-        print(result.output)
-    if answers:
-        answers.report()
-
-
 def delete(
     name: aws.Name,
     keep_logs: Annotated[
@@ -188,27 +133,9 @@ def _carry_out(deployment: "Deployment", dry_run: bool, as_json: bool) -> bool:
     from sagegen_deploy.aws.status import status_of
 
     if dry_run:
-        _print_calls(deployment.model, deployment.calls(), as_json)
+        print_calls(deployment.model, deployment.calls(), as_json)
         return False
     outcome = deployment.run()
     if as_json:
         options.print_json({"outcome": outcome, **status_of(deployment.account, deployment.options.name)})
     return not as_json
-
-
-def _print_calls(model: "SageMakerModel | None", calls: list["ApiCall"], as_json: bool) -> None:
-    if model:
-        console.print(
-            f"The bundle, {decimal(model.bundle.size)}, would go to {model.data.uri} unless it is there."
-        )
-    if model and model.own_image:
-        console.print(f"The image would be built and pushed as {model.image} unless it is there.")
-    if model and model.access.offline:
-        console.print("With --role and --bucket given, AWS was not asked what exists already.")
-    if as_json:
-        options.print_json([dataclasses.asdict(call) for call in calls])
-        return
-    for call in calls:
-        print(f"{call.service} {call.operation} {json.dumps(call.params, indent=2)}")
-    if not calls:
-        console.print("No call is needed.")

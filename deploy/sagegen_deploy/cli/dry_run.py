@@ -1,0 +1,33 @@
+"""What `--dry-run` prints."""
+
+import dataclasses
+import json
+from typing import TYPE_CHECKING
+
+from rich.filesize import decimal
+
+from sagegen_deploy.cli import options
+from sagegen_deploy.terminal import console
+
+if TYPE_CHECKING:
+    from sagegen_deploy.aws.client import ApiCall
+    from sagegen_deploy.aws.model.sagemaker_model import SageMakerModel
+
+
+def print_calls(model: "SageMakerModel | None", calls: list["ApiCall"], as_json: bool) -> None:
+    """Prints what would be uploaded, and the calls that would be made."""
+    if model:
+        console.print(
+            f"The bundle, {decimal(model.bundle.size)}, would go to {model.data.uri} unless it is there."
+        )
+    if model and model.own_image:
+        console.print(f"The image would be built and pushed as {model.image} unless it is there.")
+    if model and model.access.offline:
+        console.print("With --role and --bucket given, AWS was not asked what exists already.")
+    if as_json:
+        options.print_json([dataclasses.asdict(call) for call in calls])
+        return
+    for call in calls:
+        print(f"{call.service} {call.operation} {json.dumps(call.params, indent=2)}")
+    if not calls:
+        console.print("No call is needed.")
