@@ -100,6 +100,10 @@ class WriteError(SagegenError):
     error_type = "write"
 
 
+class AnswerWarning(UserWarning):
+    """A limit that the caller did not set cut an answer, or the model did not see all of a prompt."""
+
+
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 60
 _SHORT.maxlevel = 2

@@ -20,6 +20,7 @@ from sagegen.errors import RequestError, explain, quote, suggest
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
 MAX_BEAMS = 32
+MAX_BEAM_END_TOKENS = 16  # a search ranks a candidate for each beam and end token
 MAX_SEQUENCES = 128
 MAX_TOP_TOKENS = 20
 MAX_LISTED_TOKENS = 4096
@@ -55,15 +56,16 @@ _INERT_VALUES: dict[str, tuple[object, ...]] = {
     "epsilon_cutoff": (0,),
     "eta_cutoff": (0,),
     "encoder_repetition_penalty": (1,),
-    "encoder_no_repeat_ngram_size": (0,),
     "guidance_scale": (1,),
-    "sequence_bias": ([], {}),
     "force_words_ids": ([],),
     "tools": ([],),
     "token_healing": (False,),
     "exponential_decay_length_penalty": (None,),
     "top_h": (None,),
     "dola_layers": (None,),
+    "watermarking_config": (None,),
+    "constraints": ([],),
+    "forced_decoder_ids": ([],),
     "decoder_start_token_id": (None,),
     "return_tensors": (False,),
     "output_scores": (False,),
@@ -125,10 +127,15 @@ def _truncation(value: object) -> object:
 
 def _biases(value: object) -> object:
     """Keyed by text, as JSON and TOML have them."""
-    value = from_json(value) if isinstance(value, str) else value
+    value = from_json(encodable(value)) if isinstance(value, str) else value
     if isinstance(value, Mapping) and len(value) > MAX_LISTED_TOKENS:
         raise ValueError(f"may have at most {MAX_LISTED_TOKENS:,} tokens")
     return {str(token): bias for token, bias in value.items()} if isinstance(value, Mapping) else value
+
+
+def _phrase_biases(value: object) -> object:
+    """transformers also takes them as a dict with tuples for keys."""
+    return list(value.items()) if isinstance(value, Mapping) else value
 
 
 Text = Annotated[str, AfterValidator(encodable)]
@@ -145,6 +152,12 @@ _Biases = Annotated[
     dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[_Number, Field(ge=-100, le=100)]],
     BeforeValidator(_biases),
 ]
+_PhraseBias = Annotated[float, Field(le=1e9), BeforeValidator(_not_a_flag)]  # minus infinity is a ban
+_PhraseBiases = Annotated[
+    list[tuple[_Phrase, _PhraseBias]],
+    Field(max_length=MAX_LISTED_TOKENS, fail_fast=True),
+    BeforeValidator(_phrase_biases),
+]
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH), AfterValidator(encodable)]
 
 
@@ -157,11 +170,26 @@ class Grammar(BaseModel):
     value: Text
 
 
+# The keys that each type of grammar has. OpenAI's clients may put `strict` and `name` beside the schema.
+_GRAMMAR_KEYS = {
+    "json": ("value",),
+    "json_schema": ("json_schema", "value", "strict", "name"),
+    "json_object": ("schema", "value"),
+    "regex": ("value",),
+    "text": (),
+}
+
+
 def _grammar(given: object) -> object:
     """Reads TGI's `grammar` and OpenAI's `response_format`."""
     if not isinstance(given, Mapping):
         return given
     kind, value = given.get("type"), given.get("value")
+    if not isinstance(kind, str) or kind not in _GRAMMAR_KEYS:
+        raise ValueError("its type must be json, json_schema, json_object, regex or text")
+    for key in given.keys() - {"type", *_GRAMMAR_KEYS[kind]}:
+        if given[key] is not None:
+            raise ValueError(f"{quote(key)} would have no effect with the type {kind}")
     if kind == "text":
         return None
     if kind == "json_object":
@@ -170,8 +198,6 @@ def _grammar(given: object) -> object:
         value = given.get("json_schema", value)
         if isinstance(value, Mapping) and ("schema" in value or "name" in value):
             value = value.get("schema")
-    elif kind not in ("json", "regex"):
-        raise ValueError("its type must be json, json_schema, json_object, regex or text")
     if kind != "regex" and isinstance(value, Mapping):
         value = json.dumps(value)
     if not isinstance(value, str):
@@ -204,7 +230,9 @@ class Parameters(BaseModel):
     frequency_penalty: _Number | None = Field(default=None, ge=-2, le=2)
     presence_penalty: _Number | None = Field(default=None, ge=-2, le=2)
     logit_bias: _Biases | None = None
+    sequence_bias: _PhraseBiases | None = None
     no_repeat_ngram_size: _Count | None = None
+    encoder_no_repeat_ngram_size: _Count | None = None
     bad_words_ids: _Phrases | None = None
     suppress_tokens: _TokenIds | None = None
     begin_suppress_tokens: _TokenIds | None = None
@@ -215,6 +243,7 @@ class Parameters(BaseModel):
     num_beams: _Count | None = Field(default=None, ge=1, le=MAX_BEAMS)
     length_penalty: _Number | None = Field(default=None, ge=-10, le=10)
     early_stopping: Annotated[Literal[True, False, "never"] | None, BeforeValidator(_early_stopping)] = None
+    renormalize_logits: bool | None = None
     num_return_sequences: _Count | None = Field(default=None, ge=1, le=MAX_SEQUENCES)
 
     stop: Annotated[list[_Stop], Field(max_length=MAX_STOPS), BeforeValidator(_as_list)] | None = None

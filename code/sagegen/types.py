@@ -52,15 +52,16 @@ class Task:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     tools: Tools | None = None
     splits_reply: bool = False  # its reasoning and its calls will be told from its content
+    cache_salt: str = ""  # a digest of the end user that the request names
 
 
 @dataclass(slots=True)  # not frozen, which takes five times as long to make
 class Token:
     """A generated token. The texts of a sequence's tokens join to exactly its final text.
 
-    So `text` is empty while half a character or a possible stop string is held back. Clients skip a
-    token that is `special`, so one that brings text never is. `logprob` and `top` are filled when
-    `details` or `top_n_tokens` asks for them.
+    So `text` lacks half a character, and what a stop string took. Clients skip a token that is `special`,
+    so one that brings text never is. The last three fields are filled when `details` or `top_n_tokens` asks
+    for them.
     """
 
     id: int
@@ -68,6 +69,7 @@ class Token:
     special: bool = False
     logprob: float | None = None
     top: tuple["Token", ...] = ()
+    spelling: bytes = b""  # its own, whatever became of its text
 
 
 @dataclass(slots=True)
@@ -97,6 +99,7 @@ class Completion:
     prefill: tuple[Token, ...] = ()  # the prompt's tokens, if they were to be scored and all were
     format: ReplyFormat = ReplyFormat()
     num_logprobs: int = 0  # in `tokens` and `prefill`, with their alternatives'
+    truncation: str | None = None  # why a length or a stop string left less than its request wanted
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,7 @@ class ModelInfo:
     cache_tokens: int
     adapters: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # why a fast path is off
+    has_had_adapters: bool = False  # one was added while it ran, and may be gone again
 
     def __str__(self) -> str:
         line = (

@@ -25,7 +25,7 @@ RULES = [
     *(({"no_repeat_ngram_size": n}, hf.NoRepeatNGramLogitsProcessor(n), HISTORY, 4) for n in (1, 2, 3, 4)),
     ({"min_new_tokens": 5, "end_tokens": (1,)}, hf.MinNewTokensLengthLogitsProcessor(6, 5, 1), HISTORY, 4),
     (
-        {"banned_tokens": (8,), "banned_phrases": Phrases([(3, 4, 11), (4, 12), (5, 4, 13)])},
+        {"banned_tokens": (8,), "banned_phrases": Phrases([((3, 4), 11), ((4,), 12), ((5, 4), 13)])},
         hf.NoBadWordsLogitsProcessor([[8], [3, 4, 11], [4, 12], [5, 4, 13]]), HISTORY, 4,
     ),
     ({"forced_first_token": 6}, hf.ForcedBOSTokenLogitsProcessor(6), [0], 0),

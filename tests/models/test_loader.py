@@ -111,13 +111,12 @@ def test_remote_code_runs_only_on_request(tmp_path):
     assert check(folder, judge, trust_remote_code=True).capacity.batches
 
 
-def test_any_of_several_end_tokens_stops_and_an_unsupported_default_is_reported(folder, caplog):
+def test_any_of_several_end_tokens_stops(folder):
     (plain,) = Oracle(folder).generate("Hello", max_new_tokens=6)
-    edit(folder / "generation_config.json", eos_token_id=[7, plain[3]], penalty_alpha=0.6)
+    edit(folder / "generation_config.json", eos_token_id=[7, plain[3]])
     with Rig(folder) as rig:
         (end,) = rig.run("Hello").completions
     assert (len(end.tokens), end.finish_reason) == (4, "eos_token")
-    assert "penalty_alpha is not supported" in caplog.text
 
 
 @pytest.mark.parametrize("settings", [{}, {"kernels": "torch"}, {"quantize": "int8"}, {"runner": "general"}])

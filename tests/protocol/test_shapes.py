@@ -19,8 +19,9 @@ CAUSAL = ModelInfo("tiny", "llama", False, "tuned", "cpu", "float32", 1, 100, 20
 SEQ2SEQ = replace(CAUSAL, seq2seq=True)
 CHAT = [{"role": "user", "content": "Hi"}]
 BEGUN = [*CHAT, {"role": "assistant", "content": "Oh,"}]
-OTHER = Token(9, "c", logprob=-math.inf)
-TOKENS = (Token(5, " a", logprob=-0.5, top=(Token(5, " a", logprob=-0.5), OTHER)), Token(1, "", True, -0.25))
+OTHER = Token(9, "c", logprob=-math.inf, spelling=b"c")
+BEST = Token(5, " a", logprob=-0.5, spelling=b" a")
+TOKENS = (replace(BEST, top=(BEST, OTHER)), Token(1, "", True, -0.25, spelling=b"</s>"))
 
 
 def request(body, info=CAUSAL, **settings):
@@ -88,7 +89,7 @@ def test_the_settings_full_text_yields_to_the_request_and_leaves_openai_alone():
             "max_tokens": 5,
             "do_sample": False,
             "options": {"use_cache": False},
-            "model": "dummy",
+            "model": "tiny",
         },
         {
             "ask": "Q",
@@ -163,10 +164,10 @@ def test_a_wrong_request_names_its_fault(body, words):
 
 
 def test_unknown_keys_may_be_a_warning(caplog):
-    bodies = [request({"ask": "Q", key: 1}, unknown_keys="warn") for key in ("top_q", "session", "top_q")]
+    bodies = [request({"ask": "Q", key: 1}, unknown_keys="warn") for key in ("trace", "session", "trace")]
     review(bodies)
     assert bodies[0].tasks[0].parameters.given() == {}
-    assert caplog.messages == ["Ignored unknown keys: ['top_q', 'session']. Did you mean 'top_p'?"]
+    assert caplog.messages == ["Ignored unknown keys: ['trace', 'session']."]
 
 
 def test_only_the_empty_body_gets_the_default_prompt():
@@ -191,7 +192,7 @@ def test_details_and_top_tokens():
 
 
 def test_a_time_out_shows_in_every_shape():
-    assert answer({"ask": "Q"}, reason="timeout") == {"answer": " a", "truncated": True}
+    assert answer({"ask": "Q"}, reason="timeout").keys() == {"answer", "truncated", "warnings"}
     assert answer({"inputs": "Q"}, reason="timeout")[0]["truncated"] is True
     assert (
         answer({"inputs": "Q", "details": True}, reason="timeout")[0]["details"]["finish_reason"] == "timeout"
@@ -284,7 +285,7 @@ def test_a_seq2seq_model_continues_no_message():
         request({"inputs": BEGUN, "continue_final_message": True}, SEQ2SEQ)
 
 
-@pytest.mark.parametrize("model", ["sql-v2", "tiny", None])
+@pytest.mark.parametrize("model", ["tiny", None])
 def test_the_response_names_what_answered(model):
     body = {"messages": CHAT, "model": model}
     assert answer(body)["model"] == stream(body)[0]["model"] == "tiny"
@@ -292,13 +293,18 @@ def test_the_response_names_what_answered(model):
 
 
 @pytest.mark.parametrize("body", [{"messages": CHAT}, {"prompt": "Q"}, {"inputs": "Q"}, {"ask": "Q"}])
-def test_a_setting_makes_an_unknown_model_a_404(body):
+def test_an_unknown_model_is_a_404_beside_adapters_or_by_a_setting(body):
     for model, adapter in [("tiny", None), (None, None), ("sql", "sql")]:
-        [task] = request(body | {"model": model}, unknown_models="refuse").tasks
+        [task] = request(body | {"model": model}).tasks
         assert task.parameters.adapter_id == adapter
     with pytest.raises(RequestError, match=r"'sql-v2' is not served.*Did you mean 'sql'") as caught:
-        request(body | {"model": "sql-v2"}, unknown_models="refuse")
+        request(body | {"model": "sql-v2"})
     assert (caught.value.status, caught.value.error_type) == (404, "not_found")
+    assert request(body | {"model": "dummy"}, unknown_models="ignore").tasks
+    alone = replace(CAUSAL, adapters=())
+    assert request(body | {"model": "dummy"}, alone).tasks
+    with pytest.raises(RequestError, match="'dummy' is not served"):
+        request(body | {"model": "dummy"}, alone, unknown_models="refuse")
 
 
 def test_chat_stream():

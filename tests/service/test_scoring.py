@@ -7,10 +7,19 @@ import sagegen
 from sagegen.errors import OverloadedError
 from sagegen.protocol.shapes import parse
 from sagegen.types import Completion
+from support import SMOL
 from support.oracle import PROMPTS, Oracle
 from support.rig import Rig
 
 LONG = PROMPTS[2] * 5  # 341 tokens
+
+
+def spelled(tokens):
+    """The text of OpenAI's tokens, of which some may be bytes."""
+    return b"".join(
+        bytes.fromhex(token[6:].replace("\\x", "")) if token.startswith("bytes:") else token.encode()
+        for token in tokens
+    ).decode()
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +80,7 @@ def test_each_shape_gives_them_for_text_and_for_token_ids(model, judge):
     assert answer["usage"]["completion_tokens"] == 0
     for choice in answer["choices"]:
         scores = choice["logprobs"]
-        assert choice["text"] == prompt == "".join(scores["tokens"])
+        assert choice["text"] == prompt == spelled(scores["tokens"])
         assert scores["token_logprobs"] == pytest.approx([None, *logprobs], abs=2e-4)
         assert scores["top_logprobs"][0] is None and scores["text_offset"][-1] == prompt.index(" world")
     [result] = model.answer({"inputs": prompt, "decoder_input_details": True, "max_new_tokens": 2})
@@ -147,3 +156,45 @@ def test_a_seq2seq_model_takes_token_ids_and_scores_no_prompt(tiny_t5):
         assert model.answer({"prompt": ids})["choices"][0]["text"] == model.generate("Hello")
         with pytest.raises(sagegen.RequestError, match="seq2seq"):
             model.generate("Hello", decoder_input_details=True)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stop_string_that_never_completes_moves_no_text_between_tokens(llama, stream):
+    def scores(**stop):
+        answer = llama.answer({"prompt": "The capital of France is", "logprobs": 0, "stream": stream, **stop})
+        parts = [chunk["choices"][0] for chunk in (answer if stream else [answer])]
+        names = ("tokens", "text_offset", "token_logprobs")
+        return [[one for part in parts for one in part["logprobs"][name]] for name in names]
+
+    plain = scores()
+    stop = "".join(plain[0][1:3]) + "!"
+    assert scores(stop=[stop]) == plain
+    body = {"inputs": "The capital of France is", "details": True, "stream": stream, "stop": [stop]}
+    answer = list(llama.answer(body))
+    tokens = [event["token"] for event in answer] if stream else answer[0]["details"]["tokens"]
+    assert [token["text"] for token in tokens] == plain[0]
+
+
+def test_a_token_that_is_part_of_a_character_has_its_own_bytes(llama):
+    parts = llama.tokenize({"prompt": "猫"})["tokens"]
+    assert len(parts) > 1
+    forcing = [[parts[: count + 1], 100.0 * (count + 1)] for count in range(len(parts))]
+    body = {"sequence_bias": forcing, "max_tokens": len(parts)}
+    [choice] = llama.answer({"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, **body})[
+        "choices"
+    ]
+    assert choice["message"]["content"] == "猫"
+    assert bytes(byte for token in choice["logprobs"]["content"] for byte in token["bytes"]) == "猫".encode()
+    assert all(token["bytes"] for token in choice["logprobs"]["content"])
+    assert choice["logprobs"]["content"][0]["token"].startswith("bytes:\\xe7")
+
+
+@pytest.mark.integration
+def test_an_alternative_that_is_part_of_a_character_has_its_own_bytes():
+    chat = [{"role": "user", "content": "Repeat 猫"}, {"role": "assistant", "content": "猫猫猫猫猫"}]
+    body = {"messages": chat, "continue_final_message": True, "top_logprobs": 5, "max_tokens": 1}
+    with sagegen.load(SMOL) as model:
+        [token] = model.answer(body)["choices"][0]["logprobs"]["content"]
+    others = [bytes(other["bytes"]) for other in token["top_logprobs"]]
+    assert any(one and "猫".encode().startswith(one) for one in others)
+    assert len(set(others)) == 5 and "\ufffd".encode() not in others

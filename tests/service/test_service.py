@@ -143,7 +143,7 @@ def test_the_queue_counts_the_prompts_of_a_list_that_the_engine_has_not_seen(lla
 def test_a_feature_that_is_lacking_is_refused_even_where_unknown_keys_only_warn(tiny_llama):
     with sagegen.load(tiny_llama, unknown_keys="warn", parameters={"do_sample": False}) as model:
         for key, value in {
-            "sequence_bias": [[[5], 1.0]],
+            "force_words_ids": [[5]],
             "guidance_scale": 2,
         }.items():
             with pytest.raises(sagegen.RequestError, match=f"{key}: .* is not supported"):

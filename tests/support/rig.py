@@ -9,6 +9,7 @@ from sagegen.engine.step import EngineCore
 from sagegen.models.loader import load_model
 from sagegen.parameters import Parameters
 from sagegen.service.adapters import ServedAdapters
+from sagegen.service.profiles import Profiles
 from sagegen.service.validation import Validator
 from sagegen.sources import locate
 from sagegen.text.vocabulary import Vocabulary
@@ -19,8 +20,8 @@ class Handle:
     def __init__(self, rig, prompt, parameters):
         task = Task(prompt, Parameters.parse(parameters))
         self.events = []
-        merged = rig.validator.parameters([task])
         adapters, _ = rig.adapters.hold(())
+        merged = rig.validator.parameters([task], adapters)
         (self.request,) = rig.validator.requests([task], merged, adapters, self.events.append, lambda: None)
         if isinstance(self.request, Failure):
             raise self.request.error
@@ -57,9 +58,10 @@ class Rig:
         self.vocabulary = Vocabulary.load(source.tokenizer, source.settings.trust_remote_code)
         self.model = load_model(source, len(self.vocabulary))
         self.runner = self.model.runner
-        self.validator = Validator(self.model, self.vocabulary, source.settings)
+        self.validator = Validator(self.model, self.vocabulary, source)
         self.core = EngineCore(self.runner, self.vocabulary, self.model.settings)
-        self.adapters = ServedAdapters(self.model, self._between_steps, lambda info: None)
+        profiles = Profiles(source, self.vocabulary, self.model.defaults)
+        self.adapters = ServedAdapters(self.model, profiles, self._between_steps, lambda info: None)
         self.rows = defaultdict(dict)  # sequence -> position -> logits
         self.steps = []  # the spans of each
         self._forward, self.runner.forward = self.runner.forward, self._watch

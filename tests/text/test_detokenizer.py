@@ -37,7 +37,7 @@ def tokens_of(vocabulary, text):
 def pieces_of(stream, tokens):
     pieces = []
     for number, token in enumerate(tokens, 1):
-        pieces.append(stream.add(token, last=number == len(tokens)))
+        pieces += stream.add(token, last=number == len(tokens))
         if stream.stopped:
             break
     return pieces
@@ -78,6 +78,39 @@ def test_an_answer_decoded_at_its_end_reads_as_it_would_have_streamed(
         tokens.insert(data.draw(st.integers(0, len(tokens))), stray)
     start = Detokenizer(vocabulary, tokens_of(vocabulary, prompt), [], *flags)
     assert start.text_of(tokens) == "".join(pieces_of(start.fork(), tokens))
+
+
+@settings(max_examples=600, deadline=None, derandomize=True)
+@given(st.sampled_from(["bytes", "t5", "llama2", "slow"]), texts, stops, st.booleans())
+def test_holding_text_back_moves_none_of_it_to_another_token(vocabularies, kind, text, stops, clean_up):
+    vocabulary = vocabularies[kind]
+    tokens = tokens_of(vocabulary, text)
+    plain = pieces_of(Detokenizer(vocabulary, [], [], False, False), tokens)
+    stream = Detokenizer(vocabulary, [], stops, False, clean_up)
+    pieces = pieces_of(stream, tokens)
+    if clean_up:  # which only removes spaces
+        plain, pieces = ([piece.replace(" ", "") for piece in own] for own in (plain, pieces))
+    if stream.stopped:
+        whole = max((number for number, piece in enumerate(pieces) if piece), default=0)
+        assert pieces[:whole] == plain[:whole] and plain[whole].startswith(pieces[whole])
+    else:
+        assert pieces == plain
+
+
+def test_a_sequence_that_ends_between_tokens_keeps_what_was_held(vocabularies):
+    vocabulary = vocabularies["bytes"]
+    stream = Detokenizer(vocabulary, [], [" the end"], False, False)
+    assert [stream.add(token, last=False) for token in tokens_of(vocabulary, " at the")] == [[" at"], []]
+    assert stream.rest() == [" the"]
+
+
+@pytest.mark.parametrize("kind", ["bytes", "llama2"])
+def test_the_bytes_of_tokens_join_to_the_text(vocabularies, kind):
+    vocabulary = vocabularies[kind]
+    text = "a 猫🙂 é\n\ufffd한"
+    spelled = [vocabulary.bytes_of(token) for token in tokens_of(vocabulary, text)]
+    assert b"".join(spelled).removeprefix(b" ") == text.encode()
+    assert any("\ufffd" in piece.decode(errors="replace") for piece in spelled[:5])
 
 
 @pytest.mark.parametrize("kind", ["bytes", "llama2"])

@@ -126,15 +126,18 @@ class BeamStep:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Each search's candidates, the best first: their parent's place, their token and their total."""
         sampled = [number for number, request in enumerate(self.requests) if request.options.sampling]
+        for number, request in enumerate(self.requests):
+            options = request.options
+            if options.sampling:
+                own = scores[self._rows_of(number)]
+                own.copy_(_filtered(own, options.sampling, _candidates_a_beam(options)))
+            if options.renormalize:
+                own = scores[self._rows_of(number)]
+                own -= own.logsumexp(1, keepdim=True).nan_to_num(neginf=0.0)  # a row may have no token left
         keys = scores.clone() if sampled else scores
         for number in sampled:  # the largest after Gumbel noise are a sample, none twice
-            request = self.requests[number]
-            assert request.options.sampling
-            own = slice(self._first_rows[number], self._first_rows[number] + self._counts[number])
-            scores[own] = _filtered(
-                scores[own], request.options.sampling, _candidates_a_beam(request.options)
-            )
-            keys[own] = scores[own] + upload(_gumbel_noise(request, scores.shape[1]), self._device)
+            noise = _gumbel_noise(self.requests[number], scores.shape[1])
+            keys[self._rows_of(number)] += upload(noise, self._device)
 
         # Enough candidates to fill the beams beside every end token.
         wanted = self._widths * [_candidates_a_beam(request.options) for request in self.requests]
@@ -160,6 +163,10 @@ class BeamStep:
             totals, by_total = totals.sort(dim=1, descending=True, stable=True)
             order = order.gather(1, by_total)
         return order // tokens.shape[1], tokens[rows].flatten(1).gather(1, order), totals
+
+    def _rows_of(self, number: int) -> slice:
+        """A search's rows of the scores."""
+        return slice(self._first_rows[number], self._first_rows[number] + self._counts[number])
 
     def _find_ends(self, parents: Tensor, tokens: Tensor, is_real: Tensor) -> Tensor:
         """Which candidates end their sequence, with a token or with a stop string."""
@@ -232,8 +239,9 @@ def _needs_raw_scores(request: Request) -> bool:
     options = request.options
     if not options.logprobs:
         return False
-    changed = options.sampling or options.penalizes or forced_tokens(options, request.sequences[0])
-    return bool(options.top_tokens or changed)
+    if options.top_tokens or options.sampling or options.penalizes or options.renormalize:
+        return True
+    return bool(forced_tokens(options, request.sequences[0]))
 
 
 def _candidates_a_beam(options: GenerationOptions) -> int:

@@ -162,19 +162,22 @@ class KVCacheManager:
         return hashes[number]
 
     def _root(self, request: Request) -> bytes:
-        return self._encoder_hashes(request)[-1] if request.seq2seq else _adapter_of(request)
+        return self._encoder_hashes(request)[-1] if request.seq2seq else _owner_of(request)
 
     def _encoder_hashes(self, request: Request) -> list[bytes]:
         """Every block depends on the whole prompt."""
         if not request.encoder_hashes:
             whole, blocks = (
-                prefix_hash(_adapter_of(request), request.prompt),
+                prefix_hash(_owner_of(request), request.prompt),
                 -(-len(request.prompt) // self._size),
             )
             request.encoder_hashes = [prefix_hash(whole, [number]) for number in range(blocks)]
         return request.encoder_hashes
 
 
-def _adapter_of(request: Request) -> bytes:
-    """Starts a chain of prefix hashes. A removed adapter's blocks match nothing, and so age out."""
-    return b"adapter %d %d:" % (request.adapter, request.adapter_serial)
+def _owner_of(request: Request) -> bytes:
+    """Starts a chain of prefix hashes, so that no other adapter or end user finds its blocks.
+
+    A removed adapter's blocks match nothing, and so age out.
+    """
+    return b"adapter %d %d, salt %s:" % (request.adapter, request.adapter_serial, request.cache_salt)

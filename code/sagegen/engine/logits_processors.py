@@ -4,6 +4,7 @@ They apply in transformers' order. The host works out which tokens each one touc
 them for the whole batch at once.
 """
 
+from array import array
 from collections.abc import Sequence as Many
 
 import numpy as np
@@ -92,6 +93,8 @@ def _penalize(scores: Tensor, sequences: dict[int, Sequence]) -> None:
     for row, sequence in sequences.items():
         options = sequence.request.options
         biased.add(row, options.biased_tokens, options.biases)
+        if completing := options.biased_phrases.after(sequence.tokens):
+            biased.add(row, *zip(*completing, strict=True))
         if options.repetition_penalty != 1:
             tokens = np.array(sequence.tokens)
             repeated.add(row, tokens, np.full(len(tokens), options.repetition_penalty))
@@ -101,7 +104,7 @@ def _penalize(scores: Tensor, sequences: dict[int, Sequence]) -> None:
 
     if biased:
         places, biases = biased.tensors()
-        scores[places] += biases
+        scores.index_put_(places, biases, accumulate=True)  # several phrases may end in one token
     if repeated:
         places, penalties = repeated.tensors()
         old = scores[places]
@@ -122,14 +125,23 @@ def _ban(scores: Tensor, rows: list[int], tokens: list[int]) -> None:
 def _banned_by_history(options: GenerationOptions, sequence: Sequence) -> tuple[int, ...]:
     """The tokens that may not come next, because of those that came before."""
     tokens = sequence.tokens
-    banned = tuple(options.banned_phrases.completions(tokens))
+    banned = tuple(options.banned_phrases.after(tokens))
     is_forced = options.forced_first_token is not None and len(tokens) - sequence.num_generated == 1
     if sequence.num_generated == is_forced:  # a forced first token moves the beginning one on
         banned += options.banned_first_tokens
-    if 0 < options.no_repeat_ngram_size <= len(tokens):
-        start = tokens[len(tokens) - options.no_repeat_ngram_size + 1 :]
-        banned += tuple({tokens[position] for position in positions_after(tokens, start)})
+    if options.no_repeat_ngram_size:
+        banned += _repeating_tokens(tokens, tokens, options.no_repeat_ngram_size)
+    if options.no_prompt_ngram_size:
+        banned += _repeating_tokens(tokens, array("q", sequence.request.prompt), options.no_prompt_ngram_size)
     return banned
+
+
+def _repeating_tokens(tokens: "array[int]", source: "array[int]", size: int) -> tuple[int, ...]:
+    """The tokens that, after `tokens`, would complete a run of `size` which `source` has."""
+    if len(tokens) < size - 1:
+        return ()
+    start = tokens[len(tokens) - size + 1 :]
+    return tuple({source[position] for position in positions_after(source, start)})
 
 
 def _restrict(scores: Tensor, sequences: dict[int, Sequence]) -> dict[int, RequestError]:

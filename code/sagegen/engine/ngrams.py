@@ -2,6 +2,9 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Generic, TypeVar
+
+Value = TypeVar("Value")
 
 
 def positions_after(tokens: "array[int]", run: "array[int]") -> Iterator[int]:
@@ -15,18 +18,23 @@ def positions_after(tokens: "array[int]", run: "array[int]") -> Iterator[int]:
         end = start + len(wanted) - 1
 
 
-class Phrases:
-    """Looked up by their starts, so that thousands cost a step no more than a few."""
+class Phrases(Generic[Value]):
+    """A value for each phrase's start, so that thousands of phrases cost a step no more than a few."""
 
-    def __init__(self, phrases: Iterable[Sequence[int]] = ()) -> None:
-        self._lasts: dict[tuple[int, ...], list[int]] = {}
-        for *start, last in phrases:
-            self._lasts.setdefault(tuple(start), []).append(last)
-        self._lengths = set(map(len, self._lasts))
+    def __init__(self, phrases: Iterable[tuple[Sequence[int], Value]] = ()) -> None:
+        """Each start has at least one token."""
+        self._values: dict[tuple[int, ...], list[Value]] = {}
+        for start, value in phrases:
+            self._values.setdefault(tuple(start), []).append(value)
+        self._lengths = set(map(len, self._values))
 
     def __bool__(self) -> bool:
-        return bool(self._lasts)
+        return bool(self._values)
 
-    def completions(self, tokens: Sequence[int]) -> list[int]:
-        """The tokens that would complete a phrase after `tokens`."""
-        return [last for length in self._lengths for last in self._lasts.get(tuple(tokens[-length:]), ())]
+    def after(self, tokens: Sequence[int]) -> list[Value]:
+        """The values of the starts that `tokens` end with."""
+        values: list[Value] = []
+        for length in self._lengths:
+            if length <= len(tokens):
+                values += self._values.get(tuple(tokens[-length:]), ())
+        return values

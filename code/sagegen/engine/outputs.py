@@ -12,8 +12,9 @@ from sagegen.engine.logits_processors import forced_tokens
 from sagegen.engine.sequence import Ranked, Request, Sequence
 from sagegen.errors import GenerationError, RequestError, SagegenError
 from sagegen.kernels.transfer import Download, upload
+from sagegen.text.grammar import Constraint
 from sagegen.text.vocabulary import Vocabulary
-from sagegen.types import Completion, FinishReason, Token
+from sagegen.types import Completion, FinishReason, Piece, Token
 
 
 def not_finite() -> SagegenError:
@@ -53,15 +54,24 @@ class OutputProcessor:
         if at_limit or token in options.last_tokens or now >= request.deadline:
             sequence.finish_reason = _finish_reason(sequence, token, at_limit)
         if sequence.text:
-            sequence.pieces.append(sequence.text.add(token, last=sequence.finish_reason is not None))
-            if sequence.text.stopped:
+            sequence.pieces += sequence.text.add(token, last=sequence.finish_reason is not None)
+            if options.stops and sequence.text.stopped:
                 sequence.finish_reason = "stop_sequence"
-        if sequence.constraint and not sequence.finish_reason and not forced_tokens(options, sequence):
+        if sequence.constraint and token not in options.last_tokens and not forced_tokens(options, sequence):
             sequence.constraint.advance(token)
         if ranked and options.logprobs:
             sequence.ranks.append(ranked)
         sequence.tokens.append(token)
         sequence.num_generated += 1
+
+    def send_pieces(self, sequence: Sequence, first: int) -> None:
+        """Streams the sequence's new tokens from number `first` on, as far as their text is certain."""
+        request = sequence.request
+        for number in range(first, len(sequence.pieces)):
+            ranked = sequence.ranks[number] if sequence.ranks else None
+            token_id = sequence.tokens[number - sequence.num_generated]
+            token = self.token(token_id, sequence.pieces[number], ranked, request.options.top_tokens)
+            request.emit(Piece(request.task, sequence.index, token, request.format))
 
     def token(self, token: int, text: str, ranked: Ranked | None, top: int) -> Token:
         """A new token as a client gets it, with `top` of its alternatives."""
@@ -69,13 +79,16 @@ class OutputProcessor:
         if ranked is None:
             return Token(token, text, special)
         logprob, best, values = ranked
-        return Token(token, text, special, logprob, self._top_tokens(best[:top], values))
+        top_tokens = self._top_tokens(best[:top], values)
+        return Token(token, text, special, logprob, top_tokens, self._spelling(token, text))
 
     def completion(self, sequence: Sequence, index: int) -> Completion:
         """What a finished sequence has come to, as the request's answer number `index`."""
         request = sequence.request
         assert sequence.finish_reason and request.first_token is not None and request.admitted is not None
         options = request.options
+        if sequence.text:
+            sequence.pieces += sequence.text.rest()
         prefill = () if request.unscored else tuple(request.prefill)
         scored = len(sequence.ranks) + len(prefill[1:])
         return Completion(
@@ -92,6 +105,7 @@ class OutputProcessor:
             prefill,
             request.format,
             scored * (1 + options.top_tokens),
+            _truncation(sequence),
         )
 
     def score(self, request: Request, logprobs: Tensor) -> None:
@@ -108,16 +122,29 @@ class OutputProcessor:
     def add_to_prefill(
         self, request: Request, logprob: float | None = None, top: tuple[Token, ...] = ()
     ) -> None:
-        assert request.prompt_text
+        """Gives the prompt's next token its score."""
+        assert request.prompt_pieces
         token = request.prompt[len(request.prefill)]
-        text = request.prompt_text.add(token, last=request.unscored == 1)
-        request.prefill.append(Token(token, text, token in self.vocabulary.special, logprob, top))
+        text = next(request.prompt_pieces)
+        special = token in self.vocabulary.special
+        request.prefill.append(Token(token, text, special, logprob, top, self._spelling(token, text)))
+
+    def _spelling(self, token: int, text: str) -> bytes:
+        """The token's own bytes, without its leading space where the text has dropped that."""
+        spelling = self.vocabulary.bytes_of(token)
+        if text and spelling == b" " + text.encode():
+            return spelling[1:]
+        return spelling
 
     def _top_tokens(self, tokens: list[int], values: list[float]) -> tuple[Token, ...]:
-        return tuple(
-            Token(token, self.vocabulary.spell(token), token in self.vocabulary.special, value)
-            for token, value in zip(tokens, values, strict=False)
-        )
+        """The alternatives at one position."""
+        alternatives = []
+        for token, value in zip(tokens, values, strict=False):
+            special = token in self.vocabulary.special
+            spelling = self.vocabulary.bytes_of(token)
+            text = "" if special else spelling.decode(errors="replace")
+            alternatives.append(Token(token, text, special, value, (), spelling))
+        return tuple(alternatives)
 
 
 class _NewTokens(abc.Sequence[Token]):
@@ -138,9 +165,32 @@ class _NewTokens(abc.Sequence[Token]):
         if isinstance(index, slice):
             return tuple(self[place] for place in range(len(self))[index])
         if not self._pieces:
-            self._pieces = self._text.pieces_of(self._tokens)
+            self._pieces = list(self._text.pieces_of(self._tokens))
         ranked = self._ranks[index] if self._ranks else None
         return self._make_token(self._tokens[index], self._pieces[index], ranked)
+
+
+def _truncation(sequence: Sequence) -> str | None:
+    """How a length or a stop string cut the answer, unless it ended where its request meant it to."""
+    options = sequence.request.options
+    if sequence.finish_reason in ("eos_token", "timeout"):
+        return None
+    if sequence.finish_reason == "stop_sequence":
+        return (
+            "A stop string cut the text that the grammar wrote. Change stop." if sequence.constraint else None
+        )
+    if options.unchosen_length:
+        return options.unchosen_length
+    if sequence.constraint and not _may_end(sequence.constraint, options.end_tokens):
+        return "The answer reached its length before its grammar was complete. Raise max_new_tokens."
+    return None
+
+
+def _may_end(constraint: Constraint, end_tokens: tuple[int, ...]) -> bool:
+    try:
+        return bool(constraint.allowed()[end_tokens[0]])
+    except RequestError:  # a dead end
+        return False
 
 
 def _finish_reason(sequence: Sequence, token: int, at_limit: bool) -> FinishReason:

@@ -3,7 +3,7 @@
 import itertools
 import random
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
@@ -40,6 +40,7 @@ class GenerationOptions:
 
     max_new_tokens: int = 1
     min_new_tokens: int = 0
+    unchosen_length: str | None = None  # what to say of a cut at `max_new_tokens`, if no user set it
     max_time: float | None = None
     end_tokens: tuple[int, ...] = ()
     stop_tokens: tuple[int, ...] = ()  # stop strings that are special tokens, and so have no text to match
@@ -51,10 +52,12 @@ class GenerationOptions:
     presence_penalty: float = 0.0
     biased_tokens: tuple[int, ...] = ()
     biases: tuple[float, ...] = ()
+    biased_phrases: Phrases[tuple[int, float]] = field(default_factory=Phrases)  # last token and bias
     no_repeat_ngram_size: int = 0
+    no_prompt_ngram_size: int = 0  # no run of this many tokens is copied from the prompt
     banned_tokens: tuple[int, ...] = ()
     banned_first_tokens: tuple[int, ...] = ()
-    banned_phrases: Phrases = field(default_factory=Phrases)
+    banned_phrases: Phrases[int] = field(default_factory=Phrases)
     forced_first_token: int | None = None
     forced_last_tokens: tuple[int, ...] = ()
     grammar: Constraint | None = None  # at its start, and shared: a sequence advances a fork of it
@@ -63,6 +66,7 @@ class GenerationOptions:
     beams: int = 1
     length_penalty: float = 1.0
     early_stopping: bool | str = False
+    renormalize: bool = False  # a beam's scores are made log-probabilities again after the processors
 
     clean_up: bool = False
     logprobs: bool = False
@@ -77,11 +81,10 @@ class GenerationOptions:
     def __post_init__(self) -> None:
         self.last_tokens = _as_set(self.end_tokens + self.stop_tokens)
         penalties = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
-        self.penalizes = bool(penalties or self.biases)
+        self.penalizes = bool(penalties or self.biases or self.biased_phrases)
         self.restricts = bool(self.grammar or self.forced_last_tokens or self.forced_first_token is not None)
-        self.bans_by_history = bool(
-            self.no_repeat_ngram_size or self.banned_phrases or self.banned_first_tokens
-        )
+        bans_ngrams = self.no_repeat_ngram_size or self.no_prompt_ngram_size
+        self.bans_by_history = bool(bans_ngrams or self.banned_phrases or self.banned_first_tokens)
 
     @property
     def width(self) -> int:
@@ -97,7 +100,7 @@ class Sequence:
     tokens: "array[int]"  # the decoder's: the prompt or the start token, then what was generated
     num_generated: int = 0
     text: Detokenizer | None = None  # set when it is decoded token by token
-    pieces: list[str] = field(default_factory=list)  # then the text that each new token brought
+    pieces: list[str] = field(default_factory=list)  # then each new token's text, once it is certain
     ranks: list[Ranked] = field(default_factory=list)  # for each new token, if the request asks for them
     constraint: Constraint | None = None
     finish_reason: FinishReason | None = None
@@ -163,10 +166,11 @@ class Request:
     decoder_start: int | None = None  # the first token of a seq2seq model's decoder
     adapter: int = 0
     adapter_serial: int = 0  # tells it from the other adapters that have had its number
+    cache_salt: bytes = b""  # only requests with the same one share cached blocks
     stream: bool = False
     warnings: tuple[str, ...] = ()
     format: ReplyFormat = field(default_factory=ReplyFormat)
-    prompt_text: Detokenizer | None = None  # set when the prompt is to be scored
+    prompt_pieces: Iterator[str] | None = None  # its tokens' texts, when the prompt is to be scored
     prefill: list[Token] = field(default_factory=list)  # its first token, and those scored so far
     cancelled: bool = False
     caller: int = field(default_factory=new_id)  # the requests of one call have the same
@@ -200,7 +204,7 @@ class Request:
     @property
     def unscored(self) -> int:
         """How many of the prompt's last tokens still need a log-probability."""
-        return len(self.prompt) - len(self.prefill) if self.prompt_text else 0
+        return len(self.prompt) - len(self.prefill) if self.prompt_pieces else 0
 
     def prefill_length(self, sequence: Sequence) -> int:
         """The prompt. After a preemption, all but the last token, which is decoded as usual."""

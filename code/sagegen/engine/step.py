@@ -30,7 +30,7 @@ from sagegen.kernels.transfer import Download
 from sagegen.models.runner import Runner
 from sagegen.settings import Settings
 from sagegen.text.vocabulary import Vocabulary
-from sagegen.types import Failure, Piece
+from sagegen.types import Failure
 
 logger = logging.getLogger(__name__)
 
@@ -287,8 +287,8 @@ class EngineCore:
             if tokens[number] < 0:
                 self.fail(sequence.request, choices.error(number, tokens[number]))
                 return False
-            ranked = ranks.get(number)
-            self._outputs.append(sequence, tokens[number], ranked, now)
+            num_sent = len(sequence.pieces)
+            self._outputs.append(sequence, tokens[number], ranks.get(number), now)
             generated += 1
             request = sequence.request
             if sequence.finish_reason:
@@ -298,10 +298,7 @@ class EngineCore:
                 request.emit(self._outputs.completion(sequence, sequence.index))
                 return False
             if request.stream:
-                token = self._outputs.token(
-                    tokens[number], sequence.pieces[-1], ranked, request.options.top_tokens
-                )
-                request.emit(Piece(request.task, sequence.index, token, request.format))
+                self._outputs.send_pieces(sequence, num_sent)
             return True
 
         for number, sequence in enumerate(choices.turns.sequences):

@@ -3,33 +3,22 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from sagegen.errors import LoadError, RequestError, SettingsError, quote, suggest
+from sagegen.errors import LoadError, SettingsError, quote, suggest
+from sagegen.models.defaults import GENERATION_KEYS
 from sagegen.models.facts import ModelFacts
-from sagegen.parameters import Parameters, is_inert
 from sagegen.settings import Settings
-from sagegen.settings.task import check_task, pipeline_of
 from sagegen.sources.files import CONFIG, read_json
 
 logger = logging.getLogger(__name__)
 
 Config = Any  # a transformers PreTrainedConfig, whose attributes differ by architecture
 
-_LIBRARY_MAX_LENGTH = 20  # old checkpoints saved transformers' own default, which nobody chose
 _TASK_KEYS = ("prefix", "task_specific_params")
-
-
-@dataclass(frozen=True)
-class Defaults:
-    parameters: Parameters
-    decoder_start: int | None  # None for a causal model
-    task: str | None = None  # the setting's, with the languages that the config gives a bare "translation"
-    prefix: str = ""
 
 
 def needs_remote_code(folder: Path) -> bool:
@@ -67,6 +56,8 @@ def _override(config: Config, stored: dict[str, Any], overrides: Mapping[str, An
     """Builds the config anew from its file, since its class derives some values from others."""
     known = {*stored, *config.to_dict(), *config.attribute_map, "rope_scaling", "rope_theta", *_TASK_KEYS}
     for key, value in overrides.items():
+        if key in GENERATION_KEYS and key not in config.to_dict():
+            continue  # `generation_defaults` reads it
         if key not in known:
             raise SettingsError(
                 f"config.{key}: a {config.model_type} model has no such key.{suggest(key, known)}"
@@ -81,57 +72,3 @@ def _override(config: Config, stored: dict[str, Any], overrides: Mapping[str, An
         raise SettingsError(f"config: {quote(dict(overrides))} does not suit this model: {error}") from error
     changed.name_or_path = config.name_or_path
     return changed
-
-
-def generation_defaults(folder: Path, config: Config, settings: Settings) -> Defaults:
-    """Older checkpoints keep these in config.json."""
-    file = folder / "generation_config.json"
-    task, prefix, for_task = _task_defaults(config, settings.task)
-    stored = read_json(file if file.exists() else folder / CONFIG) | for_task | settings.config
-    stored = {key: value for key, value in stored.items() if value is not None}
-    if stored.get("max_length") == _LIBRARY_MAX_LENGTH:
-        del stored["max_length"]
-    if task and "max_length" not in stored:  # what a pipeline's callers got
-        stored.setdefault("max_new_tokens", _LIBRARY_MAX_LENGTH)
-    stored.setdefault("eos_token_id", getattr(config, "eos_token_id", None))
-
-    usable: dict[str, Any] = {}
-    for key, value in stored.items():
-        try:
-            if key in Parameters.model_fields or key == "stop_strings":
-                usable |= Parameters.parse({key: value}).given()
-            elif key != "decoder_start_token_id" and not is_inert(key, value):
-                raise RequestError(f"{key} is not supported.")
-        except RequestError as error:
-            logger.warning("One of the model's generation defaults is left out: %s", error)
-
-    start = None
-    if config.is_encoder_decoder:
-        names = ("decoder_start_token_id", "bos_token_id")
-        options = (stored.get(name, getattr(config, name, None)) for name in names)
-        start = next((token for token in options if token is not None), None)
-        if start is None:
-            raise LoadError(f"The model in {folder} has no decoder_start_token_id; set it under [config].")
-    return Defaults(Parameters(**usable), start, task, prefix)
-
-
-def _task_defaults(config: Config, task: str | None) -> tuple[str | None, str, dict[str, Any]]:
-    """The task's full name, prefix and parameters, as transformers 4's pipelines took them from a config."""
-    check_task(task, seq2seq=config.is_encoder_decoder)
-    if not pipeline_of(task):
-        return None, "", {}
-    tables = getattr(config, "task_specific_params", None) or {}
-    if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
-        raise LoadError(f"task_specific_params must hold an object for each task; got {quote(tables)}.")
-    if task == "translation":
-        task = next((name for name in tables if pipeline_of(name) == task), task)
-    parameters = dict(tables.get(task, {}))
-    prefix = parameters.pop("prefix", getattr(config, "prefix", None)) or ""
-    if not isinstance(prefix, str):
-        raise LoadError(f"The config's prefix for {task} must be text; got {quote(prefix)}.")
-    if tables and task not in (*tables, "text2text-generation"):
-        logger.warning(
-            "The config has task_specific_params for %s, but none for %s.", ", ".join(tables), task
-        )
-    logger.info("The task is %s, with the prefix %r.", task, prefix)
-    return task, prefix, parameters

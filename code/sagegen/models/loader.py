@@ -8,7 +8,8 @@ import torch
 
 from sagegen.errors import LoadError, SettingsError
 from sagegen.models.checkpoint import Checkpoint
-from sagegen.models.config import Config, Defaults, as_mapping, generation_defaults, load_config
+from sagegen.models.config import Config, as_mapping, load_config
+from sagegen.models.defaults import Defaults, generation_defaults
 from sagegen.models.device import current, default_threads, inspect_machine
 from sagegen.models.facts import ModelFacts, Window
 from sagegen.models.fused_sampler import load_fused_sampler

@@ -6,10 +6,21 @@ from typing import Any
 from pydantic import ValidationError
 
 from sagegen.errors import RequestError, quote, suggest
-from sagegen.parameters import ALIASES, FLAG, PARAMETER_NAMES, Parameters, encodable, normalize_keys
+from sagegen.parameters import (
+    ALIASES,
+    FLAG,
+    PARAMETER_NAMES,
+    Parameters,
+    encodable,
+    normalize_key,
+    normalize_keys,
+)
 from sagegen.protocol.limits import MAX_KEYS, MAX_MESSAGES, MAX_NAME_LENGTH
+from sagegen.protocol.near_misses import near_miss
 from sagegen.protocol.tools import check_size, read_history
 from sagegen.types import Message, TokenIds
+
+END_USER_KEYS = ("user", "safety_identifier", "cache_salt")
 
 _TABLES = ("parameters", "generate_parameters")  # huggingface_hub puts the second inside the first
 _MESSAGE_KEYS = ("role", "content", "name")
@@ -46,12 +57,30 @@ class Fields:
     def parameters(self, *, ignore_unknown: bool) -> Parameters:
         """Everything that was not taken, validated. Keys that are ignored stay in `left`."""
         known = {key: self.left.pop(key) for key in list(self.left) if key in PARAMETER_NAMES}
-        for key in () if ignore_unknown else self.left:
-            hint = suggest(key, (*Parameters.model_fields, *ALIASES, *self._asked))
+        if self.left:
+            self._asked.update(Parameters.model_fields, ALIASES)
+            self.refuse_near_misses()
+        if self.left and not ignore_unknown:
+            key = next(iter(self.left))
             raise RequestError(
-                f'{quote(key)} is not a known key.{hint} Leave it out, or serve with unknown_keys = "warn".'
+                f"{quote(key)} is not a known key.{suggest(key, self._asked)} Leave it out, or serve with "
+                'unknown_keys = "warn".'
             )
         return Parameters.parse(known)
+
+    def refuse_near_misses(self) -> None:
+        """Refuses a key that is left, if its sender will expect it to have an effect."""
+        known = frozenset(self._asked)
+        for key, value in self.left.items():
+            if meant := near_miss(key, known):
+                raise RequestError(f"{quote(key)} is not a known key. Did you mean {meant!r}?")
+            if isinstance(value, Mapping):
+                for inner in map(normalize_key, check_object(value, key)):
+                    if inner in Parameters.model_fields or inner in ALIASES:
+                        raise RequestError(
+                            f"{quote(key)} is not a known key, so its {inner} would have no effect. "
+                            "Put that in parameters."
+                        )
 
 
 def check_object(given: object, field: str) -> Mapping[str, Any]:

@@ -13,14 +13,14 @@ from sagegen.errors import RequestError, quote
 from sagegen.parameters import MAX_TOP_TOKENS, Parameters, require_inert
 from sagegen.protocol.fields import Fields, check_chat, check_ids, check_object, check_text
 from sagegen.protocol.limits import check_count
-from sagegen.protocol.parsed import ParsedBody, StreamedToken, logprob, prefill_of
+from sagegen.protocol.parsed import ParsedBody, StreamedToken, logprob, notices, prefill_of
 from sagegen.protocol.tools import read_tools
 from sagegen.text.replies import Reply, ReplyParser
 from sagegen.types import Completion, Message, ReplyFormat, Task, Token, TokenIds
 
 _FINISH_REASONS = {"eos_token": "stop", "stop_sequence": "stop", "length": "length", "timeout": "length"}
 # Labels for OpenAI's own bookkeeping, which no answer depends on.
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
+_LABELS = ("metadata", "prompt_cache_key", "service_tier")
 # Features that sagegen lacks, with the values that ask for nothing.
 _INERT_IN_CHAT: dict[str, list[object]] = {
     "functions": [[]],
@@ -48,8 +48,9 @@ class OpenAIRequest(ParsedBody):
             fields.take(key)
         require_inert("store", fields.take("store"), [False])
         require_inert("decoder_input_details", fields.take("decoder_input_details"), [False])
-        options = check_object(fields.take("stream_options") or {}, "stream_options")
-        self._usage_event = Fields(options).flag("include_usage")
+        options = Fields(check_object(fields.take("stream_options") or {}, "stream_options"))
+        self._usage_event = options.flag("include_usage")
+        options.refuse_near_misses()
         self._ends: list[Completion] = []  # of a stream
 
         endings = self._endings(prompts, fields, prefill=False)
@@ -64,7 +65,7 @@ class OpenAIRequest(ParsedBody):
             implied["do_sample"] = True  # `n` asks for different answers, which greedy search cannot give
         parameters = parameters.model_copy(update=implied)
         self.tasks = [
-            Task(prompt, parameters, default_top_k=0, ending=ending, **more)
+            Task(prompt, parameters, default_top_k=0, ending=ending, cache_salt=self._cache_salt, **more)
             for prompt, ending in zip(prompts, endings, strict=True)
         ]
         self._answerer = chosen.get("adapter_id", self.info.name)
@@ -82,6 +83,7 @@ class OpenAIRequest(ParsedBody):
         ends = [(task, completion) for task, group in enumerate(completions) for completion in group]
         choices = [
             {"index": index, "finish_reason": _FINISH_REASONS[end.finish_reason], **self._choice(task, end)}
+            | notices(end)
             for index, (task, end) in enumerate(ends)
         ]
         return self._envelope(self.result_object) | {
@@ -95,6 +97,8 @@ class OpenAIRequest(ParsedBody):
             self._ends.append(streamed.end)
             reason = _FINISH_REASONS[streamed.end.finish_reason]
         choice = {"index": streamed.sequence, "finish_reason": reason, **self._delta(streamed)}
+        if streamed.end:
+            choice |= notices(streamed.end)
         return self._event_envelope | {"choices": [choice]}
 
     def _closing_events(self) -> list[dict[str, Any]]:
@@ -175,9 +179,11 @@ class ChatRequest(OpenAIRequest):
     def _scores(self, tokens: Iterable[Token]) -> dict[str, Any] | None:
         if not self._logprobs:
             return None
-        return {
-            "content": [_score(token) | {"top_logprobs": list(map(_score, token.top))} for token in tokens]
-        }
+        content = []
+        for token in tokens:
+            alternatives = [_score(other, other.spelling) for other in token.top]
+            content.append(_score(token, _shown_bytes(token)) | {"top_logprobs": alternatives})
+        return {"content": content}
 
 
 class CompletionRequest(OpenAIRequest):
@@ -242,7 +248,7 @@ class CompletionRequest(OpenAIRequest):
         if not self._logprobs:
             return None
         return {
-            "tokens": [token.text for token in tokens],
+            "tokens": [_name(_shown_bytes(token)) for token in tokens],
             "token_logprobs": [logprob(token) for token in tokens],
             "top_logprobs": [None if token.logprob is None else _alternatives(token) for token in tokens],
             "text_offset": list(accumulate((len(token.text) for token in tokens), initial=offset))[:-1],
@@ -258,15 +264,28 @@ def _called(reply: Reply, end: Completion | None) -> dict[str, str]:
     return {"finish_reason": "tool_calls"} if reply.calls and ended_well else {}
 
 
-def _score(token: Token) -> dict[str, Any]:
-    return {"token": token.text, "logprob": logprob(token), "bytes": list(token.text.encode())}
+def _score(token: Token, spelling: bytes) -> dict[str, Any]:
+    return {"token": _name(spelling), "logprob": logprob(token), "bytes": list(spelling)}
+
+
+def _shown_bytes(token: Token) -> bytes:
+    """The bytes of a token of the text. A special token has them only where the text shows it."""
+    return token.text.encode() if token.special else token.spelling
+
+
+def _name(spelling: bytes) -> str:
+    """A token's text. Part of a character is written as OpenAI writes it, such as `bytes:\\xe7\\x8c`."""
+    try:
+        return spelling.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
 
 def _alternatives(token: Token) -> dict[str, float | None]:
     """Keyed by text, so of two tokens that read the same the likelier stays."""
     alternatives: dict[str, float | None] = {}
     for other in token.top:
-        alternatives.setdefault(other.text, logprob(other))
+        alternatives.setdefault(_name(other.spelling), logprob(other))
     return alternatives
 
 

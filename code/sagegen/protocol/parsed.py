@@ -1,5 +1,6 @@
 """What every body shape has: tasks for the generator, and a way to present what comes back."""
 
+import hashlib
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -8,8 +9,8 @@ from itertools import accumulate
 from typing import Any
 
 from sagegen.errors import NotFoundError, OverloadedError, RequestError, quote, suggest
-from sagegen.parameters import PARAMETER_NAMES, Parameters
-from sagegen.protocol.fields import Fields, check_object
+from sagegen.parameters import Parameters
+from sagegen.protocol.fields import END_USER_KEYS, Fields, check_object
 from sagegen.protocol.limits import MAX_STREAMED_ID, check_echo
 from sagegen.protocol.records import is_id
 from sagegen.protocol.tools import check_size
@@ -20,6 +21,10 @@ logger = logging.getLogger(__name__)
 
 ADAPTER_HEADER = "X-Amzn-SageMaker-Adapter-Identifier"
 _LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
+_TIMED_OUT = (
+    "The time ran out before the answer was complete. Stream it, send less at once, or raise max_time or the "
+    "setting request_timeout."
+)
 _NO_TOKEN = Token(0, "", special=True)  # carries the end of a sequence that timed out before its first token
 
 
@@ -53,17 +58,29 @@ class ParsedBody(ABC):
         self.model = fields.take("model")
         if not isinstance(self.model, str | None):
             raise RequestError(f"model: must be text; got {quote(self.model)}.")
-        # Clients put the endpoint's name or "dummy" here, so by default only an adapter's name counts.
-        served = (info.name, *info.adapters)
-        if self.model and self.model not in served and settings.unknown_models == "refuse":
-            raise NotFoundError(
-                f"model: {quote(self.model)} is not served here. Leave it out, or send one of "
-                f"{', '.join(served)}.{suggest(self.model, served)}"
-            )
+        self._check_model()
+        self._cache_salt = _cache_salt(fields)
         self._read(fields)
         if self.stream and self.tasks[0].parameters.decoder_input_details:
             raise RequestError("stream: a stream cannot score the prompt or spell its ids; leave it out.")
         self.ignored = list(fields.left)
+
+    def _check_model(self) -> None:
+        """Refuses a `model` that is not served, where the base could be mistaken for an adapter.
+
+        Elsewhere there is one model to answer, and clients put any word there, such as "dummy".
+        """
+        rule = self.settings.unknown_models
+        if rule == "auto":
+            rule = "refuse" if self.info.adapters or self.info.has_had_adapters else "ignore"
+        if not self.model or rule == "ignore":
+            return
+        served = [name for name in (self.info.name, self.settings.endpoint_name, *self.info.adapters) if name]
+        if self.model not in served:
+            raise NotFoundError(
+                f"model: {quote(self.model)} is not served here. Leave it out, or send one of "
+                f"{', '.join(served)}.{suggest(self.model, served)}"
+            )
 
     @abstractmethod
     def _read(self, fields: Fields) -> None:
@@ -138,11 +155,29 @@ class ParsedBody(ABC):
         return []
 
 
+def _cache_salt(fields: Fields) -> str:
+    """A digest of all that names the end user. Requests share cached prompts only if it is the same."""
+    names = [fields.take(key) for key in END_USER_KEYS]
+    if not any(name is not None for name in names):
+        return ""
+    return hashlib.sha256(ascii(names).encode()).hexdigest()
+
+
+def notices(completion: Completion) -> dict[str, Any]:
+    """The keys that tell a caller what the answer lacks, and what the model did not see of the prompt."""
+    truncation = _TIMED_OUT if completion.finish_reason == "timeout" else completion.truncation
+    if truncation:
+        return {"truncated": True, "warnings": [*completion.warnings, truncation]}
+    if completion.warnings:
+        return {"warnings": list(completion.warnings)}
+    return {}
+
+
 def review(bodies: Sequence[ParsedBody]) -> None:
     """What is checked and logged once for a request, however many records it has."""
     check_echo(sum(body.echoed() for body in bodies))
     if ignored := list(dict.fromkeys(key for body in bodies for key in body.ignored)):
-        logger.warning("Ignored unknown keys: %s.%s", quote(ignored), suggest(ignored[0], PARAMETER_NAMES))
+        logger.warning("Ignored unknown keys: %s.", quote(ignored))
 
 
 def streamed_tokens(

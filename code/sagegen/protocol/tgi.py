@@ -4,15 +4,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sagegen.errors import RequestError, quote
-from sagegen.protocol.fields import Fields, check_chat, check_text
+from sagegen.parameters import normalize_keys
+from sagegen.protocol.fields import Fields, check_chat, check_object, check_text
 from sagegen.protocol.limits import check_count
-from sagegen.protocol.parsed import ParsedBody, StreamedToken, logprob, prefill_of
+from sagegen.protocol.parsed import ParsedBody, StreamedToken, logprob, notices, prefill_of
 from sagegen.protocol.records import with_id
 from sagegen.settings.task import TEXT_KEYS, pipeline_of
 from sagegen.types import Completion, Message, Task, Token
 
 # They changed no answer of a seq2seq pipeline, where return_text did not ask for the prompt.
 _INERT_IN_PIPELINES = ("return_text", "batch_size", "num_workers")
+_HUB_OPTIONS = ("wait_for_model", "use_cache", "use_gpu")  # the Hub API's, which change no answer
 
 
 class TgiRequest(ParsedBody):
@@ -20,15 +22,20 @@ class TgiRequest(ParsedBody):
 
     def _set_tasks(self, prompts: Sequence[str | list[Message]], fields: Fields, *, full_text: bool) -> None:
         """`full_text` is the shape's default, for when neither the request nor the settings say."""
-        fields.take("options")  # the Hub API's wait_for_model and use_cache, which change no answer
+        _check_options(fields.take("options") or {})
         endings = self._endings(prompts, fields, prefill=True)  # as transformers' pipeline does
         variables, parameters = self._template_variables(fields), self._parameters(fields)
         self._prompts = prompts
         self.tasks = [
             Task(
-                one, parameters, ending=end, implies_sampling=not self._pipeline, template_variables=variables
+                prompt,
+                parameters,
+                ending=ending,
+                implies_sampling=not self._pipeline,
+                template_variables=variables,
+                cache_salt=self._cache_salt,
             )
-            for one, end in zip(prompts, endings, strict=True)
+            for prompt, ending in zip(prompts, endings, strict=True)
         ]
         chosen = self._with_defaults(parameters)
         self.echoes = chosen.get("return_full_text", full_text)
@@ -55,9 +62,7 @@ class TgiRequest(ParsedBody):
             result["details"] = _summary(completion) | listed
             if self._top_tokens:
                 result["details"]["top_tokens"] = [list(map(_token, token.top)) for token in tokens]
-        elif completion.finish_reason == "timeout":
-            result["truncated"] = True
-        return with_id(result, self.id)
+        return with_id(result | notices(completion), self.id)
 
     def _event(self, streamed: StreamedToken, sequences: int) -> dict[str, Any]:
         end = streamed.end
@@ -71,8 +76,8 @@ class TgiRequest(ParsedBody):
             event["top_tokens"] = list(map(_token, streamed.token.top))
         if sequences > 1:
             event["sequence"] = streamed.sequence
-        if end and end.finish_reason == "timeout" and not self._details:
-            event["truncated"] = True
+        if end:
+            event |= notices(end)
         return with_id(event, self.id)
 
 
@@ -114,6 +119,15 @@ class AskRequest(TgiRequest):
     def result(self, completions: Sequence[Sequence[Completion]]) -> dict[str, Any]:
         answers = [self._object("answer", completion, 0) for completion in completions[0]]
         return answers[0] | {"answers": answers} if len(answers) > 1 else answers[0]
+
+
+def _check_options(options: object) -> None:
+    for key in normalize_keys(check_object(options, "options")):
+        if key not in _HUB_OPTIONS:
+            raise RequestError(
+                f"options: {quote(key)} would have no effect there, where only {', '.join(_HUB_OPTIONS)} "
+                "may stand. A parameter goes in parameters."
+            )
 
 
 def _prompt(value: object, field: str) -> str | list[Message]:

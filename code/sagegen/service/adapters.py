@@ -19,6 +19,7 @@ from sagegen.errors import (
     ConflictError,
     LoadError,
     NotFoundError,
+    RequestError,
     quote,
     suggest,
 )
@@ -26,6 +27,7 @@ from sagegen.models.device import free_memory
 from sagegen.models.loader import LoadedModel
 from sagegen.models.lora import Adapter, Updates
 from sagegen.models.plan import check_adapter_fits
+from sagegen.service.profiles import Profile, Profiles
 from sagegen.types import ModelInfo
 
 logger = logging.getLogger(__name__)
@@ -37,6 +39,7 @@ _NAME = re.compile(r"\w[\w.:/@-]{0,254}", re.ASCII)
 @dataclass(eq=False)
 class Served:
     number: int  # the runner's, which a later adapter may get
+    profile: Profile
     serial: int = 0  # never given twice; 0 for those that came with the model
     holders: int = 1  # its name, and each job that uses it. It is unloaded when none is left
 
@@ -48,15 +51,27 @@ class ServedAdapters:
     """Every method may be called from any thread."""
 
     def __init__(
-        self, model: LoadedModel, between_steps: Callable[[Callable[[], Any]], Future[Any]],
+        self,
+        model: LoadedModel,
+        profiles: Profiles,
+        between_steps: Callable[[Callable[[], Any]], Future[Any]],
         publish: Callable[[ModelInfo], None],
-    ) -> None:  # fmt: skip
-        self._model, self._between_steps, self._publish = model, between_steps, publish
+    ) -> None:
+        self._model = model
+        self._profiles = profiles
+        self._between_steps = between_steps
+        self._publish = publish
         # Replaced and never changed, so a job keeps the one that it began with.
-        self._table: Table = {name: Served(number) for name, number in model.adapter_numbers.items()}
+        self._table: Table = {
+            name: Served(number, profiles.of(name)) for name, number in model.adapter_numbers.items()
+        }
         self._serials = itertools.count(1)
         self._lock = threading.RLock()  # the collector may end a dropped stream's job on any thread
         self._adding = threading.Lock()
+
+    def profile(self, name: str | None) -> Profile:
+        """That of an adapter, or with None the model's own. Raises RequestError."""
+        return find_adapter(name, self._table).profile
 
     def hold(self, names: Iterable[str | None]) -> tuple[Table, Callable[[], None]]:
         """The adapters of this moment. Those that are named stay loaded until the function is called."""
@@ -79,9 +94,10 @@ class ServedAdapters:
         with self._adding:
             if name in self._table or name == self._model.info.name:
                 raise ConflictError(f"{quote(name)} is served already. Remove it first, or use another name.")
-            number = self._between_steps(partial(self._model.runner.add_adapter, self._read(folder))).result()
+            updates, profile = self._read(folder)
+            number = self._between_steps(partial(self._model.runner.add_adapter, updates)).result()
             with self._lock:
-                self._replace({**self._table, name: Served(number, next(self._serials))})
+                self._replace({**self._table, name: Served(number, profile, next(self._serials))})
         logger.info("Added the adapter %s from %r.", name, str(folder))
 
     def remove(self, name: str) -> None:
@@ -94,7 +110,7 @@ class ServedAdapters:
             self._release([adapter])
         logger.info("Removed the adapter %s.", name)
 
-    def _read(self, folder: Path) -> Updates:
+    def _read(self, folder: Path) -> tuple[Updates, Profile]:
         """On the caller's thread, while the engine runs. Its size is judged before its tensors are read."""
         runner, dtype = self._model.runner, self._model.dtype
         try:
@@ -102,7 +118,7 @@ class ServedAdapters:
             check_adapter_fits(adapter.numbers() * dtype.itemsize, runner.adapter_room)
             if adapter.numbers() * torch.float32.itemsize > free_memory(torch.device("cpu")):
                 raise AdapterMemoryError(f"The adapter in {folder} is larger than the host's free memory.")
-            return adapter.updates(runner.linear_shapes, dtype)
+            return adapter.updates(runner.linear_shapes, dtype), self._profiles.of_adapter(folder)
         except AdapterError:
             raise
         except LoadError as error:
@@ -114,7 +130,8 @@ class ServedAdapters:
     def _replace(self, table: Table) -> None:
         self._table = table
         names = tuple(name for name in table if name is not None)
-        self._publish(replace(self._model.info, adapters=names, notes=tuple(self._model.runner.notes)))
+        notes = tuple(self._model.runner.notes)
+        self._publish(replace(self._model.info, adapters=names, notes=notes, has_had_adapters=True))
 
     def _release(self, held: list[Served]) -> None:
         with self._lock:
@@ -122,6 +139,13 @@ class ServedAdapters:
                 adapter.holders -= 1
                 if not adapter.holders:
                     self._between_steps(partial(self._model.runner.remove_adapter, adapter.number))
+
+
+def find_adapter(name: str | None, table: Table) -> Served:
+    """The adapter that a request's `adapter_id` names. Raises RequestError."""
+    if name not in table:
+        raise RequestError(f"adapter_id: {no_such_adapter(name, table)}")
+    return table[name]
 
 
 def no_such_adapter(name: str | None, names: Iterable[str | None]) -> str:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, overload
 
-from sagegen.errors import AdapterError, RequestError
+from sagegen.errors import AdapterError
 from sagegen.service.ordered import answer_in_order
+from sagegen.service.texts import text_pieces, texts_of
 from sagegen.settings import Settings
-from sagegen.settings.task import TEXT_KEYS
 from sagegen.types import EngineStats, Message, ModelInfo
 
 _FIXED_ADAPTERS = "An engine that a toolkit's workers share keeps the adapters that it started with."
@@ -37,12 +37,10 @@ class Answerer(ABC):
     def generate(self, prompt: Any, **parameters: Any) -> Any:
         """The new text for a prompt or a chat, or a list of them for a list.
 
-        With `num_return_sequences` above 1, each text is a list of texts.
+        With `num_return_sequences` above 1, each text is a list of texts. An answer that a limit cut short,
+        or a prompt that lost text, gives an AnswerWarning.
         """
-        result = self.answer(body_for(prompt, parameters))
-        if isinstance(prompt, str) or not isinstance(prompt[0], str | Sequence):
-            return _texts(result)
-        return [_texts(group if isinstance(group, list) else [group]) for group in result]
+        return texts_of(self.answer(body_for(prompt, parameters)), prompt)
 
     def stream(self, prompt: str | Sequence[Message], **parameters: Any) -> Iterator[str]:
         """The new text in pieces, as it is generated. Leaving early cancels the rest."""
@@ -90,21 +88,3 @@ def body_for(inputs: object, parameters: Mapping[str, Any]) -> dict[str, Any]:
         return {**inputs, **parameters}
     full_text = {} if "return_text" in parameters else {"return_full_text": False}
     return {"inputs": inputs, "parameters": {**full_text, **parameters}}
-
-
-def text_key(sequence: Mapping[str, Any]) -> str:
-    """Where a returned sequence has its text, which depends on the endpoint's task."""
-    return next((key for key in TEXT_KEYS.values() if key in sequence), "generated_text")
-
-
-def _texts(sequences: list[dict[str, Any]]) -> Any:
-    texts = [sequence[text_key(sequence)] for sequence in sequences]
-    return texts[0] if len(texts) == 1 else texts
-
-
-def text_pieces(events: Iterable[dict[str, Any]]) -> Iterator[str]:
-    for event in events:
-        if "sequence" in event:
-            raise RequestError("stream() gives one text. For several, do not stream, or read the events.")
-        if text := event.get("token", {}).get("text"):
-            yield text

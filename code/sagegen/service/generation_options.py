@@ -1,20 +1,18 @@
 """Settles a request's parameters: its own, then the settings', then the model's, then ours."""
 
 import secrets
-from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from sagegen.engine.ngrams import Phrases
 from sagegen.engine.sequence import GenerationOptions, Sampling
 from sagegen.errors import RequestError
-from sagegen.parameters import SAME_LIMITS, SAMPLING_NAMES, Parameters
+from sagegen.parameters import MAX_BEAM_END_TOKENS, SAME_LIMITS, SAMPLING_NAMES, Parameters
 from sagegen.settings import Settings
 from sagegen.text.grammar import Grammars
 from sagegen.text.vocabulary import Vocabulary
 from sagegen.types import Task
 
-DEFAULT_NEW_TOKENS = 256
 _NO_PARAMETERS = Parameters()
 _GREEDY_TEMPERATURE = 1e-5  # below this only ties would be sampled, and scores overflow
 
@@ -46,40 +44,6 @@ def _overlay(*layers: Parameters) -> Parameters:
     return _NO_PARAMETERS.model_copy(update=values)
 
 
-def new_token_range(
-    asked: Parameters, merged: Parameters, before: int, window: int, fits_cache: Callable[[int], bool]
-) -> tuple[int, int]:
-    """The least and the most new tokens after the `before` that the decoder starts with."""
-    most = merged.max_new_tokens or (merged.max_length or 0) - before
-    least = merged.min_new_tokens if merged.min_new_tokens is not None else (merged.min_length or 0) - before
-    least_asked = asked.min_new_tokens is not None or asked.min_length is not None
-    room = max(window - before, 0)
-    if not fits_cache(room):
-        room = bisect_right(range(1, room + 1), False, key=lambda count: not fits_cache(count))
-    limit = f"the model's window of {window:,} tokens" if room == window - before else "the KV cache"
-    if room == 0:
-        raise RequestError(f"The request does not fit {limit}. Send less, or raise the setting cache_memory.")
-
-    if asked.max_new_tokens or asked.max_length:
-        field = "max_new_tokens" if asked.max_new_tokens else "max_length"
-        if most < 1:
-            raise RequestError(
-                f"max_length is {merged.max_length}, but it counts the {before:,} tokens that the output "
-                "starts with. Raise it, or send max_new_tokens."
-            )
-        if most > room:
-            raise RequestError(
-                f"{field}: {getattr(asked, field):,} does not fit {limit}, which has room for {room:,} new "
-                f"tokens after the first {before:,}. Lower it, or shorten the prompt."
-            )
-    else:
-        most = min(max(most if most > 0 else DEFAULT_NEW_TOKENS, least if least_asked else 0), room)
-    if least > most and least_asked:
-        field = "min_length" if asked.min_new_tokens is None else "min_new_tokens"
-        raise RequestError(f"{field} asks for {least:,} new tokens, but at most {most:,} may come. Lower it.")
-    return max(least, 0), most
-
-
 def to_options(
     merged: Parameters, vocabulary: Vocabulary, grammars: Grammars, width: int
 ) -> GenerationOptions:
@@ -104,7 +68,17 @@ def to_options(
     if merged.ignore_eos and merged.grammar:
         raise RequestError("ignore_eos: a grammar finishes with the end token, so send only one of the two.")
     ends = () if merged.ignore_eos else known("eos_token_id", merged.eos_token_id)
-    biases = merged.logit_bias or {}
+    if beams > 1 and len(ends) > MAX_BEAM_END_TOKENS:
+        raise RequestError(
+            f"eos_token_id has {len(ends):,} tokens, and with num_beams the limit is {MAX_BEAM_END_TOKENS}. "
+            "Send fewer, or use no beams."
+        )
+    biases = {int(token): bias for token, bias in (merged.logit_bias or {}).items()}
+    known("logit_bias", biases)
+    phrases = {known("sequence_bias", phrase): bias for phrase, bias in merged.sequence_bias or ()}
+    for phrase, bias in phrases.items():
+        if len(phrase) == 1:
+            biases[phrase[0]] = biases.get(phrase[0], 0.0) + bias
     bad_words = [known("bad_words_ids", word) for word in merged.bad_words_ids or ()]
     bad_tokens = (word[0] for word in bad_words if len(word) == 1 and word[0] not in ends)
     known("forced_bos_token_id", [merged.forced_bos_token_id])
@@ -119,12 +93,14 @@ def to_options(
         repetition_penalty=merged.repetition_penalty or 1.0,
         frequency_penalty=merged.frequency_penalty or 0.0,
         presence_penalty=merged.presence_penalty or 0.0,
-        biased_tokens=known("logit_bias", map(int, biases)),
+        biased_tokens=tuple(biases),
         biases=tuple(biases.values()),
+        biased_phrases=Phrases((one[:-1], (one[-1], bias)) for one, bias in phrases.items() if len(one) > 1),
         no_repeat_ngram_size=merged.no_repeat_ngram_size or 0,
+        no_prompt_ngram_size=merged.encoder_no_repeat_ngram_size or 0,
         banned_tokens=(*bad_tokens, *known("suppress_tokens", merged.suppress_tokens)),
         banned_first_tokens=known("begin_suppress_tokens", merged.begin_suppress_tokens),
-        banned_phrases=Phrases(word for word in bad_words if len(word) > 1),
+        banned_phrases=Phrases((word[:-1], word[-1]) for word in bad_words if len(word) > 1),
         forced_first_token=merged.forced_bos_token_id,
         forced_last_tokens=known("forced_eos_token_id", merged.forced_eos_token_id),
         grammar=grammars.compile(merged.grammar, ends) if merged.grammar else None,
@@ -132,6 +108,7 @@ def to_options(
         beams=beams,
         length_penalty=1.0 if merged.length_penalty is None else merged.length_penalty,
         early_stopping=merged.early_stopping or False,
+        renormalize=bool(merged.renormalize_logits),
         clean_up=bool(merged.clean_up_tokenization_spaces),
         logprobs=bool(merged.details or merged.top_n_tokens or merged.decoder_input_details),
         top_tokens=merged.top_n_tokens or 0,

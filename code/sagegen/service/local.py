@@ -24,6 +24,7 @@ from sagegen.service.admission import Admission
 from sagegen.service.base import Service
 from sagegen.service.call import Call, Usage, current_call
 from sagegen.service.job import Job
+from sagegen.service.profiles import Profiles
 from sagegen.service.results import accounted, all_or_nothing, results_of
 from sagegen.service.stream import Stream
 from sagegen.service.validation import Validator, width_of
@@ -40,13 +41,19 @@ class LocalService(Service):
         self.settings = settings = source.settings
         self._vocabulary = vocabulary = Vocabulary.load(source.tokenizer, settings.trust_remote_code)
         model = load_model(source, len(vocabulary), gpu_id)
-        self._validator = Validator(model, vocabulary, settings)
+        self._validator = Validator(model, vocabulary, source)
         self._engine = Engine(model.runner, vocabulary, model.settings)
         self._batch_size = model.settings.max_batch_size
         self._admission = Admission(self._batch_size, settings.max_queue)
         self._jobs: set[Job] = set()
-        self._adapters = ServedAdapters(model, self._engine.between_steps, partial(setattr, self, "info"))
-        self._warm_up(source.name)
+        try:
+            profiles = Profiles(source, vocabulary, model.defaults)
+            publish = partial(setattr, self, "info")
+            self._adapters = ServedAdapters(model, profiles, self._engine.between_steps, publish)
+            self._warm_up(source.name)
+        except BaseException:
+            self.close()
+            raise
         self.info = model.info
         logger.info("%s", self.info)
 
@@ -113,18 +120,20 @@ class LocalService(Service):
         now, timeout = time.monotonic(), call.seconds_left(self.settings, stream=stream) if call else None
         if problem := self.problem():
             raise NotReadyError(problem)
-        merged = self._validator.parameters(tasks)
-        if (work := sum(map(width_of, merged))) > MAX_WORK:
-            raise RequestError(
-                f"The request asks for {work:,} sequences (prompts x sequences or beams), and the limit is "
-                f"{MAX_WORK:,}. Split it."
-            )
-        held, names = ExitStack(), [one.adapter_id for one in merged]
-        if not (call and call.admitted):
-            self._admission.acquire()
-            held.callback(self._admission.release)
-        adapters, release = self._adapters.hold(names)
-        held.callback(release)
+        names = list(map(self._validator.adapter_of, tasks))
+        with ExitStack() as stack:
+            adapters, release = self._adapters.hold(names)
+            stack.callback(release)
+            merged = self._validator.parameters(tasks, adapters)
+            if (work := sum(map(width_of, merged))) > MAX_WORK:
+                raise RequestError(
+                    f"The request asks for {work:,} sequences (prompts x sequences or beams), and the limit "
+                    f"is {MAX_WORK:,}. Split it."
+                )
+            if not (call and call.admitted):
+                self._admission.acquire()
+                stack.callback(self._admission.release)
+            held = stack.pop_all()
         if call:  # only names that are served, since they go into the log and the metrics
             call.usage.add(Usage(adapters={name: 0 for name in names if name and name in adapters}))
         job = Job([one.num_return_sequences or 1 for one in merged], names, self._engine.submit, held)
@@ -157,7 +166,8 @@ class LocalService(Service):
         fields = Fields(body)
         if "messages" in fields.left:
             [task] = parse(body, self.settings, self.info).tasks
-            tokens = self._validator.prompt(task, MAX_BODY_BYTES, "refuse", 0).tokens
+            profile = self._adapters.profile(self._validator.adapter_of(task))
+            tokens = self._validator.prompt(task, profile, MAX_BODY_BYTES, "refuse", 0).tokens
         else:
             [tokens] = self._vocabulary.encode(
                 [check_text(fields.take("prompt"), "prompt", may_be_empty=True)]
@@ -177,8 +187,9 @@ class LocalService(Service):
         return {"prompt": self._vocabulary.decode(tokens)}
 
     def tokenizer_info(self) -> dict[str, Any]:
+        tokenizer = self._adapters.profile(None).vocabulary.tokenizer
         names = ("bos_token", "eos_token", "pad_token", "unk_token", "chat_template")
-        return {name: getattr(self._vocabulary.tokenizer, name) for name in names}
+        return {name: getattr(tokenizer, name) for name in names}
 
     def add_adapter(self, name: str, folder: str | Path) -> None:
         self._adapters.add(name, Path(folder))
@@ -204,8 +215,5 @@ class LocalService(Service):
             for event in self.submit([Task("Hello", parameters)]):
                 if isinstance(event, Failure):
                     raise event.error
-        except BaseException as error:
-            self.close()
-            if isinstance(error, Exception):
-                raise LoadError(f"{name} loaded, but cannot generate: {error}") from error
-            raise
+        except Exception as error:
+            raise LoadError(f"{name} loaded, but cannot generate: {error}") from error

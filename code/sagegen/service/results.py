@@ -32,9 +32,9 @@ def accounted(job: Job, call: Call, settings: Settings) -> Iterator[Event | None
             call.usage.add(
                 Usage(prompt_tokens, tokens, *seconds, {event.finish_reason: 1}, adapters=adapters)
             )
-            for warning in event.warnings if event.index == 0 else ():
-                logger.warning("Request %s: %s", call.id, warning)
             if settings.log_text:
+                for warning in event.warnings:  # they may quote the prompt
+                    logger.warning("Request %s: %s", call.id, warning)
                 logger.info("Request %s is answered %r", call.id, event.text)
         yield event
     if call.cancelled:
@@ -53,7 +53,8 @@ def all_or_nothing(events: Iterable[Event | None], job: Job) -> Iterator[Piece |
             else:
                 raise event.error
         for task in late:
-            yield from (Completion(task, index, "", (), "timeout", 0) for index in range(job.sequences[task]))
+            for index in range(job.sequences[task]):
+                yield Completion(task, index, "", (), "timeout", 0)
     finally:
         job.cancel()
 

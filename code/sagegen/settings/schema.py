@@ -48,7 +48,8 @@ class Settings(BaseModel):
     max_input_tokens: int | None = Field(default=None, ge=1)
     overflow: Literal["refuse", "keep_start", "keep_end"] = "refuse"
     unknown_keys: Literal["refuse", "warn"] = "refuse"
-    unknown_models: Literal["ignore", "refuse"] = "ignore"
+    unknown_models: Literal["auto", "ignore", "refuse"] = "auto"
+    endpoint_name: str | None = None  # a second name for the model, which clients of an endpoint send
     parameters: Parameters = Parameters()
     sampling: Parameters = Parameters()  # the file's [parameters.sampling]
 

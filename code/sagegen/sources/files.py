@@ -9,11 +9,13 @@ from typing import Any
 from sagegen.errors import LoadError
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 INFERENCE, HANDLER, REQUIREMENTS = "inference.py", "handler.py", "requirements.txt"
 
-MODEL_FILES = (CONFIG, "generation_config.json")
+MODEL_FILES = (CONFIG, GENERATION_CONFIG)
+CHAT_TEMPLATE_FILES = (TOKENIZER_CONFIG, "chat_template.*", "additional_chat_templates/*.jinja")
 REMOTE_CODE = ("*.py",)
 VOCABULARIES = (
     "tokenizer.json", "tokenizer.model*", "tekken.json", "*vocab.json", "vocab.txt", "vocab-*.json",
@@ -21,8 +23,8 @@ VOCABULARIES = (
 )  # fmt: skip
 # config.json names the tokenizer's class when tokenizer_config.json does not.
 TOKENIZER_FILES = (
-    *VOCABULARIES, CONFIG, TOKENIZER_CONFIG, "merges.txt", "bpe.codes", "added_tokens.json",
-    "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*.jinja",
+    *VOCABULARIES, *CHAT_TEMPLATE_FILES, CONFIG, "merges.txt", "bpe.codes", "added_tokens.json",
+    "special_tokens_map.json",
 )  # fmt: skip
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sagegen.errors import LoadError, quote
-from sagegen.sources.files import ADAPTER_CONFIG, read_json
+from sagegen.sources.files import ADAPTER_CONFIG, CHAT_TEMPLATE_FILES, GENERATION_CONFIG, read_json
 from sagegen.sources.folder import Folder
 
 # In the order that transformers and peft prefer them.
@@ -29,11 +29,12 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def adapter_files(folder: Folder) -> list[Path]:
-    """Fetches and checks what a server needs of an adapter: its config, and then its weights."""
+    """Fetches and checks what a server needs of an adapter: its config first, then its other files."""
     if not folder.take([ADAPTER_CONFIG]):
         raise LoadError(f"{folder.label} is not a PEFT adapter: it has no {ADAPTER_CONFIG}.")
     read_json(folder.path / ADAPTER_CONFIG)
-    return [folder.path / ADAPTER_CONFIG, *take_weights(folder, ADAPTER_WEIGHTS)]
+    weights = take_weights(folder, ADAPTER_WEIGHTS)
+    return [folder.path / ADAPTER_CONFIG, *weights, *folder.take((GENERATION_CONFIG, *CHAT_TEMPLATE_FILES))]
 
 
 def take_weights(folder: Folder, choices: tuple[str, ...]) -> list[Path]:

@@ -1,8 +1,8 @@
 """Turns generated tokens into text as they come, never showing what a later token could take back."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from sagegen.text.partial_match import start_of_possible_match
+from sagegen.text.held_text import HeldText
 from sagegen.text.templates import ESCAPES
 from sagegen.text.vocabulary import Vocabulary
 
@@ -18,7 +18,7 @@ _CLEAN_UPS = [
 
 
 class Detokenizer:
-    """The text of one sequence. Its fields hold only immutable values, so a shallow copy is a fork."""
+    """The text of one sequence, as one piece for each token."""
 
     def __init__(
         self,
@@ -29,18 +29,22 @@ class Detokenizer:
         clean_up: bool,
         show_special: bool = False,
         markers: Collection[int] = (),
+        hidden: Collection[int] = (),
     ) -> None:
         """`prompt` is what the text continues, if anything: it decides whether a first space shows.
 
-        `markers` are special tokens that show in any case.
+        `markers` are special tokens that show in any case. `hidden` are plain tokens that count as special.
         """
-        self.stopped = False
-        self._vocabulary, self._stops = vocabulary, tuple(stops)
-        self._skipped = {} if show_special else vocabulary.special
+        self._vocabulary = vocabulary
+        self._skipped: Collection[int] = vocabulary.special
+        if show_special:
+            self._skipped = ()
+        elif hidden:
+            self._skipped = {*vocabulary.special, *hidden}
         self._markers = markers
         unescapes = [(escaped, plain) for plain, escaped in ESCAPES.items()]
         self._replacements = (*(_CLEAN_UPS if clean_up else ()), *(unescapes if unescape else ()))
-        self._held = ("",) * (len(self._replacements) + 1)  # by each replacement, then by the stop strings
+        self._held = HeldText(self._replacements, stops) if self._replacements or stops else None
 
         # A token's text depends on those before it, so a window of recent tokens is decoded each time.
         context = tuple(token for token in prompt[-_CONTEXT_TOKENS:] if token not in self._skipped)
@@ -48,35 +52,37 @@ class Detokenizer:
             context = context[1:]
         self._restart(context)
 
+    @property
+    def stopped(self) -> bool:
+        """Whether the text has met a stop string."""
+        return self._held is not None and self._held.stopped
+
     def fork(self) -> "Detokenizer":
         twin = object.__new__(Detokenizer)  # copy.copy takes ten times as long
         twin.__dict__ = self.__dict__.copy()
+        twin._held = self._held and self._held.fork()  # the only field that is changed in place
         return twin
 
-    def add(self, token: int, last: bool) -> str:
-        """The text that is now certain. The `last` token releases all but an unfinished character."""
+    def add(self, token: int, last: bool) -> list[str]:
+        """The pieces of the tokens that are now certain, which as a rule is this one alone.
+
+        A character that takes several tokens is in the piece of the last.
+        """
         text = "" if token in self._skipped and token not in self._markers else self._decode(token)
-        if not (self._replacements or self._stops):
-            return text
-        held = []
-        for (old, new), waiting in zip(self._replacements, self._held, strict=False):
-            *parts, rest = (waiting + text).split(old)
-            certain = len(rest) if last else start_of_possible_match(rest, [old])
-            text = new.join([*parts, rest[:certain]])
-            held.append(rest[certain:])
+        if self._held is None:
+            return [text]
+        self._held.add(text)
+        return self._held.release(last)
 
-        text = self._held[-1] + text
-        if found := [text.find(stop) for stop in self._stops if stop in text]:
-            self.stopped = True
-            return text[: min(found)]
-        certain = len(text) if last else start_of_possible_match(text, self._stops)
-        self._held = (*held, text[certain:])
-        return text[:certain]
+    def rest(self) -> list[str]:
+        """The pieces that are still held, for a sequence that ends without another token."""
+        return self._held.release(last=True) if self._held else []
 
-    def pieces_of(self, tokens: Sequence[int]) -> list[str]:
-        """The text that each of a whole answer's tokens brings. This object stays as it is."""
+    def pieces_of(self, tokens: Sequence[int]) -> Iterator[str]:
+        """The piece of each of a whole text's tokens. This object stays as it is."""
         fork = self.fork()
-        return [fork.add(token, last=count == len(tokens)) for count, token in enumerate(tokens, 1)]
+        for count, token in enumerate(tokens, 1):
+            yield from fork.add(token, last=count == len(tokens))
 
     def text_of(self, tokens: Sequence[int]) -> str:
         """What `pieces_of` joins to, decoded at once. There are no stop strings."""

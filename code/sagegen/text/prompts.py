@@ -23,6 +23,7 @@ class Prompt:
     tokens: list[int]
     warnings: tuple[str, ...]
     text: str = ""  # that the tokens stand for
+    is_templated_chat: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Prompts:
         if prefix and not settings.prompt_template:  # for chats
             settings = settings.model_copy(update={"prompt_template": prefix + "{prompt}"})
         self.template = Template(vocabulary, settings)
+        end = vocabulary.tokenizer.eos_token_id
+        self.end_of_turn: tuple[int, ...] = () if end is None else (end,)
 
     def encode(
         self,
@@ -92,7 +95,8 @@ class Prompts:
             warnings.append(f"The prompt had {counted} tokens and was cut to {len(tokens):,} ({overflow}).")
         if not tokens:
             raise RequestError("The prompt has no tokens; send some text.")
-        return Prompt(tokens, (*warnings, *self._unknown_tokens(tokens, reading.text)), reading.text)
+        is_chat = not raw and bool(self._vocabulary.tokenizer.chat_template)
+        return Prompt(tokens, (*warnings, *self._unknown_tokens(tokens, reading.text)), reading.text, is_chat)
 
     def _from_ids(self, ids: TokenIds, limit: int, overflow: Overflow, cut_to: int) -> Prompt:
         if self._settings.prompt_template and not self._settings.allow_control_tokens:

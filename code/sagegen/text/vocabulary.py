@@ -1,5 +1,7 @@
 """A model's tokenizer, behind the few calls that the rest needs."""
 
+import copy
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -7,12 +9,15 @@ from typing import Any
 
 import transformers
 from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from sagegen.errors import LoadError
 from sagegen.sources.files import TOKENIZER_CONFIG, read_json
 
 # transformers 5.5 may load a generic class in place of these, which knows no languages.
 _LOADED_BY_NAME = ("NllbTokenizer", "MBartTokenizer", "MBart50Tokenizer")
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")  # SentencePiece's
+_BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}  # in a byte-level vocabulary
 
 
 class Vocabulary:
@@ -32,6 +37,7 @@ class Vocabulary:
         # language anew, which fails while another thread encodes.
         self._skips_wrapper = self.multilingual or not _encodes_its_own_way(type(tokenizer))
         self.decode_window = lru_cache(4096)(self.decode)  # the same few tokens recur, most of all in beams
+        self.bytes_of = lru_cache(4096)(self._bytes_of)
         # A first call clears any saved truncation and padding: a change that must not race with other calls.
         # `encode` relies on it, so nothing may call this tokenizer with either.
         sample = tokenizer("a", return_special_tokens_mask=True)
@@ -58,6 +64,15 @@ class Vocabulary:
             raise LoadError(
                 f"The tokenizer in {folder} cannot be loaded ({first_line}); {remedy}."
             ) from error
+
+    def with_chat_template(self, template: object) -> "Vocabulary":
+        """The same tokens, with another chat template."""
+        if template == self.tokenizer.chat_template:
+            return self
+        twin = copy.copy(self)
+        twin.tokenizer = object.__new__(type(self.tokenizer))  # copy.copy would read some from disk again
+        vars(twin.tokenizer).update(vars(self.tokenizer), chat_template=template)
+        return twin
 
     def __len__(self) -> int:
         return len(self.tokenizer)
@@ -87,8 +102,23 @@ class Vocabulary:
         """One token's text as it reads in mid-sentence, where a leading space shows."""
         if token in self.special:
             return ""
-        alone, twice = self.decode([token]), self.decode([token, token])
+        alone = self.decode([token])
+        twice = self.decode([token, token])
         return twice[len(alone) :] if twice.startswith(alone) else alone
+
+    def _bytes_of(self, token: int) -> bytes:
+        """One token's own bytes, which may be part of a character. A special token has its name."""
+        text = self.special.get(token) or self.spell(token)
+        if (text and "\ufffd" not in text) or token >= len(self):
+            return text.encode()
+
+        name = self.tokenizer.convert_ids_to_tokens(token) or ""
+        if isinstance(name, bytes):  # tiktoken's
+            return name
+        if byte := _BYTE_TOKEN.fullmatch(name):
+            return bytes.fromhex(byte[1])
+        values = [_BYTE_OF.get(letter, ord(letter)) for letter in name]  # ByT5 names a byte by its number
+        return bytes(values) if max(values, default=0) < 256 else text.encode()
 
 
 def _encodes_its_own_way(kind: type) -> bool:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from sagegen.service.base import body_for, text_key, text_pieces
+from sagegen.service.base import body_for
+from sagegen.service.texts import text_key, text_pieces
 from sagegen_deploy.aws.arguments import check_name
 from sagegen_deploy.aws.client import Account, DeployError, Json, explained
 from sagegen_deploy.aws.client.exceptions import ignoring, is_denied

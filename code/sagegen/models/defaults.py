@@ -1,0 +1,123 @@
+"""A model's generation defaults. Each one that changes answers is applied, or stops the start."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+
+from sagegen.errors import LoadError, RequestError, quote
+from sagegen.parameters import ALIASES, Parameters, is_inert
+from sagegen.settings import Settings
+from sagegen.settings.task import check_task, pipeline_of
+from sagegen.sources.files import CONFIG, GENERATION_CONFIG, read_json
+
+logger = logging.getLogger(__name__)
+
+GENERATION_KEYS = frozenset(GenerationConfig().to_dict()) | {"forced_decoder_ids"}
+_LIBRARY_MAX_LENGTH = 20  # old checkpoints saved transformers' own default, which nobody chose
+# A request is refused for these. As defaults they change no text, or are read apart.
+_NO_PARAMETERS = ("output_scores", "return_dict_in_generate", "return_tensors", "decoder_start_token_id")
+
+
+@dataclass(frozen=True)
+class Defaults:
+    parameters: Parameters
+    decoder_start: int | None  # None for a causal model
+    task: str | None = None  # the setting's, with the languages that the config gives a bare "translation"
+    prefix: str = ""
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # the task's and [config]'s, over any file
+
+    def of_adapter(self, folder: Path, settings: Settings) -> "Defaults":
+        """With the adapter's own generation config in place of the model's, if it has one."""
+        file = folder / GENERATION_CONFIG
+        if not file.is_file():
+            return self
+        stored = _without_nulls(read_json(file) | dict(self.overrides))
+        stored.setdefault("eos_token_id", self.parameters.eos_token_id)
+        start = self.decoder_start
+        if start is not None:
+            start = _checked_start(stored.get("decoder_start_token_id", start), folder)
+        return replace(self, parameters=_parameters(stored, file, self.task, settings), decoder_start=start)
+
+
+def generation_defaults(folder: Path, config: Any, settings: Settings) -> Defaults:
+    """Reads the defaults of the model in `folder`. Older checkpoints keep them in config.json."""
+    file = folder / GENERATION_CONFIG
+    if file.exists():
+        stored = read_json(file)
+    else:  # where a key such as `seed` belongs to training
+        file = folder / CONFIG
+        stored = {key: value for key, value in read_json(file).items() if key in GENERATION_KEYS}
+    task, prefix, for_task = _task_defaults(config, settings.task)
+    overrides = for_task | settings.config
+    stored = _without_nulls(stored | overrides)
+    stored.setdefault("eos_token_id", getattr(config, "eos_token_id", None))
+
+    start = None
+    if config.is_encoder_decoder:
+        names = ("decoder_start_token_id", "bos_token_id")
+        options = (stored.get(name, getattr(config, name, None)) for name in names)
+        start = _checked_start(next((token for token in options if token is not None), None), folder)
+    return Defaults(_parameters(stored, file, task, settings), start, task, prefix, overrides)
+
+
+def _without_nulls(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in stored.items() if value is not None}
+
+
+def _checked_start(token: object, folder: Path) -> int:
+    if not isinstance(token, int) or token < 0:
+        raise LoadError(f"The model in {folder} has no decoder_start_token_id; set it under [config].")
+    return token
+
+
+def _parameters(stored: dict[str, Any], file: Path, task: str | None, settings: Settings) -> Parameters:
+    """The defaults among a file's keys. Raises LoadError for one that cannot be applied."""
+    if stored.get("max_length") == _LIBRARY_MAX_LENGTH:
+        del stored["max_length"]
+    if task and "max_length" not in stored:  # what a pipeline's callers got
+        stored.setdefault("max_new_tokens", _LIBRARY_MAX_LENGTH)
+
+    applied: dict[str, Any] = {}
+    for key, value in stored.items():
+        if key in Parameters.model_fields or key == "stop_strings":
+            try:
+                applied |= Parameters.parse({key: value}).given()
+            except RequestError as error:
+                name = ALIASES.get(key, key)
+                if name not in settings.parameters.given():
+                    raise LoadError(
+                        f"A generation default in {file} cannot be applied. {error} Mend the file, or give "
+                        f"another value with `--set parameters.{name}=VALUE`."
+                    ) from None
+        elif key not in _NO_PARAMETERS and value is not False and not is_inert(key, value):
+            raise LoadError(
+                f"{file} sets {key} to {quote(value)}, which changes the model's answers and which sagegen "
+                f"lacks. To serve the model without it, pass `--set config.{key}=false`."
+            )
+    return Parameters(**applied)
+
+
+def _task_defaults(config: Any, task: str | None) -> tuple[str | None, str, dict[str, Any]]:
+    """The task's full name, prefix and parameters, as transformers 4's pipelines took them from a config."""
+    check_task(task, seq2seq=config.is_encoder_decoder)
+    if not pipeline_of(task):
+        return None, "", {}
+    tables = getattr(config, "task_specific_params", None) or {}
+    if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
+        raise LoadError(f"task_specific_params must hold an object for each task; got {quote(tables)}.")
+    if task == "translation":
+        task = next((name for name in tables if pipeline_of(name) == task), task)
+    parameters = dict(tables.get(task, {}))
+    prefix = parameters.pop("prefix", getattr(config, "prefix", None)) or ""
+    if not isinstance(prefix, str):
+        raise LoadError(f"The config's prefix for {task} must be text; got {quote(prefix)}.")
+    if tables and task not in (*tables, "text2text-generation"):
+        logger.warning(
+            "The config has task_specific_params for %s, but none for %s.", ", ".join(tables), task
+        )
+    logger.info("The task is %s, with the prefix %r.", task, prefix)
+    return task, prefix, parameters
