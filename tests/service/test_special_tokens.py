@@ -73,6 +73,25 @@ def test_a_stream_s_non_special_pieces_join_to_the_whole_answer(t5, prompt, aske
     assert not any(token["special"] and token["text"] for one in whole for token in one["details"]["tokens"])
 
 
+def test_a_chat_stops_at_its_end_of_turn_when_the_config_lists_only_the_base_s_end():
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    with sagegen.load(SMOL, cache_memory="32MiB", config={"eos_token_id": 0}) as model:
+        [choice] = model.answer({"messages": chat, "max_tokens": 30})["choices"]
+        held = model.generate(chat, grammar={"type": "regex", "value": "Paris"}, max_new_tokens=30)
+    assert (choice["message"]["content"], choice["finish_reason"]) == (
+        "The capital of France is Paris.",
+        "stop",
+    )
+    assert held == "Paris"
+
+
+def test_text_that_t5_cannot_read_is_refused_or_reported(t5):
+    with pytest.raises(sagegen.RequestError, match=r"loses 7 of its 16 letters.*'这'"):
+        t5("Sentiment: 这个产品太棒了")
+    [answer] = t5("translate English to German: Keep the dose < 5 mg", details=True, max_new_tokens=2)
+    assert answer["details"]["warnings"][0].endswith("1 character of the prompt, lost in its tokenizer: '<'.")
+
+
 def test_an_assistant_s_last_message_is_continued_as_the_pipeline_does(llama, tiny_llama):
     asked = {"max_new_tokens": 8, "do_sample": False}
     pipeline = transformers.pipeline("text-generation", str(tiny_llama), device="cpu")

@@ -32,7 +32,7 @@ CASES = {
     (T5, "translation"): [("The house is small.", {})],
     (T5, "translation_en_to_fr"): [
         (["The house is small.", "Thank you!"], {}),
-        ("The house is small.", {"src_lang": "en", "tgt_lang": "ro"}),
+        ("The house is small.", {"src_lang": "en", "tgt_lang": "fr"}),
     ],
     (T5, "text2text-generation"): [
         (f"translate English to German: {NEWS}", {}),

@@ -87,6 +87,7 @@ def test_requests_in_different_languages_share_a_batch(folders, kind):
     with sagegen.load(folders[kind], task=f"translation_{french}_to_{german}") as model:
         with ThreadPoolExecutor() as threads:
             assert list(threads.map(ask, *zip(*pairs, strict=True))) == expected
+        assert ask("en", "deu") == expected[0]
         assert ask(None, None) == expected[1] != expected[0]
 
 
@@ -100,7 +101,7 @@ def test_languages_that_are_missing_or_unknown_are_refused(folders):
     both = {"src_lang": "eng_Latn", "tgt_lang": "deu_Latn"}
     refused = {
         "send both src_lang and tgt_lang": {"tgt_lang": "deu_Latn"},
-        "tgt_lang: 'deu' is not a language.*codes such as ace_Arab": both | {"tgt_lang": "deu"},
+        "tgt_lang: 'zh' is not a language.*are ace_Arab.*zho_Hans, zho_Hant": both | {"tgt_lang": "zh"},
         "src_lang: '</s>' is not a language": both | {"src_lang": "</s>"},
         "send only one": both | {"forced_bos_token_id": 5},
     }
@@ -110,8 +111,17 @@ def test_languages_that_are_missing_or_unknown_are_refused(folders):
                 model(TEXT, **parameters)
         bad, good = model.answer([{"inputs": TEXT}, {"inputs": TEXT, **both, **SHORT}])
         assert bad["error_type"] == "validation" and good.keys() == {"translation_text"}
-    with pytest.raises(LoadError, match="tgt_lang: 'de' is not a language"):
-        sagegen.load(folders["Nllb"], task="translation", parameters={"tgt_lang": "de"})
+    with pytest.raises(LoadError, match="tgt_lang: 'zz' is not a language"):
+        sagegen.load(folders["Nllb"], task="translation", parameters={"tgt_lang": "zz"})
+
+
+def test_a_task_s_unknown_language_is_refused_even_beside_a_forced_first_token(folders):
+    forced = {"forced_bos_token_id": 5}
+    with sagegen.load(folders["Nllb"], task="translation_en_to_zz", parameters=forced) as model:
+        with pytest.raises(sagegen.RequestError, match="from the task: 'zz' is not a language"):
+            model(TEXT)
+        with pytest.raises(sagegen.RequestError, match="no language to replace"):
+            model.answer({"prompt": [5, 6, 2], "src_lang": "fr", "tgt_lang": "de"})
 
 
 def test_the_client_and_the_test_request_of_a_translation_endpoint(folders, monkeypatch, capsys):

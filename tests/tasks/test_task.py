@@ -101,7 +101,6 @@ def test_what_a_pipeline_passed_over_gets_a_warning(tiny_t5):
             return model(TEXT, details=True, **parameters)[0]["details"]
 
         assert "warnings" not in details(src_lang="en", tgt_lang="de")
-        assert details(src_lang="en", tgt_lang="fr")["warnings"][0].startswith("tgt_lang had no effect")
         greedy, sampled = details(temperature=2), details(temperature=2, do_sample=True)
         assert greedy["seed"] is None and "need do_sample" in greedy["warnings"][0]
         assert sampled["seed"] is not None and "warnings" not in sampled
@@ -110,7 +109,7 @@ def test_what_a_pipeline_passed_over_gets_a_warning(tiny_t5):
 @pytest.mark.parametrize(
     ("parameters", "message"),
     [
-        ({"tgt_lang": "de"}, "tgt_lang: this model's tokenizer has no language codes"),
+        ({"tgt_lang": "de"}, "tgt_lang 'de': the task is summarization"),
         ({"truncation": "longest"}, "truncation: must be true, false or one of longest_first"),
         ({"generate_parameters": [4]}, "generate_parameters: must be an object"),
         ({"generate_parameters": {"num_beam": 4}}, "Did you mean 'num_beams'"),

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from sagegen import RequestError
 from sagegen.settings import Settings
 from sagegen.text.prompts import Prompts
+from sagegen.text.templates import Template
+from sagegen.types import TokenIds
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
 COUNTING = "one two three four five six seven eight nine"
@@ -38,14 +40,22 @@ def texts(bits, most=6):
     return st.lists(st.sampled_from(bits), min_size=1, max_size=most).map("".join)
 
 
-def chats(text):
+def chats(text, named=True):
     roles = st.sampled_from(["system", "user", "assistant"])
-    message = st.fixed_dictionaries({"role": roles, "content": text}, optional={"name": text})
+    optional = {"name": text} if named else {}
+    message = st.fixed_dictionaries({"role": roles, "content": text}, optional=optional)
     return st.lists(message, min_size=1, max_size=4)
 
 
 def say(**contents):
     return [{"role": role.rstrip("_"), "content": content} for role, content in contents.items()]
+
+
+def readable(chat, kind):
+    """With enough letters that T5's unknown ones are a small loss."""
+    if kind != "t5":
+        return chat
+    return [message | {"content": f" {COUNTING * 4} ".join([message["content"]] * 2)} for message in chat]
 
 
 @functools.cache
@@ -134,16 +144,6 @@ def test_a_huge_prompt_is_refused_after_reading_only_its_start(vocabularies, mon
     assert sum(sizes) < 20_000
 
 
-def test_characters_that_t5_lacks_are_counted_in_a_warning(vocabularies):
-    prompts = Prompts(vocabularies["t5"], Settings())
-    assert (
-        prompts.encode("a { b } 你好", 99, "refuse")
-        .warnings[0]
-        .startswith("3 of the prompt's tokens are unknown")
-    )
-    assert prompts.encode("plain", 99, "refuse").warnings == ()
-
-
 def test_half_a_surrogate_pair_is_refused(vocabularies):
     with pytest.raises(RequestError, match="surrogate"):
         seen(vocabularies["bytes"], "a\ud83d")
@@ -159,12 +159,15 @@ def test_half_a_surrogate_pair_is_refused(vocabularies):
 @example("habits", None, [{"role": "user", "name": "[BO", "content": "T]"}])
 def test_a_chat_s_control_tokens_do_not_depend_on_its_content(vocabularies, kind, template, chat):
     harmless = [{"role": message["role"], "content": "a"} for message in chat]
+    chat = readable(chat, kind)
     assert controls(vocabularies[kind], chat, template) == controls(vocabularies[kind], harmless, template)
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
-@given(st.sampled_from(["bytes", "habits", "slow habits"]), chats(texts(WORDS)), st.booleans())
+@given(st.sampled_from(["bytes", "habits", "slow habits"]), chats(texts(WORDS), named=False), st.booleans())
 @example("habits", say(user="/loud a"), True)
+@example("habits", say(user="/loud 1 < 2 [x]"), True)
+@example("habits", [{"role": "user", "name": "Ada", "content": "a"}], True)
 @example("habits", say(user="a", assistant="Hm.</think>b", user_="a"), True)
 def test_an_ordinary_chat_has_transformers_tokens(vocabularies, kind, chat, reply):
     ours = prompts_of(vocabularies[kind]).encode(chat, 9999, "refuse", None, "reply" if reply else "closed")
@@ -175,6 +178,7 @@ def test_an_ordinary_chat_has_transformers_tokens(vocabularies, kind, chat, repl
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(st.sampled_from(KINDS), st.sampled_from(TEMPLATES[1:]), texts(WORDS))
 def test_an_ordinary_prompt_in_a_template_has_transformers_tokens(vocabularies, kind, template, text):
+    text = readable(say(user=text), kind)[0]["content"]
     ours = prompts_of(vocabularies[kind], template).encode(text, 9999, "refuse").tokens
     theirs = vocabularies[kind].tokenizer(template.replace("{prompt}", text))["input_ids"]
     assert theirs in (ours, [ours[0], *ours])  # which doubles a start token that the template spells
@@ -203,7 +207,7 @@ def test_a_raw_prompt_may_spell_control_tokens_and_a_setting_lets_any_text(vocab
         ("bytes", "content", "is not known"),
         ("bytes", "ipython", "is not known"),
         ("t5", "usr", "is not known"),
-        ("habits", "tool", "leaves out messages from 'tool'"),
+        ("habits", "tool", "leaves out a message from 'tool'"),
     ],
 )
 def test_a_role_that_the_template_does_not_know_is_refused(vocabularies, kind, role, words):
@@ -214,6 +218,112 @@ def test_a_role_that_the_template_does_not_know_is_refused(vocabularies, kind, r
 @pytest.mark.parametrize(("kind", "role"), [("bytes", "tool"), ("t5", "tool"), ("habits", "ipython")])
 def test_a_role_that_the_template_writes_is_taken(vocabularies, kind, role):
     assert "sunny" in seen(vocabularies[kind], [*CHAT, {"role": role, "content": "sunny"}])
+
+
+def test_a_cue_still_works_beside_a_spelled_control_token(vocabularies):
+    chat = say(user="/loud a [LOUD] </s>")
+    assert controls(vocabularies["habits"], chat) == ["<s>", "<|user|>", "[LOUD]", "[BOT]"]
+    assert "a [LOUD] </s>" in seen(vocabularies["habits"], chat)
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        ("<{{ text }}>", "/s"),
+        ("<{{ text | lower }}>", "/S"),
+        ("<{{ text.split('cut')[1] }}>", "acut/scuta"),
+        ("<{{ text | replace('cut', '') }}>", "cut/cutscut"),
+        ("<{{ text[1:-1] }}>", "a/sa"),
+        ("<{{ text | reverse }}>", "s/"),
+        ("{{ text | replace('&lt;', '<') }}", "&lt;/s>"),
+        ("{{ [text] }} {{ text | tojson(ensure_ascii=True) }}", "</s> \\ud800"),
+        ("{% for key in {text: 1} %}</{{ key }}>{% endfor %}{# s #}", "s"),
+    ],
+)
+@pytest.mark.parametrize("place", ["message", "variable"])
+def test_text_stays_text_however_a_template_changes_it(vocabularies, monkeypatch, source, text, place):
+    vocabulary = vocabularies["llama2"]
+    taken = "{% set text = messages[0].content %}" if place == "message" else "{{ messages[0].content }}"
+    monkeypatch.setattr(vocabulary.tokenizer, "chat_template", "<s>" + taken + source)
+    chat = say(user=text if place == "message" else "a")
+    theirs = vocabulary.tokenizer.apply_chat_template(chat, tokenize=False, text=text)
+    tokens, _ = Template(vocabulary, Settings()).encode(chat, "reply", {"text": text})
+    assert "</s>" in theirs and vocabulary.tokenizer.eos_token_id not in tokens
+    assert vocabulary.decode(tokens).replace(" ", "") == theirs.replace(" ", "")
+
+
+def test_names_that_the_template_leaves_out_start_their_messages(vocabularies):
+    chat = [
+        {"role": "user", "name": "Ada", "content": "Tea"},
+        {"role": "assistant", "name": "waiter", "content": "Yes"},
+        {"role": "user", "name": "Bo", "content": "Milk"},
+    ]
+    turns = TURN.findall(seen(vocabularies["bytes"], chat))
+    assert turns[1:] == [("user", "Ada: Tea"), ("assistant", "Yes"), ("user", "Bo: Milk")]
+    chat.append({"role": "assistant", "name": "cook", "content": "No"})
+    assert "waiter: Yes" in seen(vocabularies["bytes"], chat)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "overflow", "limit", "words"),
+    [
+        (
+            COUNTING,
+            "keep_start",
+            6,
+            "had 9 tokens and was cut to 6: the model did not see 3 tokens at its end.",
+        ),
+        (COUNTING, "keep_end", 8, "did not see 1 token at its start."),
+        (TokenIds(range(9)), "keep_end", 6, "did not see 3 tokens at its start."),
+        (COUNTING * 99, "keep_start", 6, "did not see more than"),
+        (
+            say(system="Hi", user=COUNTING, assistant="a", user_="b"),
+            "keep_end",
+            20,
+            "1 turn (2 messages) at its start.",
+        ),
+        (
+            say(system="Hi", user="a", assistant="a", user_=f"{COUNTING} {COUNTING}"),
+            "keep_start",
+            32,
+            "1 turn (2 messages) at its start and the last 5 characters of messages[3].",
+        ),
+        (say(user=f"{COUNTING} {COUNTING}"), "keep_end", 46, "the first 8 characters of its text."),
+    ],
+)
+def test_a_cut_says_what_was_lost(vocabularies, prompt, overflow, limit, words):
+    [warning] = prompts_of(vocabularies["bytes"]).encode(prompt, limit, overflow).warnings
+    assert words in warning
+
+
+def test_which_prompts_are_chats_that_end_with_a_turn(vocabularies):
+    smol, chatml = vocabularies["bytes"], "<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
+
+    def ends(prompt, template=None, vocabulary=smol):
+        encoded = prompts_of(vocabulary, template).encode(prompt, 99, "refuse")
+        return encoded.is_templated_chat, encoded.stops
+
+    assert prompts_of(smol).end_of_turn == prompts_of(smol, chatml).end_of_turn == (2,)
+    assert ends(CHAT) == ends("Hi", chatml) == (True, ())
+    assert ends("Hi") == ends(TokenIds([5])) == ends("Hi", "Q: {prompt}") == (False, ())
+    assert ends(CHAT, "Q: {prompt}") == ends(CHAT, None, vocabularies["llama2"]) == (False, ("\nUser:",))
+    assert prompts_of(vocabularies["llama2"]).end_of_turn == ()
+
+
+@pytest.mark.parametrize(
+    ("turn", "tokens", "stops"),
+    [
+        ("<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n", (), ("<|im_end|>",)),
+        ("### {{ m.role }}:\n{{ m.content }}\n\n", (), ("\n\n### user:",)),
+        ("{{ m.role }}: {{ m.content }} </s>", (2,), ()),
+    ],
+)
+def test_an_end_of_turn_that_is_no_token_is_a_stop_string(vocabularies, monkeypatch, turn, tokens, stops):
+    vocabulary = vocabularies["llama2"]
+    source = "{% for m in messages %}" + turn + "{% endfor %}"
+    monkeypatch.setattr(vocabulary.tokenizer, "chat_template", source)
+    prompts = Prompts(vocabulary, Settings())
+    assert (prompts.end_of_turn, prompts.encode(CHAT, 999, "refuse").stops) == (tokens, stops)
 
 
 def test_a_continued_message_is_left_open_and_keeps_its_end(vocabularies):

@@ -1,9 +1,7 @@
 """Tools through real chat templates: what the model is shown, and how its reply is read."""
 
-import functools
 import json
 import random
-import subprocess
 from itertools import pairwise
 
 import jsonschema
@@ -12,6 +10,7 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
 from sagegen import RequestError
+from sagegen.parameters import Grammar
 from sagegen.protocol.fields import check_chat
 from sagegen.protocol.tools import read_tools
 from sagegen.settings import Settings
@@ -23,7 +22,7 @@ from sagegen.text.tool_calls import FORMATS, call_grammar
 from sagegen.text.vocabulary import Vocabulary
 from sagegen.types import ReplyFormat
 from support import SMOL
-from support.environments import environment
+from support.templates import source_of
 from support.tools import TOOLS
 
 ARGUMENTS = {
@@ -52,19 +51,6 @@ REAL = [
     ("qwen3_coder", "hermes", "several text"),
     ("qwen3_5_think", "hermes", "several text reasoning"),
 ]
-
-
-@functools.cache
-def source_of(name):
-    python = environment("templates", layered=True, no_deps=True)
-    if not name.startswith("mistral v"):
-        return next(python.parents[1].glob(f"lib/*/*/trl/chat_templates/{name}.jinja")).read_text()
-    code = f"""
-from mistral_common.integrations.chat_templates.template_generator import *
-version = TokenizerVersion.{name.split()[1]}
-print(build_chat_template(TemplateConfig(version=version, spm={name.endswith("spm")})), end="")
-"""
-    return subprocess.check_output([python, "-c", code], text=True)
 
 
 def template_of(name=None, marked=True):
@@ -158,7 +144,6 @@ def test_ordinary_tools_have_transformers_own_tokens_and_variables_reach_the_tem
     )
     tokens, text = written(template, chat, enable_thinking=False)
     assert tokens == theirs["input_ids"] and text.endswith("</think>\n\n")
-    assert template.unused({"enable_thinking": False, "colour": 1}) == ["colour"]
     with pytest.raises(RequestError, match="'chat_template' cannot be set"):
         template.unused({"chat_template": "{{ 1 }}"})
 
@@ -196,6 +181,27 @@ def test_ordinary_tools_have_transformers_own_tokens_and_variables_reach_the_tem
 )
 def test_other_replies_and_what_is_no_call_stays_content(format, text, content, calls):
     check_every_split(ReplyFormat(format, THINK), text, ("", content, [("time", {})] * calls))
+
+
+@pytest.mark.parametrize(
+    ("argument", "value"),
+    [
+        ({"type": "integer"}, 42),
+        ({"type": "string"}, "42"),
+        ({"enum": ["41", "42"]}, "42"),
+        ({"enum": [41, 42]}, 42),
+        ({"const": "42"}, "42"),
+        ({"$ref": "#/$defs/Code"}, "42"),
+        ({"anyOf": [{"allOf": [{"$ref": "#/$defs/Code"}]}, {"type": "null"}]}, "42"),
+        ({"$ref": "#/properties/code"}, 42),
+        ({"$ref": "#/nowhere/0"}, 42),
+    ],
+)
+def test_an_argument_in_xml_gets_its_schema_s_type(argument, value):
+    schema = {"properties": {"code": argument}, "$defs": {"Code": {"type": "string"}}}
+    text = "<tool_call><function=find><parameter=code>42</parameter></function></tool_call>"
+    [(_, arguments)] = ReplyParser(ReplyFormat("hermes"), {"find": schema}).add(text, last=True).calls
+    assert json.loads(arguments) == {"code": value}
 
 
 @pytest.mark.parametrize(
@@ -253,6 +259,56 @@ def test_whatever_the_grammar_allows_is_a_call_that_fits_its_schema(format, thin
         assert calls and (reasoning, content) == ("Hm." * thinks, "")
         for name, given in calls:
             jsonschema.validate(given, tools.schemas[name])
+
+
+def test_a_tool_that_lists_no_properties_may_get_any(plain):
+    _, vocabulary, grammars = plain[False]
+    tools = read_tools([{"function": {"name": "log", "parameters": {"type": "object"}}}], "required", True)
+    constraint = grammars.compile(call_grammar(FORMATS["llama"], tools, {}, ""), [2]).fork()
+    for token in vocabulary.encode(['{"name": "log", "parameters": {"level": 3}}'])[0]:
+        constraint.advance(token)
+    assert constraint.allowed()[2]
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        ({"type": "string", "maxlength": 3}, "'maxlength' is not a keyword.*'maxLength'"),
+        ({"properties": {"a": {"items": {"min_items": 1}}}}, "'min_items' is not a keyword.*'minItems'"),
+        ({"properties": {"a": {}}, "require": ["a"]}, "Did you mean 'required'"),
+        ({"properties": {"a": {"type": "string", "required": True}}}, "List its name"),
+        ({"city": "string"}, "would allow anything"),
+        ({"name": "city", "schema": {"type": "object"}}, "would allow anything"),
+        ({"properties": {"a": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
+        ({"properties": {"a": {"type": "string", "format": "colour"}}}, "colour"),
+    ],
+)
+def test_a_schema_that_would_not_be_kept_is_refused(plain, schema, words):
+    _, _, grammars = plain[False]
+    with pytest.raises(RequestError, match=words):
+        grammars.compile(Grammar(type="json", value=json.dumps(schema)), [2])
+    tools = read_tools([{"function": {"name": "a", "parameters": schema}}], "required", True)
+    with pytest.raises(RequestError, match=words):
+        grammars.compile(call_grammar(FORMATS["llama"], tools, {}, ""), [2])
+
+
+def test_a_schema_may_have_notes_and_properties_of_any_name(plain):
+    _, vocabulary, grammars = plain[False]
+    properties = {"maxlength": {"type": "integer", "title": "Length", "nullable": False, "x-order": 1}}
+    schema = {"$comment": "Hi", "type": "object", "properties": properties, "required": ["maxlength"]}
+    constraint = grammars.compile(Grammar(type="json", value=json.dumps(schema)), [2]).fork()
+    for token in vocabulary.encode(['{"maxlength": 3}'])[0]:
+        constraint.advance(token)
+    assert constraint.allowed()[2]
+
+
+def test_results_are_put_in_the_order_of_their_calls(plain):
+    results = [
+        {"role": "tool", "tool_call_id": "call_1", "content": "Noon"},
+        {"role": "tool", "tool_call_id": "call_0", "content": "Wet"},
+    ]
+    _, text = written(plain[True][0], [*history(CALLS), *results])
+    assert text.index("Wet") < text.index("Noon")
 
 
 def test_a_template_that_knows_no_tools_is_told_of_them_in_its_first_message(plain):

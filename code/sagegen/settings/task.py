@@ -13,17 +13,25 @@ TEXT_KEYS = {
     "translation": "translation_text",
 }
 NEEDS_LANGUAGES = "This model translates between many languages, so send both src_lang and tgt_lang."
+_ANY_LANGUAGES = "translation_xx_to_yy"  # taken to the letter, it leaves the languages to each request
 _PAIR = re.compile(r"translation_([\w-]+?)_to_([\w-]+)")
 
 
 def pipeline_of(task: str | None) -> str | None:
     """One of TEXT_KEYS, or None for any other task."""
-    return task if task in TEXT_KEYS else "translation" if languages_of(task) else None
+    if task in TEXT_KEYS:
+        return task
+    if _PAIR.fullmatch(task or ""):
+        return "translation"
+    return None
 
 
 def languages_of(task: str | None) -> tuple[str, ...]:
     """The source and the target, if the task names them."""
-    return pair.groups() if (pair := _PAIR.fullmatch(task or "")) else ()
+    pair = _PAIR.fullmatch(task or "")
+    if not pair or task == _ANY_LANGUAGES:
+        return ()
+    return pair.groups()
 
 
 def check_task(task: str | None, *, seq2seq: bool = True) -> None:
@@ -31,7 +39,7 @@ def check_task(task: str | None, *, seq2seq: bool = True) -> None:
     if task in PLAIN_TASKS:
         return
     if not pipeline_of(task):
-        known = ("text-generation", *TEXT_KEYS, "translation_xx_to_yy")
+        known = ("text-generation", *TEXT_KEYS, _ANY_LANGUAGES)
         raise SettingsError(
             f"task (or {HF_TASK}) is {quote(task)}, and sagegen's engine serves only {', '.join(known)}."
             f"{suggest(str(task), known)}"

@@ -1,73 +1,133 @@
 """Keeps the users' text in a template from being read as control tokens.
 
-The users' text is marked before the template sees it, so that it spells no control token. Those that the
-result still spells are the template's own. Marks never reach the tokenizer.
+A mark goes around every character of the users' text before the template sees it. So a control token that
+the result spells without a break holds none of their characters. Marks never reach the tokenizer.
 """
 
 import functools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import groupby, pairwise
 from typing import Any
 
 from sagegen.text.vocabulary import Vocabulary
+from sagegen.types import Message
 
 MARK = "\ud800"  # half of a surrogate pair, which no valid text holds
-_TRIMMED = re.compile(r"\S(?:.*\S)?", re.DOTALL)
+ESCAPED_MARK = "\\ud800"  # as a template writes it in ASCII JSON, or in a printed list
+_OWN_MARK = "\ud801"  # for the control tokens in a template's source
 # SentencePiece starts a text with a space. So a piece from mid-text follows this, which merges with nothing.
 _ANCHOR = "\u2603"
+
+
+def mark(text: str) -> str:
+    """Puts a mark around each character. Blanks at the ends get none, so that a template can trim them."""
+    trimmed = text.strip()
+    if not trimmed:
+        return text
+    before, _, after = text.partition(trimmed)
+    return before + MARK + MARK.join(trimmed) + MARK + after
+
+
+def unmark(text: str) -> str:
+    return text.replace(MARK, "")
 
 
 class ControlTokens:
     """The special tokens, and the added ones that serve as markers without that flag."""
 
     def __init__(self, vocabulary: Vocabulary, template: str) -> None:
-        self._vocabulary, tokenizer = vocabulary, vocabulary.tokenizer
-        added = {token: entry.content for token, entry in tokenizer.added_tokens_decoder.items()}
+        self._vocabulary = vocabulary
+        added = {token: entry.content for token, entry in vocabulary.tokenizer.added_tokens_decoder.items()}
         markers = {token: text for token, text in added.items() if _is_marker(text, template)}
         # A lone character or a blank has no other spelling, as when "!" is borrowed for padding.
         self._texts = {
             token: text for token, text in (vocabulary.special | markers).items() if len(text.strip()) > 1
         }
-        self._spelled = re.compile(f"({_any_of(set(self._texts.values())) if self._texts else '(?!)'})")
-        self._initials = {text.lstrip()[0] for text in self._texts.values()}
+        self.ids = {text: token for token, text in self._texts.items()}
+        self._spelled = re.compile(f"({_any_of(self.ids) or '(?!)'})")
         self._ids = self._texts.keys() - {vocabulary.unknown}  # ordinary text gives that one too
+        self._template_words = _words(template) - _words(" ".join(self.ids))
         [self._anchor] = vocabulary.encode([_ANCHOR])
         self._letters = functools.cache(self._letter_by_letter)
 
-    def mark(self, text: str) -> str:
-        """Its ends are marked too, inside any blanks, so it completes no token and can still be trimmed."""
-        for initial in self._initials:
-            text = text.replace(initial, initial + MARK)
-        return _TRIMMED.sub(rf"{MARK}\g<0>{MARK}", text)
+    def find(self, text: str) -> list[str]:
+        """The control tokens that a text spells, in order."""
+        return self._spelled.findall(text)
 
-    def mark_data(self, data: Any) -> Any:
-        """For JSON data. A template compares names and ids, so only what could spell a token is marked."""
-        if isinstance(data, Mapping):
-            return {self.mark_data(key): self.mark_data(value) for key, value in data.items()}
-        if isinstance(data, list | tuple):
-            return list(map(self.mark_data, data))
-        return self.mark(data) if isinstance(data, str) and not self._initials.isdisjoint(data) else data
+    def break_up(self, text: str, filler: str, spared: Collection[str] = ()) -> str:
+        """Puts `filler` after the first character of each control token, but for the `spared` ones."""
 
-    def choose(self, plain: str, marked: str, texts: Iterable[str]) -> str:
-        """Of what a template wrote for the users' `texts` and for their marked form, the one to encode.
+        def broken(match: re.Match[str]) -> str:
+            token = match[0]
+            if token in spared:
+                return token
+            return token[0] + filler + token[1:]
 
-        Marks hide the text from the template, which may act on it: many remove an old answer's reasoning.
-        So the plain one is chosen whenever its control tokens cannot be the users'.
+        return self._spelled.sub(broken, text)
+
+    def mark_message(self, message: Message) -> Message:
+        """Marks all but the role, which has been checked to be one of the template's own."""
+        marked = dict(message)
+        for key, value in message.items():
+            if key == "tool_calls":
+                marked[key] = [self._mark_function(call) for call in value]
+            elif key != "role":
+                marked[key] = mark(value)
+        return marked
+
+    def mark_variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """Marks the values of a template's variables, with `tools` among them."""
+        marked = {}
+        for name, value in variables.items():
+            if name == "tools":
+                marked[name] = [self._mark_function(tool) for tool in value]
+            else:
+                marked[name] = self._mark_data(value)
+        return marked
+
+    def _mark_function(self, holder: Mapping[str, Any]) -> dict[str, Any]:
+        """Marks a tool or a call, but not the keys that OpenAI's form gives all of them."""
+        function = {}
+        for key, value in holder["function"].items():
+            if key not in ("name", "description", "parameters", "arguments"):
+                key = self._mark_data(key)
+            function[key] = self._mark_data(value)
+        marked = {**holder, "function": function}
+        if "id" in holder:
+            marked["id"] = mark(holder["id"])
+        return marked
+
+    def _mark_data(self, data: Any) -> Any:
+        """Marks the keys and texts of JSON data.
+
+        A word of the template, such as `properties` or `high`, stays as it is, since the template looks
+        for it. But one that is also a control token's word, as `tool_call` is, gets its marks.
         """
-        own = self._spelled.findall(marked)
-        if self._spelled.findall(plain) == own:
-            return plain
-        risky = any(initial in text for text in texts for initial in self._initials)
-        return marked if risky or self._spelled.findall(marked.replace(MARK, "")) != own else plain
+        if isinstance(data, Mapping):
+            return {self._mark_data(key): self._mark_data(value) for key, value in data.items()}
+        if isinstance(data, list | tuple):
+            return [self._mark_data(value) for value in data]
+        if isinstance(data, str) and data.lower() not in self._template_words:
+            return mark(data)
+        return data
+
+    def tag_source(self, source: str) -> str:
+        """Tags the control tokens in a template's source, which tells them from any others in its output."""
+        return self.break_up(source, _OWN_MARK)
+
+    def mark_untagged(self, text: str, spared: Collection[str]) -> str:
+        """Turns what a tagged source wrote into marked text."""
+        return self.break_up(text, MARK, spared).replace(_OWN_MARK, "")
 
     def encode(self, marked: str) -> list[int]:
         """Exactly the tokenizer's tokens, unless they hold a control token that `marked` does not spell."""
-        text, own = marked.replace(MARK, ""), self._spelled.findall(marked)
-        if self._spelled.findall(text) == own:
+        text = unmark(marked)
+        allowed = self.find(marked)
+        if self.find(text) == allowed:
             [tokens] = self._vocabulary.encode([text])
-            if Counter(self._texts[token] for token in tokens if token in self._ids) <= Counter(own):
+            if Counter(self._texts[token] for token in tokens if token in self._ids) <= Counter(allowed):
                 return tokens
         return self._encode_in_pieces(marked)
 
@@ -92,7 +152,7 @@ class ControlTokens:
         """Each piece's lead and text, cut before the template's control tokens and inside the users'."""
         parts = ["", *self._spelled.split(marked)]
         for control, stretch in zip(parts[::2], parts[1::2], strict=True):
-            text = stretch.replace(MARK, "")
+            text = unmark(stretch)
             cuts = [0, *(match.start() + 1 for match in self._spelled.finditer(text)), len(text)]
             for start, end in pairwise(cuts):
                 yield _ANCHOR if start else control, text[start:end]
@@ -103,6 +163,10 @@ class ControlTokens:
 
     def _letter_by_letter(self, token: int) -> list[int]:
         return [one for letter in self._vocabulary.encode(list(self._texts[token])) for one in letter]
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.lower()))
 
 
 def _is_marker(text: str, template: str) -> bool:

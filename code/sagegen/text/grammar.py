@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from sagegen.errors import RequestError, quote
 from sagegen.parameters import Grammar
+from sagegen.text.schemas import check_schema
 from sagegen.text.vocabulary import Vocabulary
 
 _CACHED_GRAMMARS = 16
@@ -69,9 +70,11 @@ class Grammars:
             elif grammar.type == "regex":
                 source = LLMatcher.grammar_from_regex(grammar.value)
             else:
-                json.loads(grammar.value)  # for its plainer message
+                check_schema(json.loads(grammar.value), "grammar")
                 # Free whitespace lets a weak model spend its whole length on blanks.
                 source = LLMatcher.grammar_from_json_schema(grammar.value, {"whitespace_pattern": " ?"})
+        except RequestError:
+            raise
         except (ValueError, RecursionError) as error:
             kind = getattr(grammar, "type", "Lark")
             raise RequestError(f"grammar: not a valid {kind} grammar: {_brief(str(error))}") from None

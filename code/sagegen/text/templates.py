@@ -1,45 +1,80 @@
 """Writes a chat as one text: by the model's chat template, or plainly and inside any `prompt_template`."""
 
 import functools
-import inspect
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Sequence
 
 from sagegen.errors import RequestError, quote, suggest
 from sagegen.settings import Settings
-from sagegen.text.control_tokens import MARK, ControlTokens
-from sagegen.text.tool_calls import FORMATS, MARKERS, PLAIN, as_plain_chat, with_short_ids
+from sagegen.text import messages as rewrite
+from sagegen.text import probes
+from sagegen.text.control_tokens import ESCAPED_MARK, MARK, ControlTokens, unmark
+from sagegen.text.probes import EndOfTurn, Variables
+from sagegen.text.template_variables import refuse_reserved, refuse_unused, variable_names
+from sagegen.text.tool_calls import MARKERS, PLAIN
 from sagegen.text.vocabulary import Vocabulary
 from sagegen.types import Ending, Message, ReplyFormat
 
 ESCAPES = {"\n": "\\n", "\t": "\\t"}
 _ROLES = ("system", "user", "assistant", "tool", "function")  # OpenAI's
-_QUOTED_WORD = re.compile(r"""(?<![\w\]]\[)['"]([a-z_]+)['"]""")  # but no key, as in message['content']
-_PROBE = "7357"
+_STATEMENT = re.compile(r"\{%.*?%\}", re.DOTALL)
+_QUOTED_WORD = re.compile(r"""['"]([a-z_]+)['"]""")
+# A message's keys, as in message['content'], message.get('content') and 'content' in message.
+_KEY = re.compile(r"""[\w\]]\[['"]\w+['"]\]|\.get\(['"]\w+['"]|['"]\w+['"] (?:not )?in (?!\S*role)""")
 _REASONING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-
-Variables = Mapping[str, Any]  # for the chat template, with `tools` among them
+_CACHED_OUTLINES = 64
 
 
 class Template:
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
-        self._vocabulary, self._settings = vocabulary, settings
-        own = vocabulary.tokenizer.chat_template or ""
-        own = "".join(own.values()) if isinstance(own, dict) else own
-        self._is_models = bool(own) and not settings.prompt_template
-        self.controls = ControlTokens(vocabulary, own + (settings.prompt_template or ""))
-        self._roles = {*_ROLES, *(_QUOTED_WORD.findall(own) if self._is_models else ())}
-        self._drops = functools.cache(self._probe)
-        source, added = own if self._is_models else "", vocabulary.tokenizer.get_added_vocab()
-        self._words = set(re.findall(r"\w+", source))
+        self._vocabulary = vocabulary
+        self._settings = settings
+        source = vocabulary.tokenizer.chat_template or ""
+        if isinstance(source, dict):
+            source = "".join(source.values())
+        self.controls = ControlTokens(vocabulary, source + (settings.prompt_template or ""))
+        self._has_chat_template = bool(source)
+        if settings.prompt_template:
+            source = ""
+        self._source = source  # empty unless chats go through the model's template
+        self._roles = {*_ROLES, *_named_roles(source)}
         self._reasoning = next(
             (pair for pair in _REASONING if pair[0] in source or pair[1] in source), ("", "")
         )
+        added = vocabulary.tokenizer.get_added_vocab()
         self.markers: dict[str, int] = {
-            one: added[one] for one in (*MARKERS, *self._reasoning) if one in added
+            marker: added[marker] for marker in (*MARKERS, *self._reasoning) if marker in added
         }
+        self._writes_name = functools.cache(functools.partial(probes.writes_name, self._write))
+        self._first_left_out = functools.lru_cache(_CACHED_OUTLINES)(
+            functools.partial(probes.first_left_out, self._write)
+        )
+
+    @functools.cached_property
+    def end_of_turn(self) -> EndOfTurn:
+        """How the model's chat template ends an assistant's turn, even if `prompt_template` replaces it."""
+        if not self._has_chat_template:
+            return EndOfTurn()
+        return probes.end_of_turn(self._apply_chat_template, self.controls)
+
+    @functools.cached_property
+    def is_models_format(self) -> bool:
+        """Whether this is the model's chat template, or a `prompt_template` that ends turns as that does."""
+        if self._source:
+            return True
+        template = self._settings.prompt_template or ""
+        tokens = {self.controls.ids[token] for token in self.controls.find(template)}
+        if not tokens.isdisjoint(self.end_of_turn.tokens):
+            return True
+        return any(text in template for text in self.end_of_turn.texts)
+
+    def stops(self, messages: Sequence[Message]) -> tuple[str, ...]:
+        """The plain texts that end the reply to this chat."""
+        if self.is_models_format:
+            return self.end_of_turn.texts
+        if _is_lone_question(messages):
+            return ()
+        return ("\nUser:",)
 
     def reply_format(self, text: str, ending: Ending, has_tools: bool) -> ReplyFormat:
         """For the reply to what `encode` wrote."""
@@ -48,137 +83,166 @@ class Template:
         return ReplyFormat((self._call_format or PLAIN) if has_tools else None, self._reasoning, opened)
 
     def unused(self, variables: Variables) -> list[str]:
-        """Raises RequestError for a name that transformers would take for an option of its own."""
-        options = inspect.signature(self._vocabulary.tokenizer.apply_chat_template).parameters.keys()
-        for name in variables.keys() - {"documents"}:
-            if name in options or name in ("messages", "conversations", "self") or name.endswith("_token"):
-                raise RequestError(f"chat_template_kwargs: {quote(name)} cannot be set there; leave it out.")
-        return [name for name in variables if name not in self._words]
+        """The variables that the template does not read, and that may be left out.
 
-    def check_roles(self, messages: Sequence[Message], variables: Variables) -> None:
-        """Raises RequestError."""
-        messages, _ = self._adapted(messages, variables)
-        for role in dict.fromkeys(message["role"] for message in messages):
+        Raises RequestError for one that asks for something, or that transformers takes for its own option.
+        """
+        refuse_reserved(variables, self._vocabulary.tokenizer)
+        if self._settings.unknown_keys != "warn":
+            refuse_unused(variables, self._source, self._opens_reasoning)
+        return [name for name in variables if name not in variable_names(self._source)]
+
+    def check_messages(self, messages: Sequence[Message], variables: Variables, ending: Ending) -> None:
+        """Raises RequestError for an unknown role, and for a message that the template would leave out."""
+        for message in messages:
+            role = message["role"]
             if role not in self._roles:
                 raise RequestError(
                     f"role: {quote(role)} is not known. Send system, user, assistant, or a role that the "
                     f"model's chat template names.{suggest(role, _ROLES)}"
                 )
-            if role not in ("user", "assistant") and self._drops(role):
-                raise RequestError(
-                    f"role: the model's chat template leaves out messages from {quote(role)}. "
-                    "Put their text in a user's message."
-                )
+        if not self._source:
+            return
+        messages, variables = self._adapted(messages, variables)
+        outline = tuple(
+            (message["role"], len(message.get("tool_calls", ())), bool(message["content"].strip()))
+            for message in messages
+        )
+        place = self._first_left_out(outline, "tools" in variables, ending)
+        if place is not None:
+            message = messages[place]
+            raise RequestError(
+                f"The model's chat template leaves out a message from {quote(message['role'])}: "
+                f"{quote(message['content'])}. Put its text in a user's message, or in the first message."
+            )
 
     def encode(
         self, messages: Sequence[Message], ending: Ending, variables: Variables
     ) -> tuple[list[int], str]:
         """The tokens, and the marked text that they stand for. Raises RequestError."""
-        text = self._write(*self._adapted(messages, variables), ending)
         if self._settings.allow_control_tokens:
-            text = escape(text, self._settings)
-            [own] = self._vocabulary.encode([text])
+            text = escape(self._write(*self._adapted(messages, variables), ending), self._settings)
+            [tokens] = self._vocabulary.encode([text])
         else:
-            theirs = list(map(self._mark, messages)), self.controls.mark_data(variables)
-            marked = self._write(*self._adapted(*theirs), ending)
-            texts = _texts(
-                [variables, *(one for own in messages for key, one in own.items() if key != "role")]
-            )
-            text = escape(self.controls.choose(text, marked, texts), self._settings)
-            own = self.controls.encode(text)
-        # A chat template writes its own special tokens.
-        before, after = ([], []) if self._is_models else self._vocabulary.surround(own)
-        return before + own + after, text
+            text = escape(self._write_marked(messages, variables, ending), self._settings)
+            tokens = self.controls.encode(text)
+        if self._source:  # a chat template writes its own special tokens
+            return tokens, text
+        before, after = self._vocabulary.surround(tokens)
+        return before + tokens + after, text
 
-    def _mark(self, message: Message) -> Message:
-        texts = {key: self.controls.mark(message[key]) for key in message.keys() & {"content", "name"}}
-        return {
-            key: texts[key] if key in texts else self.controls.mark_data(one) for key, one in message.items()
-        }
+    def _write_marked(self, messages: Sequence[Message], variables: Variables, ending: Ending) -> str:
+        """Writes the chat so that every unbroken control token in it is the template's own."""
+        controls = self.controls
+        marked_chat = self._adapted(
+            [controls.mark_message(message) for message in messages], controls.mark_variables(variables)
+        )
+        if not self._source:
+            return self._write(*marked_chat, ending)
+        plain_chat = self._adapted(messages, variables)
+        plain = self._write(*plain_chat, ending)
+        marked = self._write(*marked_chat, ending).replace(ESCAPED_MARK, MARK)
+        # Marks hide the text from the template, which may act on it: many remove an old answer's reasoning.
+        if controls.find(plain) == controls.find(marked):
+            return plain
+        if unmark(marked) == plain:
+            return marked
+        # Either the text cues a control token, as "/no_think" may, or it spells one. A tagged source tells
+        # which. That leaves the tokens which the template puts together, from a role or from `eos_token`.
+        source = self._vocabulary.tokenizer.get_chat_template(tools=plain_chat[1].get("tools"))
+        source = controls.tag_source(source)
+        tagged = self._apply_chat_template(*plain_chat, ending, source)
+        composed = controls.find(self._apply_chat_template(*marked_chat, ending, source))
+        spared = set(composed)
+        if [token for token in controls.find(tagged) if token in spared] == composed:
+            return controls.mark_untagged(tagged, spared)
+        return marked
 
     def _adapted(
         self, messages: Sequence[Message], variables: Variables
     ) -> tuple[Sequence[Message], Variables]:
-        """With tools and calls in a form that this template writes."""
+        """With names, tools and calls in a form that this template writes."""
+        named_roles = {message["role"] for message in messages if "name" in message} - {"tool"}
+        if named_roles:
+            unnamed_roles = [role for role in named_roles if not self._writes_name(role)]
+            messages = rewrite.with_names_in_text(messages, unnamed_roles)
         tools = variables.get("tools", ())
         if not tools and not any("tool_calls" in message for message in messages):
             return messages, variables
+        messages = rewrite.with_results_in_order(messages)
         # Of several templates, the one that knows calls is chosen only beside tools.
-        if not self._call_format or (
-            not tools and isinstance(self._vocabulary.tokenizer.chat_template, dict)
-        ):
-            return as_plain_chat(messages, tools), {
-                key: variables[key] for key in variables.keys() - {"tools"}
-            }
-        return list(map(with_short_ids, messages)) if "mistral" in self._call_format else messages, variables
+        has_several = isinstance(self._vocabulary.tokenizer.chat_template, dict)
+        if not self._call_format or (has_several and not tools):
+            others = {name: value for name, value in variables.items() if name != "tools"}
+            return rewrite.as_plain_chat(messages, tools), others
+        if self._drops_text_beside_calls:
+            messages = rewrite.with_text_before_calls(messages)
+        if "mistral" in self._call_format:
+            messages = [rewrite.with_short_ids(message) for message in messages]
+        return messages, variables
 
     @functools.cached_property
     def _call_format(self) -> str | None:
-        """By how the template writes a call. None if it drops tools, or writes calls in another way."""
-        schema = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-        tool = {
-            "type": "function",
-            "function": {"name": "probe", "description": _PROBE, "parameters": schema},
-        }
-        call = {"id": "a" * 9, "type": "function", "function": {"name": "probe", "arguments": {"key": "a"}}}
-        chat: list[Message] = [
-            {"role": "user", "content": "Hi"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": "Done", "tool_call_id": call["id"]},
-        ]
-        with suppress(RequestError):
-            if _PROBE in (text := self._write(chat, {"tools": [tool]}, "reply")):
-                return next((name for name, one in FORMATS.items() if re.search(one.sign, text)), None)
-        return None
+        return probes.call_format(self._write)
+
+    @functools.cached_property
+    def _drops_text_beside_calls(self) -> bool:
+        return probes.drops_text_beside_calls(self._write)
+
+    @functools.cached_property
+    def _opens_reasoning(self) -> bool:
+        return probes.opens_reasoning(self._write, self._reasoning[0])
 
     def _write(self, messages: Sequence[Message], variables: Variables, ending: Ending) -> str:
-        if not self._is_models:
-            template = self._settings.prompt_template
-            if not template:
-                return _plain_chat(messages, ending)
-            if ending == "reply":
-                return template.replace("{prompt}", _plain_chat(messages, ending))
-            if ending == "continued" and messages[-1]["role"] == "assistant":
-                return self._write(messages[:-1], variables, "reply") + str(messages[-1]["content"])
-            raise RequestError(
-                "The setting prompt_template always opens the reply, so add_generation_prompt cannot be "
-                "false, and continue_final_message needs the assistant's message last."
-            )
+        if self._source:
+            return self._apply_chat_template(messages, variables, ending)
+        template = self._settings.prompt_template
+        if not template:
+            return _plain_chat(messages, ending)
+        if ending == "reply":
+            return template.replace("{prompt}", _plain_chat(messages, ending))
+        if ending == "continued" and messages[-1]["role"] == "assistant":
+            return self._write(messages[:-1], variables, "reply") + str(messages[-1]["content"])
+        raise RequestError(
+            "The setting prompt_template always opens the reply, so add_generation_prompt cannot be "
+            "false, and continue_final_message needs the assistant's message last."
+        )
+
+    def _apply_chat_template(
+        self, messages: Sequence[Message], variables: Variables, ending: Ending, source: str | None = None
+    ) -> str:
         try:
             text: str = self._vocabulary.tokenizer.apply_chat_template(
-                [dict(message) for message in messages], tokenize=False,
-                add_generation_prompt=ending == "reply", continue_final_message=ending == "continued",
+                [dict(message) for message in messages],
+                chat_template=source,
+                tokenize=False,
+                add_generation_prompt=ending == "reply",
+                continue_final_message=ending == "continued",
                 **variables,
-            )  # fmt: skip
+            )
         except Exception as error:  # a template refuses a chat by raising, or by failing on it
-            reason = str(error)[:300].replace(MARK, "")
+            reason = str(error).encode(errors="ignore").decode()[:300]  # without any marks
             raise RequestError(f"The model's chat template refuses these messages: {reason}") from None
         return text
-
-    def _probe(self, role: str) -> bool:
-        """Whether a message in this role is left out without a word."""
-        chat = [{"role": "user", "content": "Hi"}, {"role": role, "content": _PROBE}]
-        try:
-            return _PROBE not in self._write(chat[::-1] if role == "system" else chat, {}, "reply")
-        except RequestError:
-            return False  # the real chat will show whether the template refuses the role or only its place
-
-
-def _texts(data: Any) -> Iterator[str]:
-    if isinstance(data, str):
-        yield data
-    elif isinstance(data, Mapping | list | tuple):
-        for part in data.items() if isinstance(data, Mapping) else data:
-            yield from _texts(part)
 
 
 def escape(text: str, settings: Settings) -> str:
     return text.translate(str.maketrans(ESCAPES)) if settings.escape_whitespace else text
 
 
+def _named_roles(source: str) -> list[str]:
+    """The quoted words of a template's statements about roles."""
+    statements = [statement for statement in _STATEMENT.findall(source) if "role" in statement]
+    return _QUOTED_WORD.findall(_KEY.sub("", "".join(statements)))
+
+
+def _is_lone_question(messages: Sequence[Message]) -> bool:
+    return len(messages) == 1 and messages[0]["role"] == "user"
+
+
 def _plain_chat(messages: Sequence[Message], ending: Ending) -> str:
     """For a model with no chat template. One user message is just its text."""
-    if len(messages) == 1 and messages[0]["role"] == "user":
+    if _is_lone_question(messages):
         return str(messages[0]["content"])
     lines = [f"{message['role'].capitalize()}: {message['content']}" for message in messages]
     return "\n".join(lines + {"reply": ["Assistant:"], "closed": [""], "continued": []}[ending])

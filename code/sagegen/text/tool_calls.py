@@ -1,16 +1,18 @@
 """How models write a call to a tool: reading such text, and the grammar that allows nothing else."""
 
-import hashlib
+import functools
 import json
+import operator
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from sagegen.errors import RequestError
 from sagegen.parameters import MAX_GRAMMAR_LENGTH
-from sagegen.types import Message, Tools
+from sagegen.text.schemas import check_schema
+from sagegen.types import Tools
 
 Schemas = Mapping[str, Mapping[str, Any]]  # of each tool's arguments, by its name
 Call = tuple[str, str]  # a tool's name, and its arguments as JSON
@@ -21,11 +23,6 @@ _FUNCTION = re.compile(r"<function=([^>\n]+)>\s*(.*?)</function>(?=\s*(?:</tool_
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
 _NAMED = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-_INSTRUCTIONS = """You can call these tools:
-{}
-
-To call one, reply in this form. Its result then comes in a <tool_response>.
-{}"""
 
 
 @dataclass(frozen=True)
@@ -90,9 +87,8 @@ def _read_body(text: str, schemas: Schemas) -> tuple[list[Call], str]:
     if found := _FUNCTION.match(text):
         if _PARAMETER.sub("", found[2]):
             raise ValueError
-        kinds = schemas.get(found[1], {}).get("properties")
-        kinds = kinds if isinstance(kinds, Mapping) else {}
-        arguments = {key: _typed(value, kinds.get(key)) for key, value in _PARAMETER.findall(found[2])}
+        schema = schemas.get(found[1], {})
+        arguments = {key: _typed(value, key, schema) for key, value in _PARAMETER.findall(found[2])}
         value, end = {"name": found[1], "arguments": arguments}, found.end()
     elif found := _NAMED.match(text):
         arguments, end = _JSON.raw_decode(text, found.end())
@@ -113,16 +109,40 @@ def _call(value: Any) -> Call:
     return value["name"], json.dumps(arguments, ensure_ascii=False, allow_nan=False)
 
 
-def _typed(text: str, schema: Any) -> Any:
-    """XML has only text, so the schema says whether `42` is a number."""
-    schema = schema if isinstance(schema, Mapping) else {}
-    others = schema.get("anyOf") or schema.get("oneOf")
-    options = [schema, *(others if isinstance(others, list) else ())]
-    kinds = str([one.get("type") for one in options if isinstance(one, Mapping)])
-    if "string" not in kinds or ("null" in kinds and text in ("None", "null")):
+def _typed(text: str, key: str, schema: Mapping[str, Any]) -> Any:
+    """The value of an argument in XML. That has only text, so the schema says whether `42` is a number."""
+    options = []
+    for whole in _alternatives(schema, schema):
+        properties = whole.get("properties")
+        if isinstance(properties, Mapping):
+            options += _alternatives(properties.get(key, whole.get("additionalProperties")), schema)
+    for option in options:
+        listed = option.get("enum", [option.get("const")])
+        if isinstance(listed, list) and text in listed:
+            return text
+    types = str([option.get("type") for option in options])
+    if "string" not in types or ("null" in types and text in ("None", "null")):
         with suppress(ValueError):
             return _JSON.decode(_PYTHON_WORDS.get(text, text))
     return text
+
+
+def _alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """A schema, with all that it combines or refers to."""
+    found: dict[int, Mapping[str, Any]] = {}
+    waiting = [schema]
+    while waiting:
+        option = waiting.pop()
+        if not isinstance(option, Mapping) or id(option) in found:
+            continue
+        found[id(option)] = option
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            if isinstance(option.get(keyword), list):
+                waiting += option[keyword]
+        if isinstance(option.get("$ref"), str):
+            with suppress(KeyError, TypeError):
+                waiting.append(functools.reduce(operator.getitem, option["$ref"].split("/")[1:], root))
+    return list(found.values())
 
 
 def call_grammar(format: CallFormat, tools: Tools, tokens: Mapping[str, int], reasoning_end: str) -> str:
@@ -136,9 +156,10 @@ def call_grammar(format: CallFormat, tools: Tools, tokens: Mapping[str, int], re
 
     rules = []
     for number, name in enumerate(tools.required):
+        check_schema(tools.schemas[name], f"tools: {name}")
         schema = {"type": "object", **tools.schemas[name], "x-guidance": {"whitespace_pattern": " ?"}}
-        if not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:  # or a weak model invents arguments
-            schema.setdefault("additionalProperties", False)
+        if "properties" in schema and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
+            schema.setdefault("additionalProperties", False)  # or a weak model invents arguments
         head = literal(format.call[0] + name + format.call[1])
         rules += [f"call{number}: {head} json{number} {literal(format.call[2])}"]
         rules += [f"json{number}: %json {json.dumps(schema)}"]
@@ -154,45 +175,3 @@ def call_grammar(format: CallFormat, tools: Tools, tokens: Mapping[str, int], re
         rules += [f"thought{'' if reasoning_end in tokens else '[lazy]'}: /(?s:.*)/ {literal(reasoning_end)}"]
     start = f"start: {thought} {literal(format.around[0])} call {more} {literal(format.around[1])}"
     return "\n".join([start, f"call: {' | '.join(f'call{n}' for n in range(len(tools.required)))}", *rules])
-
-
-def as_plain_chat(messages: Iterable[Message], tools: Sequence[Any]) -> list[Message]:
-    """For a template that knows no tools: they, the calls and the results become ordinary text."""
-    dumps: Callable[[Any], str] = json.JSONEncoder(ensure_ascii=False).encode
-    chat: list[dict[str, Any]] = []
-    for message in messages:
-        calls = (call["function"] for call in message.get("tool_calls", ()))
-        texts = [
-            message["content"],
-            *(FORMATS[PLAIN].write(one["name"], dumps(one["arguments"])) for one in calls),
-        ]
-        role, text = message["role"], "\n".join(filter(None, texts))
-        if role == "tool":
-            role, text = "user", f"<tool_response>\n{text}\n</tool_response>"
-        if chat and role == chat[-1]["role"] == "user":  # many templates want the roles to alternate
-            chat[-1]["content"] += f"\n{text}"
-        else:
-            chat.append(
-                {key: message[key] for key in message.keys() & {"name"}} | {"role": role, "content": text}
-            )
-    if tools:
-        listing = "\n".join(dumps(tool["function"]) for tool in tools)
-        parts = [
-            _INSTRUCTIONS.format(listing, FORMATS[PLAIN].write("NAME", '{"KEY": "VALUE"}')),
-            chat[0]["content"],
-        ]
-        chat[0]["content"] = "\n\n".join(parts[::-1] if chat[0]["role"] == "system" else parts)
-    return list(chat)
-
-
-def with_short_ids(message: Message) -> Message:
-    """Mistral's templates take only ids of nine letters and digits."""
-
-    def short(id: str) -> str:
-        fits = len(id) == 9 and id.isalnum()
-        return id if fits else hashlib.sha256(id.encode(errors="ignore")).hexdigest()[:9]
-
-    if "tool_calls" in message:
-        return {**message, "tool_calls": [call | {"id": short(call["id"])} for call in message["tool_calls"]]}
-    is_result = message["role"] == "tool"
-    return {**message, "tool_call_id": short(message.get("tool_call_id", ""))} if is_result else message

@@ -11,6 +11,7 @@ from sagegen.types import Ending, Message
 Chat = Sequence[Message]
 _LONGEST_WORD = 24  # a cut moves by up to this many characters to fall between words
 _LEAST_CHARACTERS = 32  # of the other messages, before a shorter system message is cut too
+_MAX_LISTED = 4  # losses in one warning
 _INTERPOLATIONS = 6
 _NEAR_ENOUGH = 0.005  # of the limit; each try for the last few tokens would tokenize all the others
 
@@ -43,6 +44,33 @@ def shorten(chat: Chat, ending: Ending, keep_end: bool, limit: int, count: Calla
         ):
             return fitting
     raise no_room(limit)
+
+
+def describe_cut(chat: Chat, kept: Chat, ending: Ending, keep_end: bool) -> str:
+    """Says what `shorten` took from a chat."""
+    not_system = [place for place, message in enumerate(chat) if message["role"] != "system"]
+    dropped = set(not_system[: len(chat) - len(kept)])
+    losses = []
+    if dropped:
+        turns = max(sum(chat[place]["role"] == "user" for place in dropped), 1)
+        losses.append(f"{counted(turns, 'turn')} ({counted(len(dropped), 'message')}) at its start")
+    places = [place for place in range(len(chat)) if place not in dropped]
+    for place, message in zip(places, kept, strict=True):
+        missing = len(chat[place]["content"]) - len(message["content"])
+        if missing:
+            is_continued = ending == "continued" and place == len(chat) - 1
+            end = "first" if keep_end or is_continued else "last"
+            owner = "its text" if len(chat) == 1 else f"messages[{place}]"
+            losses.append(f"the {end} {counted(missing, 'character')} of {owner}")
+    if len(losses) > _MAX_LISTED:
+        losses[_MAX_LISTED:] = [f"parts of {counted(len(losses) - _MAX_LISTED, 'more message')}"]
+    return " and ".join(losses)
+
+
+def counted(number: int, noun: str) -> str:
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}s"
 
 
 def no_room(limit: int) -> RequestError:

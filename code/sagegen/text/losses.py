@@ -1,0 +1,143 @@
+"""Finds the characters that a tokenizer loses: as unknown tokens, in its normalizer, or without a trace."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping
+
+from sagegen.errors import RequestError
+from sagegen.text.truncation import counted
+from sagegen.text.vocabulary import Vocabulary
+
+_MAX_LOST_SHARE = 0.1  # of a text's letters and digits
+_MAX_LISTED = 20  # characters in a warning or an error
+_MAX_PROBED = 1024  # new characters in a text; with more, reading the whole text back is quicker
+_MAX_REMEMBERED = 1 << 16
+_UNASSIGNED = "\U0010fffd"  # a character that no vocabulary has
+
+
+class Losses:
+    """Safe to use from many threads."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._unknown = vocabulary.unknown
+        if self._unknown is None:  # a tokenizer may use one without naming it, or borrow its end token
+            [tokens] = vocabulary.encode([_UNASSIGNED])
+            self._unknown = next((token for token in tokens if token in vocabulary.special), None)
+        # The characters that never vanish without an unknown token in their place.
+        self._traceable_ascii = bytes(code for code in range(128) if not self._vanishes(chr(code)))
+        self._traceable: set[str] = set()
+
+    def are_possible(self, text: str, tokens: list[int]) -> bool:
+        """A quick test of a whole prompt, which is false for nearly all that lose nothing."""
+        if self._unknown is not None and self._unknown in tokens:
+            return True
+        others = text.encode(errors="ignore").translate(None, self._traceable_ascii).decode()
+        if self._traceable.issuperset(others):
+            return False
+        new = set(others) - self._traceable
+        if len(new) > _MAX_PROBED:
+            return True
+        for character in new:
+            if self._vanishes(character):
+                return True
+            if len(self._traceable) < _MAX_REMEMBERED:
+                self._traceable.add(character)
+        return False
+
+    def check(self, texts: Mapping[str, str]) -> list[str]:
+        """Returns a warning that lists what these texts lose, if anything. Their keys name them.
+
+        Raises RequestError if any one of them loses too much.
+        """
+        total: Counter[str] = Counter()
+        for name, text in texts.items():
+            lost = self._lost(text)
+            if lost:
+                _refuse_large_loss(name, text, lost)
+                total += lost
+        if not total:
+            return []
+        number = counted(total.total(), "character")
+        return [f"The model did not see {number} of the prompt, lost in its tokenizer: {_listed(total)}."]
+
+    def _vanishes(self, character: str) -> bool:
+        [tokens] = self._vocabulary.encode([character])
+        return self._unknown not in tokens and bool(self._lost(character))
+
+    def _lost(self, text: str) -> Counter[str]:
+        """Counts the characters that do not come back from a text's tokens."""
+        read_back, has_unknown = self._read_back(text)
+        sent = _count_parts(text)
+        received = _count_parts(read_back)
+        if not has_unknown and received.total() >= sent.total():
+            return Counter()  # at most replaced, as a curly quotation mark is by a straight one
+        missing = sent - received
+        lost: Counter[str] = Counter()
+        # Letters with accents come first, so that a lost "ř" is not taken for a lost "r".
+        characters = Counter(unicodedata.normalize("NFC", text))
+        for character in sorted(characters, key=lambda character: -len(_parts(character))):
+            parts = Counter(_parts(character))
+            number = min([characters[character], *(missing[part] // size for part, size in parts.items())])
+            if parts and number:
+                lost[character] = number
+                missing.subtract({part: size * number for part, size in parts.items()})
+        return lost + missing  # which still holds any accents that were taken off their letters
+
+    def _read_back(self, text: str) -> tuple[str, bool]:
+        """What the known tokens of a text spell, and whether it has unknown ones."""
+        vocabulary = self._vocabulary
+        tokenizer = vocabulary.tokenizer
+        if tokenizer.is_fast:
+            [tokens] = vocabulary.encode([text])
+            known = [token for token in tokens if token != self._unknown]
+            return vocabulary.decode(known), len(known) < len(tokens)
+        # Marian may decode ids by another vocabulary than the one that encodes.
+        pieces = tokenizer.tokenize(text)
+        known = [piece for piece in pieces if tokenizer.convert_tokens_to_ids(piece) != self._unknown]
+        return tokenizer.convert_tokens_to_string(known), len(known) < len(pieces)
+
+
+def _parts(character: str) -> str:
+    """A character without what may change harmlessly: its case, its width, and how it is composed.
+
+    Nothing is left of blanks, or of invisible hints such as a soft hyphen or an emoji's variation selector.
+    """
+    parts = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).casefold())
+    return "".join(part for part in parts if not _is_blank(part))
+
+
+def _is_blank(character: str) -> bool:
+    is_selector = "\ufe00" <= character <= "\ufe0f"
+    return character.isspace() or is_selector or unicodedata.category(character) == "Cf"
+
+
+def _count_parts(text: str) -> Counter[str]:
+    parts: Counter[str] = Counter()
+    for character, number in Counter(text).items():
+        for part in _parts(character):
+            parts[part] += number
+    return parts
+
+
+def _refuse_large_loss(name: str, text: str, lost: Counter[str]) -> None:
+    characters = Counter(unicodedata.normalize("NFC", text))
+    letters = sum(number for character, number in characters.items() if character.isalnum())
+    lost_letters = sum(number for character, number in lost.items() if character.isalnum())
+    if lost_letters > letters * _MAX_LOST_SHARE:
+        amount = f"{lost_letters:,} of its {letters:,} letters and digits, which is more than a tenth"
+    elif not any(_parts(character) for character in characters - lost):
+        amount = "all of its characters"
+    else:
+        return
+    raise RequestError(
+        f"The model cannot read {name}: its tokenizer loses {amount}: {_listed(lost)}. "
+        "Write the text without them, or use a model that knows them."
+    )
+
+
+def _listed(characters: Counter[str]) -> str:
+    listing = ", ".join(repr(character) for character, _ in characters.most_common(_MAX_LISTED))
+    if len(characters) > _MAX_LISTED:
+        return f"{listing} and {len(characters) - _MAX_LISTED:,} others"
+    return listing
