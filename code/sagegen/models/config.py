@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ class Defaults:
     decoder_start: int | None  # None for a causal model
     task: str | None = None  # the setting's, with the languages that the config gives a bare "translation"
     prefix: str = ""
+    task_prefixes: Mapping[str, str] = field(default_factory=dict)  # of each task that the config lists
 
 
 def needs_remote_code(folder: Path) -> bool:
@@ -112,7 +113,7 @@ def generation_defaults(folder: Path, config: Config, settings: Settings) -> Def
         start = next((token for token in options if token is not None), None)
         if start is None:
             raise LoadError(f"The model in {folder} has no decoder_start_token_id; set it under [config].")
-    return Defaults(Parameters(**usable), start, task, prefix)
+    return Defaults(Parameters(**usable), start, task, prefix, _task_prefixes(config))
 
 
 def _task_defaults(config: Config, task: str | None) -> tuple[str | None, str, dict[str, Any]]:
@@ -129,9 +130,16 @@ def _task_defaults(config: Config, task: str | None) -> tuple[str | None, str, d
     prefix = parameters.pop("prefix", getattr(config, "prefix", None)) or ""
     if not isinstance(prefix, str):
         raise LoadError(f"The config's prefix for {task} must be text; got {quote(prefix)}.")
-    if tables and task not in (*tables, "text2text-generation"):
+    if tables and task == "summarization" and task not in tables:
         logger.warning(
             "The config has task_specific_params for %s, but none for %s.", ", ".join(tables), task
         )
     logger.info("The task is %s, with the prefix %r.", task, prefix)
     return task, prefix, parameters
+
+
+def _task_prefixes(config: Config) -> dict[str, str]:
+    tables = getattr(config, "task_specific_params", None)
+    if not config.is_encoder_decoder or not isinstance(tables, dict):
+        return {}
+    return {task: str(table.get("prefix") or "") for task, table in tables.items() if isinstance(table, dict)}

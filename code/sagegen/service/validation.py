@@ -24,7 +24,7 @@ from sagegen.settings import Settings
 from sagegen.settings.task import pipeline_of
 from sagegen.text.detokenizer import Detokenizer
 from sagegen.text.grammar import Constraint, Grammars
-from sagegen.text.languages import Languages
+from sagegen.text.languages import languages_for
 from sagegen.text.prompts import Overflow, Prompt, Prompts
 from sagegen.text.tool_calls import FORMATS, call_grammar
 from sagegen.text.vocabulary import Vocabulary
@@ -41,7 +41,10 @@ class Validator:
             Prompts(vocabulary, settings, model.defaults.prefix),
             Grammars(vocabulary, model.runner.vocabulary),
         )
-        self._languages = Languages(vocabulary, model.defaults.task)
+        defaults = model.defaults
+        self._languages = languages_for(
+            vocabulary, settings, defaults.task, defaults.prefix, defaults.task_prefixes
+        )
         self._start = model.defaults.decoder_start
         self._defaults = model.defaults.parameters
         if self._defaults.eos_token_id is None and (end := vocabulary.tokenizer.eos_token_id) is not None:
@@ -81,8 +84,18 @@ class Validator:
     ) -> Request:
         runner, vocabulary, seq2seq = self._model.runner, self._vocabulary, self._start is not None
         limits = self._input_limit(task.parameters, merged)
-        prompt = self.prompt(task, *limits, check=check, as_text=bool(merged.split_special_tokens))
-        forced, warnings = self._languages.apply(prompt.tokens, task.parameters, merged)
+        prefix = self._languages.prefix(task.prompt, task.parameters, merged)
+        prompt = self.prompt(task, *limits, prefix, check=check, as_text=bool(merged.split_special_tokens))
+        forced = self._languages.apply(prompt.tokens, task.parameters, merged)
+        if prompt.is_templated_chat and not merged.ignore_eos and task.parameters.eos_token_id is None:
+            turn = [token for token in self._prompts.end_of_turn if token < runner.vocabulary]
+            if not set(turn) <= set(shared.end_tokens):
+                ends = tuple(dict.fromkeys((*shared.end_tokens, *turn)))
+                held = self._grammars.compile(merged.grammar, ends) if merged.grammar else None
+                shared = replace(shared, end_tokens=ends, grammar=held)
+        if prompt.stops and not merged.ignore_eos and not merged.grammar:
+            shared = replace(shared, stops=(*shared.stops, *prompt.stops))
+        warnings: tuple[str, ...] = ()
         if not (task.implies_sampling or merged.do_sample) and hints_at_sampling(task.parameters):
             warnings += ("Under a task, temperature and filters such as top_p need do_sample: true.",)
         if (highest := max(prompt.tokens)) >= runner.vocabulary:
@@ -119,11 +132,20 @@ class Validator:
             OutputProcessor(vocabulary).add_to_prefill(request)  # nothing predicts the first token
         return request
 
-    def prompt(self, task: Task, limit: int, overflow: Overflow, cut_to: int, **options: Any) -> Prompt:
+    def prompt(
+        self,
+        task: Task,
+        limit: int,
+        overflow: Overflow,
+        cut_to: int,
+        prefix: str | None = None,
+        **options: Any,
+    ) -> Prompt:
+        prompts = self._prompts if prefix is None else self._prompts.with_prefix(prefix)
         unused = self._prompts.template.unused(task.template_variables) if task.template_variables else []
         variables = {key: value for key, value in task.template_variables.items() if key not in unused}
         variables |= {"tools": task.tools.definitions} if task.tools else {}
-        prompt = self._prompts.encode(
+        prompt = prompts.encode(
             task.prompt, limit, overflow, cut_to, task.ending, variables=variables, **options
         )
         warnings = [f"chat_template_kwargs: the template does not use {quote(unused)}."] if unused else []
