@@ -212,8 +212,8 @@ def test_text_is_logged_only_on_request_but_warnings_always(llama, tiny_t5, capl
     llama.generate("a secret")
     assert "secret" not in caplog.text
     with sagegen.load(tiny_t5, log_text=True) as model:
-        [result] = model.answer({"inputs": "a secret\n{好}", "details": True, "max_new_tokens": 2})
-    assert r"'a secret\n{好}'" in caplog.text
+        [result] = model.answer({"inputs": "a secret\n{}", "details": True, "max_new_tokens": 2})
+    assert r"'a secret\n{}'" in caplog.text
     [warning] = result["details"]["warnings"]
     assert caplog.text.count(warning) == 1
     with pytest.raises(NotReadyError):

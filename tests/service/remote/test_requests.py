@@ -47,7 +47,7 @@ def idle(service):
     "body",
     [
         {"inputs": "Hello", "parameters": {"details": True}},
-        {"inputs": ("one", "two\nlines \u2028 好🙂")},
+        {"inputs": ("one", "two\nlonger lines \u2028 好🙂")},
         {"ask": "Why?", "seed": 3, "temperature": 0.9},
         {"inputs": "word " * 200_000, "truncate": 20},
         [{"inputs": "a", "id": 7}, {"inputs": 5}],
