@@ -27,7 +27,7 @@ from sagegen.service.job import Job
 from sagegen.service.profiles import Profiles
 from sagegen.service.results import accounted, all_or_nothing, results_of
 from sagegen.service.stream import Stream
-from sagegen.service.validation import Validator, width_of
+from sagegen.service.validation import Validator, encode_task, width_of
 from sagegen.settings.task import pipeline_of
 from sagegen.sources import Source
 from sagegen.text.vocabulary import Vocabulary
@@ -167,7 +167,7 @@ class LocalService(Service):
         if "messages" in fields.left:
             [task] = parse(body, self.settings, self.info).tasks
             profile = self._adapters.profile(self._validator.adapter_of(task))
-            tokens = self._validator.prompt(task, profile, MAX_BODY_BYTES, "refuse", 0).tokens
+            tokens = encode_task(task, profile.prompts, MAX_BODY_BYTES, "refuse", 0).tokens
         else:
             [tokens] = self._vocabulary.encode(
                 [check_text(fields.take("prompt"), "prompt", may_be_empty=True)]

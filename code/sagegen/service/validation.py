@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from sagegen.engine.kv_cache_manager import blocks_needed
 from sagegen.engine.outputs import OutputProcessor
@@ -19,8 +19,8 @@ from sagegen.settings.task import pipeline_of
 from sagegen.sources import Source
 from sagegen.text.detokenizer import Detokenizer
 from sagegen.text.grammar import Constraint, Grammars
-from sagegen.text.languages import Languages
-from sagegen.text.prompts import Overflow, Prompt
+from sagegen.text.languages import languages_for
+from sagegen.text.prompts import Overflow, Prompt, Prompts
 from sagegen.text.tool_calls import FORMATS, call_grammar
 from sagegen.text.vocabulary import Vocabulary
 from sagegen.types import Event, Failure, ReplyFormat, Task
@@ -29,13 +29,23 @@ Emit = Callable[[Event], None]
 Check = Callable[[], None]  # raises once nobody waits for the answer
 
 
+class _TurnEnds(NamedTuple):
+    """What ends a chat's turn, beside the end tokens and stop strings of the parameters."""
+
+    tokens: tuple[int, ...] = ()
+    stops: tuple[str, ...] = ()
+
+
 class Validator:
     def __init__(self, model: LoadedModel, vocabulary: Vocabulary, source: Source) -> None:
         self._model = model
         self._vocabulary = vocabulary
         self._settings = source.settings
         self._grammars = Grammars(vocabulary, model.runner.vocabulary)
-        self._languages = Languages(vocabulary, model.defaults.task)
+        defaults = model.defaults
+        self._languages = languages_for(
+            vocabulary, source.settings, defaults.task, defaults.prefix, defaults.task_prefixes
+        )
         self._seq2seq = model.defaults.decoder_start is not None
         own = source.chosen.get("parameters", {})  # without the preset's
         self._user_set_length = bool(own.get("max_new_tokens") or own.get("max_length"))
@@ -62,16 +72,14 @@ class Validator:
         """The engine's request for each task. A body's first fault fails the rest of it."""
         for number, (task, parameters) in enumerate(zip(tasks, merged, strict=True)):
             if number == 0 or parameters is not merged[number - 1]:
-                body_options: dict[tuple[int, ...], GenerationOptions] = {}  # by the ends of turn in them
+                body_options: dict[_TurnEnds, GenerationOptions] = {}
                 fault = None
             if not fault:
                 try:
                     check()
                     adapter = find_adapter(parameters.adapter_id, adapters)
-                    limits = self._input_limit(task.parameters, parameters)
-                    as_text = bool(parameters.split_special_tokens)
-                    prompt = self.prompt(task, adapter.profile, *limits, check=check, as_text=as_text)
-                    ends = self._ends_of_turn(task, prompt, adapter.profile)
+                    prompt = self._prompt(task, parameters, adapter.profile, check)
+                    ends = self._turn_ends(task, prompt, parameters, adapter.profile)
                     if ends not in body_options:
                         body_options[ends] = self._body_options(parameters, ends)
                     yield self._request(number, task, prompt, parameters, body_options[ends], adapter, emit)
@@ -80,30 +88,30 @@ class Validator:
             if fault:
                 yield Failure(number, fault)
 
-    def prompt(
-        self, task: Task, profile: Profile, limit: int, overflow: Overflow, cut_to: int, **options: Any
-    ) -> Prompt:
-        """The tokens that the model gets for a task."""
-        unused = profile.prompts.template.unused(task.template_variables) if task.template_variables else []
-        variables = {key: value for key, value in task.template_variables.items() if key not in unused}
-        variables |= {"tools": task.tools.definitions} if task.tools else {}
-        prompt = profile.prompts.encode(
-            task.prompt, limit, overflow, cut_to, task.ending, variables=variables, **options
-        )
-        warnings = [f"chat_template_kwargs: the template does not use {quote(unused)}."] if unused else []
-        return replace(prompt, warnings=(*prompt.warnings, *warnings))
+    def _prompt(self, task: Task, merged: Parameters, profile: Profile, check: Check) -> Prompt:
+        """The task's prompt, in its language's prefix and within its limit."""
+        prefix = self._languages.prefix(task.prompt, task.parameters, merged)
+        limits = self._input_limit(task.parameters, merged)
+        as_text = bool(merged.split_special_tokens)
+        return encode_task(task, profile.prompts.with_prefix(prefix), *limits, check=check, as_text=as_text)
 
-    def _ends_of_turn(self, task: Task, prompt: Prompt, profile: Profile) -> tuple[int, ...]:
-        """The tokens that end a chat beside the model's own. A user's `eos_token_id` is the whole list."""
-        if task.parameters.eos_token_id is not None or self._settings.parameters.eos_token_id is not None:
-            return ()
-        return profile.prompts.end_of_turn if prompt.is_templated_chat else ()
+    def _turn_ends(self, task: Task, prompt: Prompt, merged: Parameters, profile: Profile) -> _TurnEnds:
+        """A user's `eos_token_id` is the whole list, and a grammar decides alone where its text ends."""
+        if merged.ignore_eos:
+            return _TurnEnds()
+        user_ends = task.parameters.eos_token_id, self._settings.parameters.eos_token_id
+        tokens: tuple[int, ...] = ()
+        if prompt.is_templated_chat and user_ends == (None, None):
+            tokens = profile.prompts.end_of_turn
+        return _TurnEnds(tokens, () if merged.grammar else prompt.stops)
 
-    def _body_options(self, merged: Parameters, ends_of_turn: tuple[int, ...]) -> GenerationOptions:
+    def _body_options(self, merged: Parameters, turn: _TurnEnds) -> GenerationOptions:
         width = self._model.runner.vocabulary
         ends = merged.eos_token_id or []
-        if missing := [token for token in ends_of_turn if token not in ends and token < width]:
-            merged = merged.model_copy(update={"eos_token_id": ends + missing})
+        missing = [token for token in turn.tokens if token not in ends and token < width]
+        if missing or turn.stops:
+            stops = [*(merged.stop or ()), *turn.stops]
+            merged = merged.model_copy(update={"eos_token_id": ends + missing, "stop": stops})
         return to_options(merged, self._vocabulary, self._grammars, width)
 
     def _request(
@@ -116,7 +124,8 @@ class Validator:
         adapter: Served,
         emit: Emit,
     ) -> Request:
-        forced, warnings = self._languages.apply(prompt.tokens, task.parameters, merged)
+        forced = self._languages.apply(prompt.tokens, task.parameters, merged)
+        warnings = prompt.warnings
         if not (task.implies_sampling or merged.do_sample) and hints_at_sampling(task.parameters):
             warnings += ("Under a task, temperature and filters such as top_p need do_sample: true.",)
         highest = max(prompt.tokens)
@@ -147,7 +156,7 @@ class Validator:
             adapter.number,
             adapter.serial,
             task.cache_salt.encode(),
-            warnings=prompt.warnings + warnings,
+            warnings=warnings,
             format=format,
         )
         if merged.decoder_input_details:
@@ -240,6 +249,21 @@ class Validator:
         if asked.max_new_tokens:
             return roomy, overflow, roomy
         return limit, overflow, limit if limit == merged.truncate else roomy
+
+
+def encode_task(
+    task: Task, prompts: Prompts, limit: int, overflow: Overflow, cut_to: int, **options: Any
+) -> Prompt:
+    """The tokens that the model gets for a task. `options` go to `Prompts.encode`."""
+    unused = prompts.template.unused(task.template_variables) if task.template_variables else []
+    variables = {key: value for key, value in task.template_variables.items() if key not in unused}
+    if task.tools:
+        variables["tools"] = task.tools.definitions
+    prompt = prompts.encode(task.prompt, limit, overflow, cut_to, task.ending, variables=variables, **options)
+    if not unused:
+        return prompt
+    warning = f"chat_template_kwargs: the template does not use {quote(unused)}."
+    return replace(prompt, warnings=(*prompt.warnings, warning))
 
 
 def width_of(merged: Parameters) -> int:
