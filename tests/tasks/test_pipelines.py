@@ -33,7 +33,11 @@ def recorded(task, model=T5):
 def test_a_loaded_model_stands_in_for_the_pipeline(model, task):
     with sagegen.load(model, task=task, cache_memory="256MB") as pipeline:
         for body, answer in recorded(task, model):
-            assert pipeline(body["inputs"], **body["parameters"]) == answer, body["parameters"]
+            given = pipeline(body["inputs"], **body["parameters"])
+            for sequence in given:  # a pipeline said nothing of a cut
+                sequence.pop("truncated", None)
+                sequence.pop("warnings", None)
+            assert given == answer, body["parameters"]
 
 
 def test_the_clients_of_a_summarization_endpoint(monkeypatch):

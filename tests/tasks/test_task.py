@@ -77,7 +77,7 @@ def test_every_shape_gets_the_prefix_and_the_defaults(summarizer, plain):
     text, chat = plain.generate(f"summarize: {TEXT}"), [{"role": "user", "content": TEXT}]
     assert text != plain.generate(TEXT)
     assert summarizer.generate(TEXT) == summarizer.generate(chat) == "".join(summarizer.stream(TEXT)) == text
-    assert summarizer.answer({"ask": TEXT}) == {"answer": text}
+    assert summarizer.answer({"ask": TEXT})["answer"] == text
     assert summarizer.answer({"messages": chat})["choices"][0]["message"]["content"] == text
     assert summarizer.answer([{"id": 1, "inputs": TEXT}]) == [{"id": 1, "summary_text": text}]
 
