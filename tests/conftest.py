@@ -20,6 +20,8 @@ def pytest_configure(config):
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # tests and their servers share cores, so threads must not spin
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ["SAGEMAKER_USER_CONFIG_OVERRIDE"] = str(Path(__file__).parent / "support/sagemaker.yaml")
+    # Compiling the secret scanner's rules takes seconds, and many tests move the cache that would keep them.
+    os.environ.setdefault("KF_RULE_CACHE_DIR", str(Path.home() / ".cache/sagegen/tests/secret-rules"))
     if config.getoption("markexpr") == "aws":
         return
     for name in [name for name in os.environ if name.startswith("AWS_")]:

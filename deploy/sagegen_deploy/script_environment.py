@@ -19,13 +19,21 @@ from pathlib import Path
 from typing import Any
 
 from sagegen import disk
+from sagegen.errors import LoadError
 from sagegen.hooks.script import find_source
 from sagegen.hooks.user_code import UserCode, find_code
 from sagegen.sources.cache import cache_folder
 from sagegen.sources.source import plain_folder
 from sagegen_deploy.bundle.code import Scripts
-from sagegen_deploy.bundle.pins import Pins, requirement
-from sagegen_deploy.bundle.requirements import IMAGE_PACKAGES, PYDANTIC, TOOLKIT, check_compatible, run_pip
+from sagegen_deploy.bundle.pins import Pins, requirement, without_credentials
+from sagegen_deploy.bundle.requirements import (
+    IMAGE_PACKAGES,
+    PYDANTIC,
+    TOOLKIT,
+    check_compatible,
+    check_engine,
+    run_pip,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -45,39 +53,56 @@ def restart_for_script(model: str | Path, overrides: Mapping[str, Any], code: Pa
 
 
 def environment_for(code: UserCode) -> Path | None:
-    """The Python of a cached environment, or None when nothing is lacking here or pip cannot add it."""
-    scripts, pins = Scripts.of(code), Pins.read(code.requirements)
+    """The Python of a cached environment, or None when nothing is lacking. Raises LoadError if pip fails."""
+    scripts = Scripts.of(code)
+    pins = Pins.read(code.requirements)
     if not scripts.own_model:
-        pins = _without_replacements(pins)
+        check_engine(pins)
     if scripts.import_the_toolkit and not importlib.util.find_spec("sagemaker_inference"):
         pins = Pins((*pins.lines, TOOLKIT))
     lacking = [line for line in pins.lines if _is_lacking(line)]
     if not lacking:
         return None
     check_compatible(pins, PYDANTIC)
+
     beside = code.requirements.parent if code.requirements else Path.cwd()
     lines = [_CONSTRAINT.sub(lambda _: f"-c {beside.as_uri()}/", line) for line in pins.lines]
-    if not scripts.own_model:  # or a new package could bring other versions of the engine's libraries
-        lines += [f"{name}=={version}" for name in IMAGE_PACKAGES if (version := _installed(name))]
-    # A line such as ./lib is installed from the files that lie there now.
-    local = beside.rglob("*.py") if any(requirement(line) is None for line in lacking) else ()
-    sources = sorted({hashlib.sha256(path.read_bytes()).hexdigest() for path in local})
-    recipe = repr((lines, lacking, sources and (beside, sources), sys.prefix, sys.version))
-    folder = cache_folder("environments").absolute() / hashlib.sha256(recipe.encode()).hexdigest()[:24]
-    if not folder.is_dir():
-        logger.info("Installing %s for your script, once, in %s.", ", ".join(lacking), folder)
-        with disk.writing(folder), disk.scratch(folder.parent) as scratch:
-            if complaint := _build(scratch / "draft", lines, beside):
-                # The file may list what only an endpoint needs, and a script that lacks something says so.
-                logger.warning(
-                    "pip could not install your script's requirements, so it runs on the packages that are "
-                    "here. Mend requirements.txt, or give --no-install not to try.\n%s",
-                    complaint,
-                )
-                return None
-            with contextlib.suppress(OSError):  # another process has finished the same one first
-                (scratch / "draft").rename(folder)
+    if not scripts.own_model:
+        lines += _engine_libraries(Pins(tuple(lacking)))
+    folder = _folder_for(lines, lacking, beside)
+    if folder.is_dir():
+        return _python(folder)
+
+    packages = without_credentials(", ".join(lacking))
+    logger.info("Installing %s for your script, once, in %s.", packages, folder)
+    with disk.writing(folder), disk.scratch(folder.parent) as scratch:
+        complaint = _build(scratch / "draft", lines, beside)
+        if complaint:
+            raise LoadError(
+                "pip could not install your script's requirements. Mend requirements.txt, or give "
+                f"--no-install to run it on the packages that are here.\n{complaint}"
+            )
+        with contextlib.suppress(OSError):  # another process has finished the same one first
+            (scratch / "draft").rename(folder)
     return _python(folder)
+
+
+def _engine_libraries(lacking: Pins) -> list[str]:
+    """Lines that keep a new package from moving the engine's libraries. Only a user's own line may."""
+    moved = {name for name in IMAGE_PACKAGES if lacking.versions(name) is not None}
+    if "transformers" in moved:
+        moved.add("huggingface-hub")
+    kept = [name for name in IMAGE_PACKAGES if name not in moved and _installed(name)]
+    return [f"{name}=={_installed(name)}" for name in kept]
+
+
+def _folder_for(lines: list[str], lacking: list[str], beside: Path) -> Path:
+    """The environment's place in the cache, named for all that decides what it holds."""
+    recipe: list[object] = [lines, lacking, sys.prefix, sys.version]
+    if any(requirement(line) is None for line in lacking):  # ./lib is installed from the files there now
+        digests = {hashlib.sha256(path.read_bytes()).hexdigest() for path in beside.rglob("*.py")}
+        recipe += [beside, sorted(digests)]
+    return cache_folder("environments").absolute() / hashlib.sha256(repr(recipe).encode()).hexdigest()[:24]
 
 
 def _installed(name: str) -> str | None:
@@ -94,18 +119,6 @@ def _is_lacking(line: str) -> bool:
         return False
     version = _installed(wanted.name)
     return not version or bool(wanted.url) or not wanted.specifier.contains(version, prereleases=True)
-
-
-def _without_replacements(pins: Pins) -> Pins:
-    """The engine keeps the libraries that it was installed with. Hooks get only those that are missing."""
-    left = [
-        line for line in pins.lines if _is_lacking(line) and (r := requirement(line)) and _installed(r.name)
-    ]
-    if left:
-        logger.warning(
-            "Your script uses sagegen's engine, which keeps its own libraries here, not %s.", ", ".join(left)
-        )
-    return Pins(tuple(line for line in pins.lines if line not in left))
 
 
 def _python(folder: Path) -> Path:

@@ -89,13 +89,8 @@ def test_an_interruption_keeps_the_earlier_archive(tmp_path, monkeypatch):
     put(tmp_path / "out", {"model.tar.gz": "earlier"})
     monkeypatch.setattr(archive, "_deflate", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        packed(model(tmp_path / "model"), tmp_path / "out/model.tar.gz")
+        archive.write(plan(model(tmp_path / "model")), tmp_path / "out/model.tar.gz", force=True)
     assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["earlier"]
-
-
-def test_a_folder_with_files_in_it_is_not_written_over(tmp_path):
-    with pytest.raises(LoadError, match="not an empty folder"):
-        archive.write_folder(plan(model(tmp_path)), tmp_path)
 
 
 def test_a_change_of_code_does_not_read_the_weights_again(tmp_path, monkeypatch):

@@ -13,7 +13,6 @@ from support.checkpoints import adapter, model, put, tensors, torch_zip
 
 pytestmark = pytest.mark.usefixtures("hub")
 
-TOKEN = "hf_" + "x" * 34
 PLAIN = ["config.json", "model.safetensors", "sagegen.toml", "tokenizer.json"]
 
 
@@ -96,26 +95,6 @@ def test_a_null_in_config_goes_into_config_json(tmp_path):
     files = contents(model(tmp_path), overrides={"config": {"sliding_window": None, "rope_theta": 5}})
     assert json.loads(files["config.json"]) == {"model_type": "llama", "sliding_window": None}
     assert tomllib.loads(files["sagegen.toml"].decode()) == {"format": 1, "config": {"rope_theta": 5}}
-
-
-def test_no_secret_goes_in(tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
-    model(
-        tmp_path / "model", {"sagegen.toml": 'api_key = "hunter2"', "tokenizer_config.json": {"token": TOKEN}}
-    )
-    code = put(tmp_path / "code", {"inference.py": "", ".env": TOKEN, ".git/config": TOKEN})
-    put(code, {"sagegen.toml": 'api_key = "hunter2"'})
-    everything = b"".join(contents(tmp_path / "model", code=code).values())
-    assert b"hunter2" not in everything
-    assert TOKEN.encode() not in everything
-    assert "IAM guards the endpoint" in caplog.text and "Set SAGEGEN_API_KEY" in caplog.text
-
-
-def test_a_token_in_a_script_stops_the_packaging(tmp_path):
-    code = put(tmp_path / "code", {"inference.py": f"import os\nlogin('{TOKEN}')\n"})
-    with pytest.raises(LoadError, match=r"code/inference.py, line 2, holds a Hugging Face token") as caught:
-        plan(model(tmp_path / "model"), code=code)
-    assert TOKEN not in str(caught.value)
 
 
 def test_a_users_files_lie_over_the_models_and_ours(tmp_path):

@@ -78,7 +78,7 @@ def test_a_users_lines_stay_and_one_that_moves_the_image_is_pointed_out(tmp_path
     [
         ("transformers==4.40.2", "4.49.0"),
         ("jieba\r\n\r\n Transformers [torch] == 4.*\t# as trained\r\n".encode("utf-16"), "4.49.0"),
-        ("# caf\xe9\rtransformers>=4.38,\\\r  <5\r".encode("cp1252"), "4.49.0"),
+        ("# caf\xe9\rtransformers>=4.38,\\\r  <5\r".encode(), "4.49.0"),
         ("transformers~=4.45".encode("utf-8-sig"), "4.49.0"),
         ("transformers>4.38\n-r  base.txt", "4.49.0"),
         ("transformers<5; sys_platform == 'linux'", "4.49.0"),
@@ -102,16 +102,25 @@ def test_our_lines_give_way_to_a_script_with_its_own_model(tmp_path):
     ]
 
 
-def test_the_engine_on_transformers_4_is_pointed_out(tmp_path, caplog):
+def test_the_engine_on_transformers_4_is_refused(tmp_path):
     code = put(tmp_path / "code", {"requirements.txt": "transformers<5"})
-    plan(model(tmp_path / "model"), code=code, pinned=False)
-    assert "engine is made for transformers 5" in caplog.text
+    with pytest.raises(LoadError, match=r"engine is made for transformers 5\. Drop the pin"):
+        plan(model(tmp_path / "model"), code=code, pinned=False)
+
+
+def test_a_line_that_is_added_below_ours_is_kept(tmp_path):
+    write_folder(plan(model(tmp_path / "model")), tmp_path / "bundle")
+    with (tmp_path / "bundle/code/requirements.txt").open("a") as file:
+        file.write("jieba==0.42\n")
+    assert lines(plan(tmp_path / "bundle", pinned=False)) == ["jieba==0.42", *NEEDS]
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("jieba\n\ntransformers=4.40", "line 3: pip cannot read 'transformers=4.40'"),
+        ("jieba\n# caf\xe9".encode("cp1252"), "line 2, is not Unicode text. Save the file as UTF-8"),
+        ("pip install https://me:password@host/peft", r"pip cannot read 'pip install https://\*{4}@host"),
         ("pip install peft", "line 1: pip cannot read"),
         ("pydantic==1.10.2", "asks for pydantic==1.10.2, and sagegen needs 2.9 or later"),
         ("jieba==0.42 \\\n  --hash=sha256:00", "has hashes"),

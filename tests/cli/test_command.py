@@ -53,9 +53,44 @@ def test_package_never_overwrites_its_input(sagegen, tmp_path):
     with tarfile.open(archive := tmp_path / "model.tar.gz", "w:gz") as tar:
         tar.add(model(tmp_path / "model", {"optimizer.pt": "state"}), ".")
     trained = archive.read_bytes()
-    done = sagegen("package", archive)
-    assert done.status == 1 and "would overwrite MODEL itself" in done.err
+    done = sagegen("package", archive, "--force")
+    assert done.status == 1 and "which it is made from" in done.err
     assert archive.read_bytes() == trained
+
+
+def test_package_refuses_a_foreign_output_before_it_looks_for_the_model(sagegen, tmp_path):
+    put(tmp_path, {"model.tar.gz": "trained", "endpoint/notes.txt": "mine"})
+    for flags in ([], ["--target=hf-endpoint"]):
+        done = sagegen("package", "./no-such-model", *flags)
+        assert done.status == 1 and "--force" in done.err
+        assert sagegen("package", model(tmp_path / "model"), "--force", *flags).status == 0
+        assert sagegen("package", "model", *flags).status == 0  # now it is sagegen's own
+    assert tarfile.is_tarfile(tmp_path / "model.tar.gz")
+    assert "notes.txt" not in listing(tmp_path / "endpoint")
+
+
+def test_package_says_what_it_packed_and_what_it_left_out(sagegen, tmp_path):
+    model(tmp_path / "model", {"optimizer.pt": ""})
+    put(tmp_path, {"inference.py": "", "data/train.csv": "", "prod.env": "", ".git/HEAD": ""})
+    done = sagegen("package", "model", "--code=.", "--json")
+    assert "Packed with the model: code/inference.py." in done.err
+    assert "  training data: data/\n  training state: model/optimizer.pt\n" in done.err
+    assert json.loads(done.out)["left_out"] == {
+        str(tmp_path / ".git"): "hidden",
+        str(tmp_path / "data"): "training data",
+        str(tmp_path / "prod.env"): "files that keep secrets",
+        str(tmp_path / "model/optimizer.pt"): "training state",
+    }
+
+
+def test_package_does_not_turn_a_guarded_server_into_an_open_one(sagegen, tmp_path, monkeypatch):
+    model(tmp_path / "model", {"sagegen.toml": 'api_key = "sesame"'})
+    done = sagegen("package", "model")
+    assert done.status == 1 and "would answer anybody" in done.err and "sesame" not in done.err
+    assert sagegen("package", "model", "--set=api_key=").status == 0
+    monkeypatch.setenv("SAGEGEN_API_KEY", "sesame")
+    assert sagegen("package", "model", "-o", "out").status == 0
+    assert (tmp_path / "out/sagegen.toml").read_text() == "format = 1\n"
 
 
 def test_an_error_cannot_drive_the_terminal(sagegen, tmp_path):

@@ -23,7 +23,7 @@ def predict_fn(data, model):
     return {"echo": data["inputs"]}
 """
 GENERATE = ("generate", "../model", "--code=../code", "--input=../in.jsonl")
-PACKAGE = ("package", "../model")
+PACKAGE = ("package", "../model", "--force")
 ANSWERS = [{"echo": f"prompt {n}"} for n in range(200)]
 PACKING = pause_after("sagegen_deploy.bundle.archive", "_gzip") + MAIN
 UNPACKING = pause_after("sagegen.sources.unpack", "_untar") + MAIN

@@ -9,6 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from sagegen.errors import LoadError
 from sagegen.hooks.user_code import find_code
 from sagegen_deploy import script_environment
 from sagegen_deploy.script_environment import environment_for
@@ -41,32 +42,46 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache/sagegen/environments"
 
 
-@pytest.mark.parametrize(
-    ("script", "lines", "said"),
-    [
-        (OWN_MODEL, "Transformers>=4\ntorch\n--prefer-binary\npywin32; os_name == 'nt'", ""),
-        ("def predict_fn(data, model): ...", "transformers==4.40", "libraries here, not transformers==4.40"),
-    ],
-    ids=["all is here", "the engine's libraries stay"],
-)
-def test_no_environment_is_made_without_need(tmp_path, caplog, script, lines, said):
-    assert (
-        environment_for(find_code(None, put(tmp_path, {"inference.py": script, "requirements.txt": lines})))
-        is None
-    )
-    assert said in caplog.text and bool(said) == bool(caplog.text)
+ON_THE_ENGINE = "def predict_fn(data, model): ..."
+
+
+def code_with(folder, script, lines):
+    return find_code(None, put(folder, {"inference.py": script, "requirements.txt": lines}))
+
+
+def test_no_environment_is_made_without_need(tmp_path):
+    lines = "Transformers>=4\ntorch\n--prefer-binary\npywin32; os_name == 'nt'"
+    assert environment_for(code_with(tmp_path, OWN_MODEL, lines)) is None
+
+
+def test_a_script_on_the_engine_gets_its_pins_and_the_other_libraries_stay(tmp_path, monkeypatch, caplog):
+    asked = []
+    monkeypatch.setattr(script_environment, "_build", lambda at, lines, _: at.mkdir() or asked.extend(lines))
+    caplog.set_level("INFO")
+    lines = ["jinja2==3.0.0", "transformers==5.5.3", "mine @ https://me:password@127.0.0.1/mine.whl"]
+    environment_for(code_with(tmp_path, ON_THE_ENGINE, "\n".join(lines)))
+    assert asked == [
+        *lines,
+        *(f"{name}=={version(name)}" for name in ("accelerate", "numpy", "peft", "torch")),
+    ]
+    assert "mine @ https://****@" in caplog.text
+
+
+def test_the_engine_is_not_run_on_transformers_4(tmp_path):
+    with pytest.raises(LoadError, match="engine is made for transformers 5"):
+        environment_for(code_with(tmp_path, ON_THE_ENGINE, "transformers==4.40"))
 
 
 @pytest.mark.integration
-def test_a_failed_install_leaves_nothing_and_the_script_runs_on_what_is_here(tmp_path, cache, monkeypatch):
+def test_a_failed_install_stops_the_command_and_leaves_nothing(tmp_path, cache, monkeypatch):
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     folder = put(
         tmp_path / "model", {"code/inference.py": OWN_MODEL, "code/requirements.txt": "numpy==0.0.1"}
     )
-    done = spawn("generate", folder, "hi")
-    assert "No matching distribution found for numpy==0.0.1" in done.err and done.json == "HI"
+    with pytest.raises(LoadError, match=r"(?s)--no-install.*No matching distribution found for numpy==0.0.1"):
+        environment_for(find_code(None, folder / "code"))
     assert not list(cache.iterdir())
-    assert "pip" not in spawn("generate", folder, "--no-install", stdin="hi").err
+    assert spawn("generate", folder, "hi", "--no-install").json == "HI"
 
 
 def test_what_pip_is_asked_for_and_when_again(tmp_path, monkeypatch):

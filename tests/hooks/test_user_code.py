@@ -99,22 +99,6 @@ def test_such_a_handler_runs_when_it_is_given_and_on_its_own_service(tmp_path):
         assert loaded.answer({"inputs": "Hi"}) == ["it", "w", "Hi"]
 
 
-def test_keys_and_leftovers_beside_a_scripts_model_stay_out_and_the_rest_is_named(tmp_path, caplog):
-    private = {
-        "id_rsa": "-----BEGIN OPENSSH PRIVATE KEY-----", "keys.csv": f"AKIA{'A' * 16},secret",
-        "sagegen.toml.bak": "api_key = 'x'", "wandb/debug.log": "", "v1.tar.gz": "",
-        "out/checkpoint-5/a.pt": "",
-    }  # fmt: skip
-    folder = model(tmp_path, private | {"code/inference.py": inference("it"), "train.jsonl": ""})
-    caplog.set_level("INFO")
-    assert not {entry.name for entry in plan(folder).entries} & private.keys()
-    assert "bundle: id_rsa, keys.csv, out/checkpoint-5, sagegen.toml.bak, v1.tar.gz, wandb." in caplog.text
-    assert "go in too: train.jsonl." in caplog.text
-
-    put(folder, {"code/inference.py": "# model_fn is left to sagegen\ndef input_fn(body, kind): ..."})
-    assert "train.jsonl" not in {entry.name for entry in plan(folder).entries}
-
-
 def test_code_may_hold_requirements_alone(tmp_path):
     code = put(tmp_path / "mine", {"requirements.txt": "-r base.txt", "base.txt": "jieba", "README.md": ""})
     assert plan(model(tmp_path / "model"), code=code).pins.lines == ("jieba",)
@@ -144,7 +128,7 @@ def test_a_scripts_own_model_brings_all_its_files(tmp_path, caplog, known):
     folder = (model if known else put)(tmp_path / "model", files | {"checkpoint-9/head.pt": "", ".env": ""})
     missing = set(listing(folder)) - set(listing(packaged(folder, "bundle")))
     assert missing == ({".env", "checkpoint-9/head.pt"} if known else {".env"})
-    assert ("left out of the bundle: checkpoint-9" if known else "packed as it is") in caplog.text
+    assert ("model/checkpoint-9/" if known else "packed as it is") in caplog.text
 
 
 def test_a_folder_that_wraps_a_script_is_stepped_into(tmp_path):

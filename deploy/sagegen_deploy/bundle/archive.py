@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 from sagegen import disk
 from sagegen.errors import LoadError
+from sagegen_deploy.bundle.destination import GZIP_HEADER, check, remember
 from sagegen_deploy.bundle.entry import Entry
 from sagegen_deploy.bundle.manifest import Bundle
 from sagegen_deploy.terminal import progress
@@ -19,36 +20,38 @@ from sagegen_deploy.terminal import progress
 _CHUNK = 2 << 20
 _WORKERS = min(os.cpu_count() or 1, 16)
 _DENSE = (".safetensors", ".bin", ".whl")
-_GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"  # deflate, with no name, time or system
 _LAST_BLOCK = b"\x03\x00"
 
 Advance = Callable[[int], None]
 Chunk = tuple[bytes, bool]  # data, and whether it is dense
 
 
-def write(bundle: Bundle, destination: Path) -> None:
-    """Writes a .tar.gz, in bounded memory. What was at `destination` stays until the new one is whole."""
-    if destination.is_dir():
-        raise LoadError(f"{destination} is a folder. Give the archive's own name, such as model.tar.gz.")
-    # With `--code .`, the last run's archive is among the user's files.
-    entries = [entry for entry in bundle.entries if entry.content != destination.resolve()]
+def write(bundle: Bundle, destination: Path, *, force: bool = False) -> None:
+    """Writes a .tar.gz, in bounded memory. What was at `destination` stays until the new one is whole.
+
+    Raises LoadError if that is not sagegen's own, unless `force` is set.
+    """
+    check(destination, is_archive=True, force=force, inputs=bundle.inputs)
     with (
         disk.replacing(destination) as draft,
         draft.open("wb") as file,
-        progress("Packing", sum(entry.size for entry in entries)) as advance,
+        progress("Packing", bundle.size) as advance,
     ):
-        _gzip(_tar(entries, advance), file)
+        _gzip(_tar(bundle.entries, advance), file)
 
 
-def write_folder(bundle: Bundle, destination: Path) -> None:
-    """Copies the files into a new or empty folder."""
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-        raise LoadError(f"{destination} exists and is not an empty folder. Remove it, or choose another.")
+def write_folder(bundle: Bundle, destination: Path, *, force: bool = False) -> None:
+    """Copies the files into a folder, on the same terms as `write`."""
+    check(destination, is_archive=False, force=force, inputs=bundle.inputs)
     with disk.replacing(destination) as draft, progress("Copying", bundle.size) as advance:
         for entry in bundle.entries:
             (draft / entry.name).parent.mkdir(parents=True, exist_ok=True)
             with (draft / entry.name).open("wb") as file:
                 file.writelines(_read(entry, advance))
+        check(destination, is_archive=False, force=force)  # copying takes a while
+        if destination.exists():  # a rename replaces only an empty folder. This one goes with the scratch
+            destination.resolve().rename(draft.with_name(f"{draft.name}-replaced"))
+    remember(destination)
 
 
 def _read(entry: Entry, advance: Advance) -> Iterator[bytes]:
@@ -77,7 +80,7 @@ def _gzip(chunks: Iterable[Chunk], file: BinaryIO) -> None:
     """One ordinary gzip member, from chunks that are deflated side by side and each end on a byte."""
     checksum = length = 0
     pending: deque[Future[bytes]] = deque()
-    file.write(_GZIP_HEADER)
+    file.write(GZIP_HEADER)
     with ThreadPoolExecutor(_WORKERS) as pool:
         for data, dense in chunks:
             pending.append(pool.submit(_deflate, data, dense))

@@ -1,7 +1,6 @@
 """Plans a bundle: every file that a model needs to start with no network, and nothing else."""
 
 import hashlib
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,14 +13,12 @@ from sagegen.models.plan import Machine, make_plan
 from sagegen.settings.task import check_task
 from sagegen.sources import Source
 from sagegen.sources.files import HANDLER, REQUIREMENTS
-from sagegen_deploy.bundle import lock, requirements
-from sagegen_deploy.bundle.code import WHEELS, Scripts, code_files, endpoint_handler, user_files, whole_folder
+from sagegen_deploy.bundle import lock, requirements, user_files
+from sagegen_deploy.bundle.code import WHEELS, Scripts, code_files, endpoint_handler
 from sagegen_deploy.bundle.entry import Entry
 from sagegen_deploy.bundle.model import Files, model_files
 from sagegen_deploy.bundle.pins import Pins
-from sagegen_deploy.bundle.secrets import without_tokens
-
-logger = logging.getLogger(__name__)
+from sagegen_deploy.bundle.secrets import refuse_secrets, without_saved_token
 
 Target = Literal["sagemaker", "hf-endpoint"]
 _LISTING = f"code/{REQUIREMENTS}"
@@ -36,6 +33,13 @@ class Bundle:
     scripts: Scripts = field(default_factory=Scripts)
     pins: Pins = field(default_factory=Pins)  # the user's own requirements
     needs: tuple[str, ...] = ()  # sagegen's, each as name>=version
+    left_out: Mapping[Path, str] = field(default_factory=dict)  # a user's files and folders, and why
+
+    @property
+    def inputs(self) -> list[Path]:
+        """MODEL, and the files that are read to write the bundle."""
+        paths = [entry.content for entry in self.entries if isinstance(entry.content, Path)]
+        return [Path(self.source.name), *paths]
 
     @property
     def stock_image(self) -> requirements.Image:
@@ -66,6 +70,7 @@ def plan(
 
     For SageMaker, its requirements are `pinned` for the stock image and include those of sagegen's `server`.
     An image that is not a `stock` one may load models that sagegen cannot.
+    Raises LoadError if a file holds a secret.
     """
     if target not in get_args(Target):
         raise SettingsError(f"target must be {' or '.join(get_args(Target))}; got {quote(target)}.")
@@ -79,24 +84,28 @@ def plan(
         check_task(source.settings.task)
         if stock:
             requirements.check_loadable(make_plan(ModelFacts.of(source), source.settings, Machine(0)), pins)
-    everything = (
-        whole_folder(source, code) if source.local and (scripts.own_model or found.code.handler) else {}
-    )
-    parts = model_files(source, keep_place=bool(code or source.code or everything), any_type=bool(everything))
-    theirs = user_files(source, code, bundled=[Path(model), *parts.values()])
-    if extra := sorted({name.partition("/")[0] for name in everything.keys() - parts.keys()}):
-        logger.info(
-            "Your script may open any file beside its model, so these go in too: %s.", ", ".join(extra)
-        )
-    inside = code_files(theirs, found.code)
+    opens_any = source.local and (scripts.own_model or found.code.handler is not None)
+    parts = model_files(source, keep_place=bool(code or source.code or opens_any), any_type=opens_any)
+    bundled = [path for path in (Path(model), *parts.values()) if isinstance(path, Path)]
+    gathered = user_files.gather(source, found.code, code, pins, bundled=bundled, opens_any=opens_any)
+    theirs = gathered.code
     needs = requirements.needs(source, pins, scripts, server=server and target == "sagemaker")
-    inside[REQUIREMENTS] = (text := requirements.listing(pins, needs)).encode()
-    files: Files = {**everything, **parts, **{f"code/{name}": content for name, content in inside.items()}}
+    listing = requirements.listing(pins, needs)
+
+    files: Files = {**gathered.beside_model, **parts}
+    for name, content in code_files(theirs, found.code).items():
+        files[f"code/{name}"] = content
+    files[_LISTING] = listing.encode()
     if target == "hf-endpoint":
-        text += f"{requirements.TOOLKIT}\n" if scripts.import_the_toolkit else ""
-        files |= {HANDLER: endpoint_handler(theirs, found.code), REQUIREMENTS: text.encode()}
-    entries = tuple(without_tokens(Entry.of(name, files[name])) for name in sorted(files))
-    bundle = Bundle(source, entries, scripts, pins, tuple(needs))
+        if scripts.import_the_toolkit:
+            listing += f"{requirements.TOOLKIT}\n"
+        files[HANDLER] = endpoint_handler(theirs, found.code)
+        files[REQUIREMENTS] = listing.encode()
+    entries = tuple(without_saved_token(Entry.of(name, files[name])) for name in sorted(files))
+    refuse_secrets(entries, pins, [Path.cwd(), *found.code.folders])
+    user_files.report(gathered, parts, has_script=found.code.script is not None)
+
+    bundle = Bundle(source, entries, scripts, pins, tuple(needs), gathered.left_out)
     # Any other bundle is for an image whose packages are unknown.
     if pinned and target == "sagemaker" and not requirements.misfit(pins, bundle.stock_image):
         bundle = with_pins(bundle, bundle.stock_image)
@@ -121,5 +130,5 @@ def with_wheels(bundle: Bundle, image: requirements.Image) -> Bundle:
 
 
 def _with_entries(bundle: Bundle, *added: Entry) -> Bundle:
-    entries = {entry.name: entry for entry in (*bundle.entries, *map(without_tokens, added))}
+    entries = {entry.name: entry for entry in (*bundle.entries, *added)}
     return replace(bundle, entries=tuple(entries[name] for name in sorted(entries)))

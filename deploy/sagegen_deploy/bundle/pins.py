@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -13,12 +13,16 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from sagegen.errors import LoadError, quote
+from sagegen_deploy.bundle.shipped import data_file
 
 OURS = "# Added by `sagegen package`, which writes everything below this line anew."
 
 _COMMENT = re.compile(r"(^|\s)#.*")
 _INCLUDE = re.compile(r"(?:-r|--requirement)[\s=]*(?!.*://)([^\0]+)")
 _NO_NAME = re.compile(r"[-.~$]|[^\s;@]*([/\\]|\.(whl|zip|gz)\b)")  # an option, a path or an address
+_CREDENTIALS = re.compile(r"(?<=://)[^\s/]+@")
+# What sagegen writes below OURS, but for its own packages: bounds, and the options for vendored wheels.
+_BOUND_OR_OPTION = re.compile(r"[\w.-]+<=[\w.!]+|--no-index|--find-links vendored")
 
 
 @dataclass(frozen=True)
@@ -26,11 +30,15 @@ class Pins:
     """Statements for pip, with no comments and with included files in place."""
 
     lines: tuple[str, ...] = ()
+    origins: tuple[str, ...] = field(default=(), compare=False)  # each one's file and line, for messages
 
     @classmethod
     def read(cls, path: Path | None) -> Self:
         """Raises LoadError for a line that would stop pip, as that is otherwise learnt from an endpoint."""
-        return cls(tuple(_lines(path, ())) if path else ())
+        if path is None:
+            return cls()
+        found = list(_lines(path, ()))
+        return cls(tuple(line for line, _ in found), tuple(origin for _, origin in found))
 
     def packages(self, markers: Mapping[str, str] = {}) -> Iterator[Requirement]:
         """The lines that name a package and apply here, or on the machine that `markers` describe."""
@@ -56,31 +64,53 @@ def reaches(allowed: SpecifierSet | None, least: str) -> bool:
     return allowed is None or any((allowed & f">={least}").filter(tried, prereleases=True))
 
 
-def _lines(path: Path, including: tuple[Path, ...]) -> Iterator[str]:
+def without_credentials(text: str) -> str:
+    """`text` for a message, with the user and password of each address hidden."""
+    return _CREDENTIALS.sub("****@", text)
+
+
+def _lines(path: Path, including: tuple[Path, ...]) -> Iterator[tuple[str, str]]:
+    """Each of a user's statements, with its file and line."""
     if path.resolve() in including:
         raise LoadError(f"{path} includes itself.")
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise LoadError(f"{path} cannot be read: {error.strerror}.") from None
-    # `pip freeze >` writes UTF-16 in PowerShell. Only a comment can hold bytes that do not decode.
-    text = data.decode(json.detect_encoding(data), errors="replace").partition(OURS)[0]
     begun = ""
-    for number, raw in enumerate([*text.splitlines(), ""], 1):
-        line, begun = " ".join((begun + _COMMENT.sub("", raw)).split()), ""
+    below_ours = False
+    for number, raw in enumerate([*_read(path).splitlines(), ""], 1):
+        below_ours = below_ours or raw.strip() == OURS
+        line = " ".join((begun + _COMMENT.sub("", raw)).split())
+        begun = ""
+        included = _INCLUDE.fullmatch(line)
         if line.endswith("\\"):
             begun = line[:-1]
-        elif included := _INCLUDE.fullmatch(line):
+        elif included:
             yield from _lines(path.parent / included[1].strip("'\""), (*including, path.resolve()))
-        elif line:
+        elif line and not (below_ours and _is_ours(line)):  # `echo jieba >>` adds a user's line below ours
+            origin = f"{path}, line {number}"
             try:
                 _try_out(requirement(line))
             except (ValueError, LookupError, RecursionError, SyntaxError):
                 raise LoadError(
-                    f"{path}, line {number}: pip cannot read {quote(line)}. "
+                    f"{origin}: pip cannot read {quote(without_credentials(line))}. "
                     "Write one package a line, as in transformers==4.49.0."
                 ) from None
-            yield line
+            yield line, origin
+
+
+def _read(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))  # `pip freeze >` writes UTF-16 in PowerShell
+    except OSError as error:
+        raise LoadError(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise LoadError(f"{path}, line {line}, is not Unicode text. Save the file as UTF-8.") from None
+
+
+def _is_ours(line: str) -> bool:
+    """Whether sagegen could have written this line."""
+    our_packages = re.findall(r"(?m)^[\w-]+(?===)", data_file("code/requirements.txt").read_text())
+    return bool(_BOUND_OR_OPTION.fullmatch(line)) or re.split("[=>]=", line)[0] in our_packages
 
 
 def _try_out(wanted: Requirement | None) -> None:

@@ -22,7 +22,7 @@ from sagegen.sources import Source
 from sagegen.sources.cache import cache_folder
 from sagegen.sources.files import CONFIG, read_json
 from sagegen_deploy.bundle.code import Scripts
-from sagegen_deploy.bundle.pins import OURS, Pins, reaches
+from sagegen_deploy.bundle.pins import OURS, Pins, reaches, without_credentials
 
 logger = logging.getLogger(__name__)
 
@@ -91,9 +91,11 @@ def needs(source: Source, pins: Pins, scripts: Scripts, *, server: bool) -> list
     """What sagegen needs for this model, and for its own `server` unless a user's line rules that out."""
     if hashed := next((line for line in pins.lines if re.search(r"--(hash|require-hashes)", line)), None):
         raise LoadError(
-            f"requirements.txt has hashes, as in {quote(hashed)}, so pip would refuse the lines that sagegen "
-            "adds. Write it without them; --vendor fixes the very files."
+            f"requirements.txt has hashes, as in {quote(without_credentials(hashed))}, so pip would refuse "
+            "the lines that sagegen adds. Write it without them; --vendor fixes the very files."
         )
+    if not scripts.own_model:
+        check_engine(pins)
     image = stock_image(pins)
     for name, allowed in _replaced(pins, image).items():
         logger.warning(
@@ -101,8 +103,6 @@ def needs(source: Source, pins: Pins, scripts: Scripts, *, server: bool) -> list
             f"{name}{allowed}",
             image.packages[name],
         )
-    if image is not STOCK_IMAGE and not scripts.own_model:
-        logger.warning("sagegen's engine is made for transformers 5, and your script uses it. Drop the pin.")
     needed = [*_ENGINE, *([_BITSANDBYTES] if _needs_bitsandbytes(source) else [])]
     if scripts.own_model:  # then the engine's packages give way to the script's
         spare = {*_ENGINE} if image is not STOCK_IMAGE else set()
@@ -110,6 +110,17 @@ def needs(source: Source, pins: Pins, scripts: Scripts, *, server: bool) -> list
         needed = [line for line in needed if line == PYDANTIC or line not in spare]
     check_compatible(pins, *needed)
     return [*needed, *(SERVER if server and not conflict(pins, *SERVER) else ())]
+
+
+def check_engine(pins: Pins) -> None:
+    """Raises LoadError for a line that rules out what sagegen's engine runs on."""
+    if stock_image(pins) is not STOCK_IMAGE:
+        allowed = pins.versions("transformers", IMAGE_MARKERS)
+        raise LoadError(
+            f"requirements.txt asks for transformers{allowed}, and sagegen's engine is made for "
+            "transformers 5. Drop the pin, or give your script a model_fn that loads its own model."
+        )
+    check_compatible(pins, *_ENGINE)
 
 
 def check_compatible(pins: Pins, *needed: str) -> None:
@@ -169,7 +180,8 @@ def vendor(text: str, image: Image) -> list[Path]:
     """The wheels that `text` adds to `image`. Cached, so that a bundle comes out the same again."""
     for line in text.splitlines():
         if re.match(r"\s*(-[erc]\b|--(editable|requirement|constraint)|[./]|[^#\s-][^#]*://)", line):
-            raise LoadError(f"--vendor takes packages by name, and requirements.txt has {line.strip()!r}.")
+            shown = without_credentials(line.strip())
+            raise LoadError(f"--vendor takes packages by name, and requirements.txt has {shown!r}.")
     key = hashlib.sha256(repr((text, image.packages, image.python)).encode()).hexdigest()[:24]
     wheels = cache_folder("wheels") / key
     if not wheels.is_dir():
@@ -205,11 +217,10 @@ def run_pip(command: list[str], scratch: Path, *, cwd: Path) -> str | None:
     )
     if done.returncode and (reason := disk.no_room(done.stderr)):
         raise OSError(reason)
-    return (
-        "\n".join(done.stderr.strip().splitlines()[-6:] or ["It gave no reason."])
-        if done.returncode
-        else None
-    )
+    if not done.returncode:
+        return None
+    last_lines = done.stderr.strip().splitlines()[-6:]
+    return without_credentials("\n".join(last_lines)) or "It gave no reason."
 
 
 def _stand_in(folder: Path, name: str, version: str) -> str:

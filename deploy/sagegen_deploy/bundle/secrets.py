@@ -1,39 +1,123 @@
-"""Keeps Hub tokens and secret keys out of a bundle."""
+"""Stops a bundle that would hold a secret. Kingfisher's scanner finds them, and asks no server."""
 
 import logging
-import os
 import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
+from kingfisher_sdk import Finding, Rules, ScanInput, Scanner
+
 from sagegen.errors import LoadError
+from sagegen.sources.files import REQUIREMENTS
 from sagegen_deploy.bundle.entry import LARGE, Entry
+from sagegen_deploy.bundle.ignore_files import read_lines
+from sagegen_deploy.bundle.pins import Pins
+from sagegen_deploy.bundle.shipped import runtime_files
+from sagegen_deploy.bundle.walk import ALLOW_FILE, IGNORE_FILE
 
 logger = logging.getLogger(__name__)
 
-_TOKEN = re.compile(rb"\bhf_[A-Za-z0-9]{34}\b")
+LARGEST_SCANNED = 32 << 20  # bytes
+_MOST_SHOWN = 20
+# As in a README's postgres://user:password@host.
+_PLACEHOLDER = re.compile(r"(my|your)?[-_]?(pass|passwd|password|pwd|secret|token)", re.IGNORECASE)
 _TOKEN_AS_VALUE = re.compile(rb'(?<=:)(\s*)"hf_[A-Za-z0-9]{34}"')
-_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----|\bA[KS]IA[A-Z0-9]{16}\b")
 
 
-def holds_a_key(path: Path) -> bool:
-    """A private key or an AWS access key, in a file that only happens to lie beside a model."""
-    small = (
-        path.suffix != ".py" and os.access(path, os.R_OK) and path.is_file() and path.stat().st_size <= LARGE
-    )
-    return small and bool(_KEY.search(path.read_bytes()))
+@dataclass(frozen=True)
+class Secret:
+    """Where a secret was found. It never holds the value."""
+
+    entry: Entry
+    line: int
+    kind: str
+
+    @property
+    def allowance(self) -> str:
+        """The line that lets it pass."""
+        return f"{self.entry.name}:{self.line}:{self.kind}"
 
 
-def without_tokens(entry: Entry) -> Entry:
-    """Old transformers saved a token into configs, where it is of no use. Anywhere else it is an error."""
-    if entry.size > LARGE or not _TOKEN.search(content := entry.read()):
+def without_saved_token(entry: Entry) -> Entry:
+    """Removes the Hub token that old transformers saved into a model's configs, where it is of no use."""
+    if entry.size > LARGE or not entry.name.endswith("config.json") or entry.name.startswith("code/"):
         return entry
-    if entry.name.endswith("config.json") and not entry.name.startswith("code/"):
-        content = _TOKEN_AS_VALUE.sub(rb"\1null", content)
-    if found := _TOKEN.search(content):
-        line = content.count(b"\n", 0, found.start()) + 1
-        raise LoadError(
-            f"{entry.name}, line {line}, holds a Hugging Face token, which whoever can read the bundle "
-            "would get. Remove it: the bundle has the model's files and needs no token."
-        )
+    content, num_tokens = _TOKEN_AS_VALUE.subn(rb"\1null", entry.read())
+    if not num_tokens:
+        return entry
     logger.warning("%s held a Hugging Face token, which is left out of the bundle.", entry.name)
     return Entry.of(entry.name, content)
+
+
+def refuse_secrets(entries: Iterable[Entry], pins: Pins, folders: Iterable[Path]) -> None:
+    """Raises LoadError for any secret that the allow file of none of `folders` lists."""
+    allowed = {line.strip() for folder in folders for line in read_lines(folder / ALLOW_FILE)}
+    ours = {path.resolve() for path in runtime_files().values()}
+    secrets = []
+    for entry in entries:
+        if entry.content not in ours:
+            secrets += [secret for secret in find_secrets(entry) if secret.allowance not in allowed]
+    if not secrets:
+        return
+    shown = secrets[:_MOST_SHOWN]
+    lines = ["Whoever can read the bundle would get these secrets:"]
+    lines += [f"  {_origin(secret, pins)}: {secret.kind}" for secret in shown]
+    if len(secrets) > len(shown):
+        lines.append(f"  and {len(secrets) - len(shown):,} more")
+    lines.append(
+        f"Remove each, or name its file in a {IGNORE_FILE}. A script can read a secret from a variable or "
+        f"from Secrets Manager, and pip from ${{NAME}}. To pack one all the same, add its line to "
+        f"{ALLOW_FILE}, in --code or the current folder:"
+    )
+    lines += [f"  {secret.allowance}" for secret in shown]
+    raise LoadError("\n".join(lines))
+
+
+def find_secrets(entry: Entry) -> list[Secret]:
+    """The secrets in one file, by line."""
+    if entry.size > LARGEST_SCANNED or entry.name.endswith(".safetensors"):
+        return []
+    content = entry.read()
+    name = entry.name.encode(errors="replace").decode()
+    # Some rules need the file's name. But given one, the scanner passes over such files as poetry.lock.
+    findings = [*_scanner().scan(content), *_scanner().scan_input(ScanInput(name, data=content))]
+
+    on_line: dict[int, list[Finding]] = defaultdict(list)
+    for finding in sorted(findings, key=lambda finding: finding.rule_id):
+        # An invisible finding is a part, such as a host's name, that some rule looks for nearby.
+        if finding.visible and not _PLACEHOLDER.fullmatch(finding.secret):
+            others = on_line[finding.location["line"]]
+            if not any(_is_same(finding, other) for other in others):
+                others.append(finding)
+    return [Secret(entry, line, _kind(finding)) for line in sorted(on_line) for finding in on_line[line]]
+
+
+@cache
+def _scanner() -> Scanner:
+    # Only Kingfisher's Validator, which is never made here, would try a secret on its service.
+    return Scanner(Rules([Path(__file__).with_name("secret_rules.yml")]))
+
+
+def _is_same(finding: Finding, other: Finding) -> bool:
+    """Whether two findings on one line are of one kind, or two rules' names for one secret."""
+    return (
+        finding.rule_id == other.rule_id or finding.secret in other.secret or other.secret in finding.secret
+    )
+
+
+def _kind(finding: Finding) -> str:
+    """The rule's id, less the name of its collection."""
+    return finding.rule_id.partition(".")[2]
+
+
+def _origin(secret: Secret, pins: Pins) -> str:
+    """The file and line at which the user finds it."""
+    entry = secret.entry
+    if isinstance(entry.content, Path):
+        return f"{entry.content}, line {secret.line}"
+    if entry.name.endswith(REQUIREMENTS) and secret.line <= len(pins.origins):
+        return pins.origins[secret.line - 1]
+    return f"{entry.name}, line {secret.line}"

@@ -1,6 +1,7 @@
 """`sagegen serve` and `sagegen package`, which stay on this machine."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ import typer
 from rich.filesize import decimal
 
 from sagegen.errors import SettingsError
-from sagegen_deploy.bundle import Target, archive, local_model, local_settings, plan
+from sagegen_deploy.bundle import Bundle, Target, archive, destination, local_model, local_settings, plan
 from sagegen_deploy.bundle.requirements import misfit
 from sagegen_deploy.cli import options
 from sagegen_deploy.script_environment import restart_for_script
@@ -49,9 +50,12 @@ def package(
         typer.Option(
             "--output",
             "-o",
-            help="A .tar.gz, or a new folder. By default model.tar.gz, or endpoint/ for hf-endpoint.",
+            help="A .tar.gz, or a folder. By default model.tar.gz, or endpoint/ for hf-endpoint.",
         ),
     ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace an output that sagegen did not write.")
+    ] = False,
     target: Annotated[Target, typer.Option(help="Where the bundle will run.")] = "sagemaker",
     vendor: options.Vendor = False,
     preset: options.Preset = None,
@@ -67,27 +71,51 @@ def package(
     It holds the weights, the tokenizer, code/ and sagegen.toml, and never needs the Hub.
     """
     output = output or Path("model.tar.gz" if target == "sagemaker" else "endpoint")
-    as_archive = output.name.lower().endswith((".tar.gz", ".tgz"))
-    if as_archive and target == "hf-endpoint":
-        raise SettingsError(f"--target hf-endpoint writes a folder, and {output} is an archive's name.")
-    if not as_archive and output.suffix.lower() in (".tar", ".gz", ".zip", ".bz2", ".xz", ".zst"):
-        raise SettingsError(f"SageMaker takes a .tar.gz, so {output} needs that ending.")
+    is_archive = _is_archive(output, target)
+    inputs = [Path(model)]
+    if code is not None:
+        inputs.append(code)
+    destination.check(output, is_archive=is_archive, force=force, inputs=inputs)
+
     overrides = options.overrides(preset, sets, adapters)
     found = local_model(model, region, profile)
-    if as_archive and output.exists() and Path(found).is_file() and output.samefile(found):
-        raise SettingsError(
-            f"The bundle would overwrite MODEL itself, {output}, and what it leaves out would be lost. "
-            "Give another -o, or move MODEL."
-        )
     overrides = local_settings(found, overrides, region, profile)
     bundle = plan(found, overrides=overrides, code=code, target=target, vendor=vendor)
-    if target == "sagemaker" and (problem := misfit(bundle.pins, bundle.stock_image)):
-        console.print(problem, style="yellow")
-    (archive.write if as_archive else archive.write_folder)(bundle, output)
-    size = output.stat().st_size if as_archive else bundle.size
+    if target == "sagemaker":
+        _refuse_to_drop_api_key(bundle)
+        problem = misfit(bundle.pins, bundle.stock_image)
+        if problem:
+            console.print(problem, style="yellow")
+
+    if is_archive:
+        archive.write(bundle, output, force=force)
+        size = output.stat().st_size
+    else:
+        archive.write_folder(bundle, output, force=force)
+        size = bundle.size
     console.print(f"Packaged {bundle.source.name}: {len(bundle.entries)} files, {decimal(size)}.")
     if as_json:
         files = {entry.name: entry.size for entry in bundle.entries}
-        options.print_json({"path": output.absolute(), "size": size, "files": files})
+        left_out = {str(path): reason for path, reason in bundle.left_out.items()}
+        options.print_json({"path": output.absolute(), "size": size, "files": files, "left_out": left_out})
     else:
         print(output)
+
+
+def _is_archive(output: Path, target: Target) -> bool:
+    """Whether `output` names an archive, and not a folder. Refuses a name that the target cannot use."""
+    is_archive = output.name.lower().endswith((".tar.gz", ".tgz"))
+    if is_archive and target == "hf-endpoint":
+        raise SettingsError(f"--target hf-endpoint writes a folder, and {output} is an archive's name.")
+    if not is_archive and output.suffix.lower() in (".tar", ".gz", ".zip", ".bz2", ".xz", ".zst"):
+        raise SettingsError(f"SageMaker takes a .tar.gz, so {output} needs that ending.")
+    return is_archive
+
+
+def _refuse_to_drop_api_key(bundle: Bundle) -> None:
+    """A deployed bundle is guarded by its host. This one may be served anywhere, and would be open there."""
+    if bundle.source.settings.api_key and not os.environ.get("SAGEGEN_API_KEY"):
+        raise SettingsError(
+            "api_key is a secret, so a bundle cannot hold it, and a server started from this one would "
+            "answer anybody. Package with `--set api_key=`, and set SAGEGEN_API_KEY on a server of your own."
+        )

@@ -1,0 +1,152 @@
+"""The files that a user's script names. Only running it could tell for certain which it opens."""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import Self
+
+from sagegen_deploy.bundle.ignore_files import read_lines
+from sagegen_deploy.bundle.pins import Pins, requirement
+
+_MODULES = (".py", ".so")
+_CONFIGS = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg")
+_LARGEST_CONFIG = 64 << 10  # bytes; a larger one is data
+_WORD = re.compile(r"[\w./-]+")
+_PLACEHOLDER = re.compile(r"\{[^{}]*\}|%[sd]")
+_PATTERN = re.compile(r"[\w.*-]+\.\w+")
+
+
+@dataclass
+class Mentions:
+    """What a script spells out, with the modules that it imports and the configs that it names."""
+
+    names: set[str] = field(default_factory=set)  # of files and folders: "data/a.json" gives both
+    patterns: set[str] = field(default_factory=set)  # f"words_{language}.csv" gives words_*.csv
+    modules: set[str] = field(default_factory=set)  # `import a.b` gives both
+
+    @classmethod
+    def of(cls, scripts: Iterable[Path], files: Mapping[str, Path], pins: Pins) -> Self:
+        """Reads `scripts`, and then those of `files` that they lead to."""
+        mentions = cls()
+        for line in pins.lines:
+            if requirement(line) is None or "file:" in line:  # such as ./lib, or --find-links wheels
+                mentions.names.update(re.split(r"[\s/=\[]", line))
+        for script in scripts:
+            mentions._add_code(_run_by_a_host(_parse(script)))
+        unread = {name: path for name, path in files.items() if path not in scripts}
+        while reached := [name for name in unread if mentions._leads_to(name)]:
+            for name in reached:
+                mentions._add_file(unread.pop(name))
+        return mentions
+
+    def imports(self, name: str) -> bool:
+        """Whether the file with this path is a module that is imported."""
+        path = PurePosixPath(name)
+        module = path.name.partition(".")[0]
+        if path.suffix not in _MODULES or not self._knows_folders(path):
+            return False
+        return module in self.modules or module == "__init__" or path.name in self.names
+
+    def matches(self, name: str) -> bool:
+        """Whether the file with this path fits a name that is completed only at run time."""
+        return any(fnmatchcase(PurePosixPath(name).name, pattern) for pattern in self.patterns)
+
+    def _knows_folders(self, path: PurePosixPath) -> bool:
+        return all(folder in self.modules or folder in self.names for folder in path.parent.parts)
+
+    def _leads_to(self, name: str) -> bool:
+        path = PurePosixPath(name)
+        if path.suffix in _CONFIGS:
+            return path.name in self.names and self._knows_folders(path)
+        return path.suffix == ".py" and self.imports(name)
+
+    def _add_file(self, path: Path) -> None:
+        if path.suffix == ".py":
+            self._add_code(_parse(path))
+        elif path.is_file() and path.stat().st_size <= _LARGEST_CONFIG:
+            for word in _WORD.findall("\n".join(read_lines(path))):
+                if "." in word or "/" in word:  # any other is more likely a key
+                    self._add_path(word)
+
+    def _add_code(self, statements: Iterable[ast.AST]) -> None:
+        for node in _nodes(statements):
+            if isinstance(node, ast.alias):
+                self.modules.update(node.name.split("."))
+            elif isinstance(node, ast.ImportFrom) and node.module:
+                self.modules.update(node.module.split("."))
+            elif isinstance(node, ast.JoinedStr):
+                self._add_path("".join(_text_of(piece) or "*" for piece in node.values))
+            else:
+                self._add_path(_text_of(node))
+
+    def _add_path(self, text: str) -> None:
+        for part in re.split(r"[/\\]", _PLACEHOLDER.sub("*", text)):
+            if "*" not in part:
+                self.names.add(part)
+            elif _PATTERN.fullmatch(part):
+                self.patterns.add(re.sub(r"\*+", "*", part))
+
+
+def _parse(path: Path) -> list[ast.stmt]:
+    """The module's statements, less its `if __name__ == "__main__"` block."""
+    try:
+        statements = ast.parse(path.read_bytes()).body
+    except (OSError, SyntaxError, ValueError, RecursionError):  # it may be written for a later Python
+        return []
+    return [statement for statement in statements if not _is_main_block(statement)]
+
+
+def _is_main_block(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"
+
+
+def _run_by_a_host(statements: list[ast.stmt]) -> list[ast.stmt]:
+    """Leaves out the functions that no hook leads to. On SageMaker, one file often both trains and serves."""
+    used: list[ast.stmt] = []
+    helpers: dict[str, ast.stmt] = {}
+    for statement in statements:
+        is_plain_function = isinstance(statement, ast.FunctionDef) and not statement.decorator_list
+        name = getattr(statement, "name", "")
+        if is_plain_function and not name.endswith("_fn"):
+            helpers[name] = statement
+        else:
+            used.append(statement)
+    for statement in used:  # which grows
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Name) and node.id in helpers:
+                used.append(helpers.pop(node.id))
+    return used
+
+
+def _nodes(statements: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Every node but the strings that cannot be paths, such as the key in `body["data"]`."""
+    pending = list(statements)
+    while pending:
+        node = pending.pop()
+        yield node
+        not_paths = {id(child) for child in _keys_of(node) if _text_of(child)}
+        pending += [child for child in ast.iter_child_nodes(node) if id(child) not in not_paths]
+
+
+def _keys_of(node: ast.AST) -> list[ast.expr]:
+    """The children that are keys or docstrings, or are only compared."""
+    if isinstance(node, ast.Subscript):
+        return [node.slice]
+    if isinstance(node, ast.Dict):
+        return [key for key in node.keys if key]
+    if isinstance(node, ast.Compare):
+        return [node.left, *node.comparators]
+    if isinstance(node, ast.Expr):
+        return [node.value]
+    if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("get", "pop", "setdefault"):
+        return node.args[:1]
+    return []
+
+
+def _text_of(node: ast.AST) -> str:
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        return node.value
+    return ""

@@ -1,0 +1,36 @@
+# What Kingfisher's own rules pass over and a model's project often holds. The first group is the secret.
+rules:
+  - id: sagegen.password
+    name: A password or key that is given as text, and that has letters and digits
+    # A value with a dot, a slash or brackets is more often a name, a path or code.
+    pattern: >-
+      (?i)(?:password|passwd|passphrase|_pwd|_pass|secret|secret_?key|access_?key|api_?key|(?:auth|access|api)_?token)\\?["']?[ \t]*[:=][ \t]*\\?["']([a-z0-9!@#%^&*+=_?~-][a-z0-9!@#$%^&*+=_?~/-]{5,199})\\?["']
+    pattern_requirements: &plain_text
+      min_digits: 1
+      min_lowercase: 1
+      ignore_if_contains: [example, dummy, fake, your, xxx, placeholder]
+
+  - id: sagegen.unquoted-password
+    name: The same in YAML, an INI file or a shell script
+    path: '(?i)(?:^|/)[^./]+$|\.(?:ya?ml|ini|cfg|conf|properties|sh|txt|env)$'
+    pattern: >-
+      (?i)(?:password|passwd|passphrase|_pwd|_pass|secret|secret_?key|access_?key|api_?key|(?:auth|access|api)_?token)[ \t]*[:=][ \t]*([a-z0-9@%^+=_?~/-][a-z0-9!@#$%^&*+=_?~/-]{5,199})(?:\s|$)
+    pattern_requirements: *plain_text
+
+  - id: sagegen.credentials-in-pip-address
+    name: A password, or a token in place of a user, in an address for pip
+    path: '(?i)(?:requirements|constraints)[^/]*\.(?:txt|in)$|pip\.(?:conf|ini)$'
+    pattern: >-
+      https?://((?:[^\s/:@]*:[^\s/@$][^\s/@]*)|(?:[^\s/:@$]{20,}:?))@
+
+  - id: sagegen.aws-access-key
+    name: An AWS access key's id, whose secret the console's CSV file puts beside it with no label
+    pattern: \b(A[KS]IA[A-Z0-9]{16})\b
+    pattern_requirements:
+      ignore_if_contains: [example]
+
+  - id: sagegen.huggingface-token
+    name: A Hugging Face token, wherever it stands in a line
+    pattern: \b(hf_[A-Za-z0-9]{34})\b
+    pattern_requirements:
+      ignore_if_contains: [xxxxxx]

@@ -1,0 +1,172 @@
+"""Decides which files of a user's folder go into a bundle."""
+
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import Literal
+
+from sagegen.errors import LoadError
+from sagegen.sources.files import HANDLER, INFERENCE, REQUIREMENTS
+from sagegen_deploy.bundle import file_kinds
+from sagegen_deploy.bundle.file_kinds import Kind
+from sagegen_deploy.bundle.ignore_files import GitIgnore, IgnoreFile
+from sagegen_deploy.bundle.mentions import Mentions
+from sagegen_deploy.bundle.walk import ALLOW_FILE, IGNORE_FILE, Listing, walk
+
+# A folder holds code, a model that the engine loads, or one that a script loads.
+Role = Literal["code", "engine's model", "script's model"]
+
+_LISTED = Kind(f"named by {IGNORE_FILE}")
+_GIT_IGNORED = Kind("named by .gitignore")
+_LINKED = Kind("links that lead out of the folder")
+_UNUSED = Kind("not needed by the engine")
+
+
+def select(
+    top: Path, role: Role, mentions: Mentions, *, skip: Iterable[Path], spared: Iterable[Kind] = ()
+) -> Listing:
+    """The files of `top` to pack, and why each other one stays out. The `spared` kinds are packed.
+
+    Raises LoadError for a file that a script names and that only its owner may decide to pack.
+    """
+    found = walk(top, skip)
+    selector = _Selector(top, role, mentions, found.files, spared)
+    selected = Listing(top, left_out=found.left_out)
+    for name, path in found.files.items():
+        kind = selector.why_left_out(name)
+        if kind is None:
+            selected.files[name] = path
+        else:
+            selected.left_out[name] = kind.label
+    return selected
+
+
+class _Selector:
+    def __init__(
+        self, top: Path, role: Role, mentions: Mentions, names: Iterable[str], spared: Iterable[Kind]
+    ) -> None:
+        self._top = top
+        self._role = role
+        self._mentions = mentions
+        self._spared = set(spared)
+        self._users_patterns = IgnoreFile(top / IGNORE_FILE)
+        self._gitignore = GitIgnore(top)
+        self._folder_kinds = cache(self._kinds_of_folder)
+
+        self._packages: set[str] = set()  # folders with a module that is imported
+        self._model_folders: set[str] = set()  # those with weights right in them
+        self._partly_named: set[str] = set()  # those of which the script names something inside
+        for name in names:
+            folders = _folders_of(name)
+            if mentions.imports(name):
+                self._packages.update(folders)
+            if folders and file_kinds.is_weights(name):
+                self._model_folders.add(folders[-1])
+            for depth, path in enumerate([*folders, name]):
+                if self._is_named(path):
+                    self._partly_named.update(folders[:depth])
+            if mentions.matches(name):
+                self._partly_named.update(folders)
+
+    def why_left_out(self, name: str) -> Kind | None:
+        """None for a file that is packed."""
+        if name in (INFERENCE, HANDLER, REQUIREMENTS) and self._role != "engine's model":
+            return None
+        listed = self._users_patterns.covers(name)
+        if listed:
+            return _LISTED
+        if listed is not None or name in (IGNORE_FILE, ALLOW_FILE):  # a line that starts with "!"
+            return None
+
+        marks = self._marks(name)
+        unmet = [kind for kind, marked in marks.items() if not self._is_needed(name, kind, marked)]
+        if unmet:
+            return unmet[0]
+        for kind in marks:
+            if kind.needs_consent:
+                raise LoadError(
+                    f"Your script names {self._top / name}, and sagegen leaves out {kind.label}. Whoever can "
+                    f"read the bundle would get it. In {self._top / IGNORE_FILE}, add the line "
+                    f"`!/{name}` to pack it, or `/{name}` to leave it out."
+                )
+        return None
+
+    def _marks(self, name: str) -> dict[Kind, str]:
+        """Each kind that the file is of, with the outermost path that makes it so: a folder's, or its own."""
+        marks: dict[Kind, str] = {}
+        for folder in _folders_of(name):
+            for kind in self._folder_kinds(folder):
+                marks.setdefault(kind, folder)
+        own_kind = file_kinds.kind_of_file(name)
+        if own_kind:
+            marks.setdefault(own_kind, name)
+        if _GIT_IGNORED not in marks and self._gitignore.ignores(name, is_folder=False):
+            marks[_GIT_IGNORED] = name
+        if self._leads_out(name):
+            marks.setdefault(_LINKED, name)
+        if self._role == "engine's model":
+            marks[_UNUSED] = PurePosixPath(name).parts[0]
+        return {kind: marked for kind, marked in marks.items() if kind not in self._spared}
+
+    def _kinds_of_folder(self, folder: str) -> list[Kind]:
+        kinds = []
+        own_kind = file_kinds.kind_of_folder(folder)
+        if own_kind:
+            kinds.append(own_kind)
+        if self._gitignore.ignores(folder, is_folder=True):
+            kinds.append(_GIT_IGNORED)
+        if self._leads_out(folder):
+            kinds.append(_LINKED)
+        return kinds
+
+    def _leads_out(self, name: str) -> bool:
+        path = self._top / name
+        if not path.is_symlink() or not path.exists():
+            return False
+        target = path.resolve()
+        in_hub_cache = target.parent.name == "blobs" and target.parent.parent in self._top.resolve().parents
+        return not in_hub_cache and not target.is_relative_to(self._top.resolve())
+
+    def _is_needed(self, name: str, kind: Kind, marked: str) -> bool:
+        """Whether the file is needed although `marked`, which is the file or a folder of it, is of `kind`."""
+        if kind.needs_consent:
+            return self._is_named(name)
+        if kind in (_GIT_IGNORED, _LINKED) and self._is_part_of_a_model(name, marked):
+            return True
+        if marked != name:
+            if not self._is_named(marked) and marked not in self._packages:
+                return False
+            if self._is_named(marked) and self._is_found_by_a_library(name):
+                return True
+        # Alone, f"{name}.json" says too little to pack what its owner keeps private.
+        may_fit = kind is file_kinds.TABLES or any(map(self._is_named, _folders_of(name)))
+        if may_fit and self._mentions.matches(name):
+            return True
+        if kind is not _UNUSED and self._mentions.imports(name):  # modules are imported from code/
+            return True
+        return self._is_named(name) or self._is_in_a_named_folder(name)
+
+    def _is_part_of_a_model(self, name: str, marked: str) -> bool:
+        """Weights are seldom kept in git, and often on another disk. Neither makes them private."""
+        if self._role == "code":
+            return marked == name and file_kinds.is_weights(name)
+        return file_kinds.is_model_file(name) or not self._model_folders.isdisjoint(_folders_of(name))
+
+    def _is_found_by_a_library(self, name: str) -> bool:
+        """Whether naming its folder is enough to load it."""
+        if name.endswith(".py"):
+            return True
+        return file_kinds.is_model_file(name) and not self._model_folders.isdisjoint(_folders_of(name))
+
+    def _is_in_a_named_folder(self, name: str) -> bool:
+        """A script that names a folder, and nothing inside it, may open all that it holds."""
+        return any(self._is_named(folder) for folder in set(_folders_of(name)) - self._partly_named)
+
+    def _is_named(self, name: str) -> bool:
+        return name.rpartition("/")[2] in self._mentions.names
+
+
+def _folders_of(name: str) -> list[str]:
+    """a/b/c.txt is in a and a/b."""
+    parts = name.split("/")
+    return ["/".join(parts[:depth]) for depth in range(1, len(parts))]

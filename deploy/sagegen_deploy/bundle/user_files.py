@@ -1,0 +1,161 @@
+"""Gathers a user's own files: those of --code, of the model's code/, and those beside the model."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sagegen.errors import LoadError
+from sagegen.hooks.user_code import UserCode, is_shipped
+from sagegen.settings import SETTINGS_FILE
+from sagegen.sources import Source
+from sagegen.sources.files import HANDLER, REQUIREMENTS
+from sagegen_deploy.bundle import file_kinds
+from sagegen_deploy.bundle.code import WHEELS, importable_files
+from sagegen_deploy.bundle.mentions import Mentions
+from sagegen_deploy.bundle.pins import Pins
+from sagegen_deploy.bundle.selection import select
+from sagegen_deploy.bundle.walk import IGNORE_FILE, Listing, is_bundle
+
+logger = logging.getLogger(__name__)
+
+_MOST_NAMES = 20  # in one line of the report
+
+
+@dataclass
+class UserFiles:
+    code: dict[str, Path] = field(default_factory=dict)  # by path inside code/
+    beside_model: dict[str, Path] = field(default_factory=dict)  # by path inside the bundle
+    left_out: dict[Path, str] = field(default_factory=dict)  # files and whole folders, each with its reason
+
+
+def gather(
+    source: Source,
+    code: UserCode,
+    given: Path | None,
+    pins: Pins,
+    *,
+    bundled: Sequence[Path],
+    opens_any: bool,
+) -> UserFiles:
+    """Selects the files to pack beside those that are `bundled` as the model's own. `given` is --code.
+
+    A script with its own model `opens_any` file of the model's folder.
+    """
+    scripts = [script for script in (code.script, *code.unused) if script]
+    mentions = Mentions.of(scripts, importable_files(code), pins)
+    listings: list[Listing] = []
+    gathered = UserFiles()
+    if source.local:
+        listings.append(_beside_the_model(source, given, mentions, bundled, opens_any=opens_any))
+        gathered.beside_model = listings[-1].files
+    if source.code:
+        listings.append(_models_code(source.code, mentions))
+        gathered.code |= listings[-1].files
+    if given is not None:
+        listings.append(_given_code(source, given, mentions, bundled))
+        gathered.code |= listings[-1].files
+    gathered.left_out = _left_out(listings, bundled)
+    for name, path in list(gathered.code.items()):
+        if "/" not in name and is_shipped(path):
+            del gathered.code[name]
+    return gathered
+
+
+def report(files: UserFiles, model_files: Container[str], *, has_script: bool) -> None:
+    """Says which of a user's files are packed, and which are not."""
+    packed = [name for name in files.beside_model if name not in model_files]
+    packed += [f"code/{name}" for name in files.code]
+    if packed:
+        logger.info("Packed with the model: %s.", _some(packed))
+    by_reason = defaultdict(list)
+    for path, reason in files.left_out.items():
+        by_reason[reason].append(_as_typed(path))
+    if not by_reason:
+        return
+    lines = [f"  {reason}: {_some(names)}" for reason, names in sorted(by_reason.items())]
+    if has_script:
+        lines.append(f"If your script needs one, add the line `!PATH` to a {IGNORE_FILE} beside its files.")
+    logger.log(logging.WARNING if has_script else logging.INFO, "Left out:\n%s", "\n".join(lines))
+
+
+def _beside_the_model(
+    source: Source, given: Path | None, mentions: Mentions, bundled: Sequence[Path], *, opens_any: bool
+) -> Listing:
+    skip = [source.root / "code", source.root / SETTINGS_FILE]
+    if given is not None:
+        skip.append(given)
+    spared = _chosen_before(source.root)
+    if not opens_any:
+        skip += [*bundled, source.root / HANDLER, source.root / REQUIREMENTS]
+        return select(source.root, "engine's model", mentions, skip=skip, spared=spared)
+    if source.problem:  # the model may be in one of them
+        spared.append(file_kinds.CHECKPOINTS)
+    return select(source.root, "script's model", mentions, skip=skip, spared=spared)
+
+
+def _models_code(folder: Path, mentions: Mentions) -> Listing:
+    # An earlier bundle's copy of sagegen, and its wheels, give way to this version's.
+    skip = [folder / "sagegen"]
+    if (folder / "sagegen").is_dir():
+        skip.append(folder / WHEELS)
+    return select(folder, "code", mentions, skip=skip, spared=_chosen_before(folder.parent))
+
+
+def _given_code(source: Source, given: Path, mentions: Mentions, bundled: Sequence[Path]) -> Listing:
+    # `--code .` often holds the model too, or is its folder.
+    parts = [source.root, source.weights, source.adapter, source.code, *source.adapters.values()]
+    skip = [*filter(None, parts), *bundled, source.root / SETTINGS_FILE, given / "model.tar.gz"]
+    skip += [path for path in source.root.iterdir() if file_kinds.is_weights(path.name)]
+    skip += source.root.glob("checkpoint-*")
+    listing = select(given, "code", mentions, skip=skip)
+    if listing.left_out.get(SETTINGS_FILE) == file_kinds.CREDENTIALS.label:
+        raise LoadError(
+            f"{given / SETTINGS_FILE} would not apply: settings are read from the model's folder, not from "
+            "--code. Move it there, or give its keys with --set. If it is not meant for this model, add the "
+            f"line `/{SETTINGS_FILE}` to {given / IGNORE_FILE}."
+        )
+    return listing
+
+
+def _chosen_before(root: Path) -> list[file_kinds.Kind]:
+    """What a bundle holds was chosen when it was made, so no kind of file is taken from it."""
+    return list(file_kinds.ALL) if is_bundle(root) else []
+
+
+def _left_out(listings: Sequence[Listing], bundled: Sequence[Path]) -> dict[Path, str]:
+    """What no listing packs, with a folder in place of its files where none of them is packed."""
+    packed = {path.absolute() for path in bundled}
+    reasons: dict[Path, tuple[Path, str]] = {}  # of two listings of one folder, the later one's
+    for listing in listings:
+        top = listing.top.absolute()
+        packed.update(top / name for name in listing.files)
+        reasons.update({top / name: (top, reason) for name, reason in listing.left_out.items()})
+    in_use = packed.union(*(path.parents for path in packed))
+
+    outermost = defaultdict(set)
+    for path, (top, reason) in reasons.items():
+        if path in in_use:
+            continue
+        while path.parent != top and path.parent not in in_use:
+            path = path.parent
+        outermost[path].add(reason)
+    return {path: " or ".join(sorted(found)) for path, found in outermost.items()}
+
+
+def _as_typed(path: Path) -> str:
+    name = str(path)
+    if path.is_relative_to(Path.cwd()):
+        name = str(path.relative_to(Path.cwd()))
+    if path.is_dir():
+        name += "/"
+    return name
+
+
+def _some(names: Sequence[str]) -> str:
+    outermost_first = sorted(names, key=lambda name: (name.rstrip("/").count("/"), name))
+    shown = ", ".join(outermost_first[:_MOST_NAMES])
+    if len(names) > _MOST_NAMES:
+        return f"{shown} and {len(names) - _MOST_NAMES:,} more"
+    return shown
