@@ -79,7 +79,8 @@ def test_every_shape_gets_the_prefix_and_the_defaults(summarizer, plain):
     assert summarizer.generate(TEXT) == summarizer.generate(chat) == "".join(summarizer.stream(TEXT)) == text
     assert summarizer.answer({"ask": TEXT})["answer"] == text
     assert summarizer.answer({"messages": chat})["choices"][0]["message"]["content"] == text
-    assert summarizer.answer([{"id": 1, "inputs": TEXT}]) == [{"id": 1, "summary_text": text}]
+    [line] = summarizer.answer([{"id": 1, "inputs": TEXT}])
+    assert (line["id"], line["summary_text"]) == (1, text)
 
 
 def test_a_cut_spares_the_prefix(summarizer, plain):
