@@ -1,8 +1,5 @@
-"""Bodies and files as clients, editors and spreadsheets really send them."""
+"""Bodies as clients, editors and spreadsheets really send them."""
 
-import io
-import itertools
-import json
 import tracemalloc
 
 import pytest
@@ -13,8 +10,9 @@ from sagegen.errors import (
     TooLargeError,
     UnreadableBodyError,
 )
-from sagegen.protocol import decode, encode, limits, read_records
-from support.bodies import BODY, LINES, RECORDS, ROWS, SEMICOLONS, TABLE, TEXT
+from sagegen.protocol import decode, encode, limits
+from sagegen.protocol.decode import line_key
+from support.bodies import BODY, TEXT
 
 
 @pytest.mark.parametrize(
@@ -79,7 +77,7 @@ def test_batch_transform_may_send_any_line_alone_and_has_its_own_size_limit(monk
         (b"[", None, "64 levels"),
         (b"[],", None, "100,000 objects"),
         (b'{"inputs": "thirty characters"}\n', "application/jsonlines", "4,096 records"),
-        (b"A prompt of thirty characters\n", "text/csv", "4,096 records"),
+        (b"A prompt of thirty characters\n", "text/csv; header=absent", "4,096 records"),
         (b"\n" * 9999 + b"a", "text/csv", "250,000"),
     ],
     ids=range(5),
@@ -95,61 +93,6 @@ def test_a_full_sized_body_past_a_limit_is_refused_in_little_memory(unit, conten
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize(
-    ("name", "text", "expected"),
-    [
-        ("a.jsonl", LINES, RECORDS),
-        ("a.JSON", json.dumps(RECORDS, indent=1), RECORDS),
-        ("a.json", json.dumps(RECORDS[0], indent=1), RECORDS[:1]),
-        ("", json.dumps(RECORDS), RECORDS),
-        ("a.csv", TABLE, ROWS),
-        ("a.txt", SEMICOLONS.replace(";", "\t"), ROWS),
-        ("a.txt", "Survey\n" + SEMICOLONS.replace(";", "\t"), ROWS),
-        ("a.txt", TABLE, ROWS),
-        ("a.txt", LINES, RECORDS),
-        ("a.txt", "inputs\nOne\n", [{"inputs": "One"}]),
-        ("a.txt", "Prompt, id\nOne, 1\n", [{"inputs": "One", "id": "1"}]),
-        ("a.txt", '"One", two\n\n[three]\n', [{"inputs": '"One", two'}, {"inputs": "[three]"}]),
-    ],
-)
-def test_a_files_format_comes_from_its_name_or_its_start(name, text, expected):
-    assert list(read_records(io.BytesIO(text.encode()), name)) == expected
-
-
-@pytest.mark.parametrize("name", ["a.txt", ""])
-@pytest.mark.parametrize(
-    "first",
-    [
-        "If unsure, ask",
-        "Stop, ask",
-        "Ask; then answer",
-        "List the inputs, outputs",
-        '["b", "a"]: sort it',
-        '{"a": 1} is what?',
-    ],
-)
-def test_an_ordinary_prompt_does_not_change_a_text_files_type(first, name):
-    lines = [first, "Hello, world; hi", '"Quoted"']
-    assert list(read_records(io.BytesIO("\n".join(lines).encode()), name)) == [
-        {"inputs": line} for line in lines
-    ]
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("ask\nWhy?", "--header absent"),
-        ("Prompt\nWhy?", "--header absent"),
-        ("id\tquestion\n1\tWhy?", "--format text"),
-    ],
-)
-def test_a_text_file_that_may_be_a_table_is_refused_until_its_format_is_named(text, words):
-    with pytest.raises(UnreadableBodyError, match=words):
-        list(read_records(io.BytesIO(text.encode()), "a.txt"))
-    records = read_records(io.BytesIO(text.encode()), "a.txt", format="text")
-    assert [record["inputs"] for record in records] == text.split("\n")
-
-
 def test_in_a_batch_job_no_part_loses_a_prompt_as_its_header(monkeypatch):
     monkeypatch.setenv("SAGEMAKER_BATCH", "true")
     assert "header=absent" in decode(b"prompt\n", "text/csv")[0]["error"]
@@ -161,36 +104,19 @@ def test_in_a_batch_job_no_part_loses_a_prompt_as_its_header(monkeypatch):
     ]  # fmt: skip
 
 
-class Endless(io.RawIOBase):
-    def __init__(self, start, unit):
-        self.data = itertools.chain(start, itertools.cycle(unit))
-        self.count = 0
-
-    def read(self, size):
-        self.count += size
-        return bytes(itertools.islice(self.data, size))
-
-
-@pytest.mark.parametrize(
-    ("name", "start", "unit"),
-    [
-        ("a.jsonl", "", '{"inputs": "好🙂a"}\r\n'),
-        ("a.json", "[", '{"inputs": "好🙂a"}, '),
-        ("a.csv", "inputs\r\n", "好🙂a\r\n"),
-        ("a.txt", "", "好🙂a\r\n"),
-    ],
-)
-def test_a_file_is_read_only_as_far_as_its_records_are_taken(name, start, unit):
-    file = Endless(start.encode(), unit.encode())
-    records = list(itertools.islice(read_records(file, name), 20_000))
-    assert records == [{"inputs": "好🙂a"}] * 20_000
-    assert file.count < 20_000 * len(unit.encode()) + 200_000
-
-
-@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
-def test_a_line_without_an_end_is_refused(name):
-    with pytest.raises(TooLargeError, match="Line 1"):
-        next(read_records(Endless(b"", b"x"), name))
+def test_in_a_batch_job_a_line_that_passes_for_a_header_is_never_dropped(monkeypatch):
+    monkeypatch.setenv("SAGEMAKER_BATCH", "true")
+    assert "header=absent" in decode("If unsure; ask\n", "text/csv")[0]["error"]
+    skipping = "text/csv; header=absent; skip=inputs"
+    assert decode("inputs\nOne\nTwo\n", skipping) == decode("One\nTwo\n", skipping) == [
+        {"inputs": "One"}, {"inputs": "Two"},
+    ]  # fmt: skip
+    header = "您对我们的产品和服务有什么意见"
+    skipping = f"text/csv; header=absent; skip={line_key(header)}"
+    assert [decode(line, skipping) for line in (header, f"{header}？没有")] == [
+        [],
+        [{"inputs": f"{header}？没有"}],
+    ]
 
 
 def test_in_a_batch_job_a_line_of_text_is_a_record_as_it_stands(monkeypatch):

@@ -1,6 +1,5 @@
 """JSON and JSON Lines, in and out."""
 
-import io
 import json
 
 import pytest
@@ -8,8 +7,9 @@ import pytest
 from sagegen.errors import (
     UnreadableBodyError,
 )
-from sagegen.protocol import Records, decode, dumps, read_records
-from sagegen.protocol.json_text import dumps_small
+from sagegen.protocol import Records, decode, dumps
+from sagegen.protocol.json_text import dumps_small, json_records
+from sagegen.protocol.records import line_for
 from support.bodies import LINES, RECORDS
 
 
@@ -53,7 +53,7 @@ def test_the_depth_limit_counts_only_brackets_outside_strings():
     ("text", "words"), [('[\n"a",\n', "cut short"), ('[\n"a",\n{oops},\n"b"]', "line 3")]
 )
 def test_a_broken_list_gives_what_came_before_and_then_the_fault(text, words):
-    records = read_records(io.BytesIO(text.encode()), "a.json")
+    records = json_records(iter([text]))
     assert next(records) == "a"
     with pytest.raises(UnreadableBodyError, match=words):
         next(records)
@@ -65,3 +65,15 @@ def test_written_json_is_one_line_for_every_line_splitter():
     assert json.loads(dumps(text)) == text
     event = {"text": text, "more": [1.5, None, True, "é"]}
     assert dumps_small(event) == dumps(event)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [r'{"\ud800": 1, "\ud800": 2}', r'{"id": "\ud800", "inputs": "\udfff"}', '{"a": 1} \ud800', "\ud800"],
+    ids=range(4),
+)
+def test_a_lone_surrogate_is_read_or_named_in_a_way_that_can_be_sent(text):
+    (record,) = decode(text, "application/jsonlines")
+    line = line_for(record, record)
+    assert json.loads(dumps(line).encode()) == record
+    assert record.get("error", "").isascii()

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import re
 import string
 
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 from sagegen.errors import UnreadableBodyError
 from sagegen.parameters import normalize_key
-from sagegen.protocol import decode, read_records
+from sagegen.protocol import decode
 from sagegen.protocol.media import CSV, TSV
 from support.bodies import ROWS, SEMICOLONS, TABLE
 
@@ -27,7 +28,7 @@ from support.bodies import ROWS, SEMICOLONS, TABLE
         TABLE.replace("\n2,", "\nid,inputs\n2,").encode(),
         pytest.param(TABLE.encode() + b",\r\n" * 1_000_000, id="a million empty rows"),
         f"sep=;\n{SEMICOLONS}".encode(),
-        f"Questions for March;\n;\n{SEMICOLONS};\n\n".replace("inputs", "Inputs ").encode("cp1252"),
+        f"Questions for March;\n;\n{SEMICOLONS};\n\n".replace("inputs", "Inputs ").encode(),
         SEMICOLONS.replace(";", "\t").encode("utf-16"),
     ],
 )
@@ -39,7 +40,8 @@ def test_a_spreadsheets_table_reads_as_the_clean_one(body, content_type):
 @pytest.mark.parametrize(
     ("text", "prompts"),
     [
-        ('One; two\n"Three, four"\n\nFive\n', ["One; two", "Three, four", "Five"]),
+        ('"Only, one"\n\n', ["Only, one"]),
+        ('"' + "Line\n" * 40 + '"', ["Line\n" * 40]),
         (
             'inputs\nOne, two\n"Hello" she said\n"kept "\n padded \n',
             ["One, two", '"Hello" she said', "kept ", "padded"],
@@ -56,7 +58,7 @@ def test_other_columns_are_parameters():
     good, thousands, wide = decode(table, "text/csv")
     assert good == {"ask": "a", "temperature": "0.7"}
     assert "may be 2 or thousands" in thousands["error"]
-    assert "Line 4 has 'x' in column 4" in wide["error"]
+    assert "Line 4 has more cells than the header, and ends in 'x'" in wide["error"]
 
 
 def prompts_of(records):
@@ -66,19 +68,15 @@ def prompts_of(records):
 @pytest.mark.parametrize(
     ("text", "prompts"),
     [
-        ("Explain this\n```\n```python\n```\n", ["Explain this", "```", "```python", "```"]),
+        ("inputs\nExplain this\n```\n```python\n```\n", ["Explain this", "```", "```python", "```"]),
         ("id,inputs\n1,```\n", ["```"]),
         ("```csv\ninputs\n```\nOne\n```\n", ["```", "One"]),
         ("inputs\nprompt\nask\n;\n", ["prompt", "ask", ";"]),
-        ('"One\nid,inputs\ntwo"\nThree\n', ["One\nid,inputs\ntwo", "Three"]),
+        ('"One\nid,inputs\ntwo"\n', ["One\nid,inputs\ntwo"]),
         ('inputs\n"say ""a"" \nb" \n', ['say "a" \nb']),
-        ('"One\n"\n",two"\n', ["One\n", ",two"]),
-        ("First prompt\nSecond prompt\n", ["First prompt", "Second prompt"]),
-        ("Hello\nGood morning\n", ["Hello", "Good morning"]),
-        ("Be kind\nIf unsure; ask\nBe brief\n", ["Be kind", "If unsure; ask", "Be brief"]),
+        ('inputs\n"One\n"\n",two"\n', ["One\n", ",two"]),
+        ("| id | inputs |\n|---|:--|\n| 1 | One |\n| 2 | --- |\n", ["One", "---"]),
         ("Survey\n\nPrompt\nOne\n", ["One"]),
-        ("Hello\nHow are you?\nTell me a joke\n", ["Hello", "How are you?", "Tell me a joke"]),
-        ("写一首诗\n你好，世界。\n今天怎么样？\n", ["写一首诗", "你好，世界。", "今天怎么样？"]),
     ],
 )
 def test_a_row_that_looks_like_something_else_is_kept(text, prompts):
@@ -91,7 +89,9 @@ def test_a_row_that_looks_like_something_else_is_kept(text, prompts):
         "Define hello\nprompt\nDefine world", "Define hello\n\nask\n\nDefine world", "text\nHello\nWorld",
         "Question\nWhy?", "a\n;\nask\nb", "Customer review\nToo salty",
         "Frage\nWer bist du?\nWie spät ist es?", "id:inputs\n1:Hello", "body\nOne day\nTwo days",
-        "Define hello\nDefine cat\n\nprompt\nDefine world",
+        "Define hello\nDefine cat\n\nprompt\nDefine world", "Comment\nToo salty", "Customer feedback\nGood",
+        "What would you ask the speaker?\nWhy now?\nWho pays?", "Be kind\nIf unsure; ask\nBe brief",
+        "意见\n太咸了", pytest.param("Comment" + "\n" * 40 + "Good", id="far apart"),
     ],
 )  # fmt: skip
 def test_a_row_that_may_be_a_header_is_refused_until_that_is_settled(text):
@@ -108,9 +108,15 @@ def test_a_lone_header_that_comes_again_may_be_a_prompt():
     assert prompts_of(decode(text, f"{CSV}; header=present")) == ["One", "prompt"]
 
 
-def test_a_title_and_a_repeated_header_are_named_as_they_are_left_out(caplog):
-    assert prompts_of(decode("March\ninputs\nOne\ninputs\nTwo\n", CSV)) == ["One", "Two"]
-    assert "above line 2: 'March'" in caplog.text and "repeat the header: [4]" in caplog.text
+def test_no_text_of_a_table_reaches_the_log(caplog):
+    caplog.set_level(logging.DEBUG)
+    assert prompts_of(decode("Layoffs in March\ninputs\nOne\ninputs\nTwo\n", CSV)) == ["One", "Two"]
+    assert not caplog.records
+
+
+def test_a_request_with_too_many_columns_is_refused():
+    with pytest.raises(UnreadableBodyError, match="more than 256 columns"):
+        decode("inputs," + ",".join(map(str, range(256))) + "\nHello\n", CSV)
 
 
 @pytest.mark.parametrize("separator", ",;\t|")
@@ -170,7 +176,7 @@ CELLS = st.lists(st.sampled_from(PIECES) | st.sampled_from(string.punctuation), 
     rows=st.lists(
         st.tuples(CELLS, CELLS).filter(lambda row: all(map(str.strip, row))), min_size=1, max_size=5
     ),
-    columns=st.sampled_from([["id", "inputs"], ["prompt", "id"], ["inputs"], ["prompt"], []]),
+    columns=st.sampled_from([["id", "inputs"], ["prompt", "id"], ["inputs"], ["prompt"], ["Comment"], []]),
     dialect=st.sampled_from(sorted(csv.list_dialects())),
     separator=st.sampled_from([None, *",;\t|"]),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC, csv.QUOTE_NONE]),
@@ -180,7 +186,9 @@ CELLS = st.lists(st.sampled_from(PIECES) | st.sampled_from(string.punctuation), 
 def test_what_csv_writes_is_read_row_for_row_or_refused(
     rows, columns, dialect, separator, quoting, line_end, settled
 ):
-    separator = (columns and separator) or csv.get_dialect(dialect).delimiter  # only a header shows another
+    has_known_header = columns not in ([], ["Comment"])
+    if not (has_known_header and separator):  # only such a header shows another
+        separator = csv.get_dialect(dialect).delimiter
     names = ["id" if column == "id" else "inputs" for column in columns or ["inputs"]]
     rows = [row[: len(names)] for row in rows]
     style = {"delimiter": separator, "quoting": quoting, "lineterminator": line_end}
@@ -192,19 +200,27 @@ def test_what_csv_writes_is_read_row_for_row_or_refused(
     # csv leaves some line ends unquoted, and then cannot read its own table.
     assume(list(csv.reader(io.StringIO(file.getvalue(), newline=""), dialect, **style)) == table)
     assume(len(columns) < 2 or columns not in ([*map(normalize_key, row)] for row in rows))  # joined files
+    assume(columns != ["inputs"] or ["inputs"] not in rows)
     # With no flag, quotes mean what RFC 4180 says, and a first row of `prompt` is the header.
-    settled |= unquoted and bool(re.search('" *"' if separator == "\t" else '"', file.getvalue()))
+    settled |= unquoted and '"' in file.getvalue()
     settled |= not columns and bool({"prompt", "ask"} & {*re.split(r"\W", rows[0][0])})
-    said = {"header": "present" if columns else "absent", "quoting": "absent" if unquoted else "present"}
-    name = "a.tsv" if separator == "\t" else "a.csv"
-    try:
-        records = list(read_records(io.BytesIO(file.getvalue().encode()), name, **(said if settled else {})))
-    except UnreadableBodyError:
-        assert not settled
-        return
-    assert len(records) == len(rows)
-    for record, row in zip(records, rows, strict=True):
-        # An unquoted cell loses its padding, and one that is wholly in quotes loses those.
-        edges = ' \t\n"' if unquoted and not settled else " \t\n"
-        expected = [cell.replace("\r\n", "\n").strip(edges) for cell in row]
-        assert "error" in record or [record[name].strip(edges) for name in names] == expected
+    content_type = TSV if separator == "\t" else CSV
+    expected = [[cell.replace("\r\n", "\n").strip() for cell in row] for row in rows]
+
+    def read(options):
+        records = decode(file.getvalue().encode(), content_type + options)
+        for record in records:
+            if "error" in record:
+                raise UnreadableBodyError(record["error"])
+        return [[record[name].strip() for name in names] for record in records]
+
+    if not settled:
+        try:
+            assert read("") == expected
+            return
+        except UnreadableBodyError as error:
+            # A refusal must name a flag, and only a table that shows too little of itself may need one.
+            assert re.search("--(header|quoting|column)", str(error))
+            assert len(columns) < 2 or separator == "\t" or any("prompt" in row for row in expected)
+    header = "1" if columns else "absent"
+    assert read(f"; header={header}; quoting={'absent' if unquoted else 'present'}") == expected

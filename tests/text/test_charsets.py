@@ -1,7 +1,6 @@
 """Text in the encodings that editors and spreadsheets save."""
 
 import codecs
-import io
 import json
 
 import pytest
@@ -9,14 +8,14 @@ import pytest
 from sagegen.errors import (
     UnreadableBodyError,
 )
-from sagegen.protocol import decode, read_records, read_text
+from sagegen.protocol import decode, read_text
 from support.bodies import BODY, TEXT
 
 
 @pytest.mark.parametrize(
     "body",
     [
-        TEXT, "\ufeff" + TEXT, bytearray(TEXT.encode()), TEXT.encode("utf-8-sig"), TEXT.encode("cp1252"),
+        TEXT, "\ufeff" + TEXT, bytearray(TEXT.encode()), TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"), TEXT.encode("utf-16-le"), TEXT.encode("utf-16-be"), TEXT.encode("utf-32"),
         codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"), json.dumps(BODY, indent=2).replace("\n", "\r\n"),
     ],
@@ -25,50 +24,36 @@ def test_json_in_any_usual_encoding(body):
     assert decode(body, "application/json") == BODY
 
 
-@pytest.mark.parametrize(("text", "charset"), [("写一个文章", "gbk"), ("Привет мир", "cp1251")])
-def test_another_charset_is_read_when_named_and_never_guessed(text, charset):
-    assert decode(text.encode(charset), f"text/plain; charset={charset}") == {"inputs": text}
-    with pytest.raises(UnreadableBodyError, match="line 2 the text is neither UTF-8 nor Windows-1252"):
-        decode(f"fine\n{text}".encode(charset), "text/plain")
-
-
-@pytest.mark.parametrize("gap", [1, 100_000])
-@pytest.mark.parametrize("charsets", [("utf-8", "cp1252"), ("cp1252", "utf-8")])
-def test_a_mixture_of_charsets_is_refused_wherever_it_changes(charsets, gap):
-    with pytest.raises(UnreadableBodyError, match="neither UTF-8 nor"):
-        decode((b"\n" * gap).join("café".encode(charset) for charset in charsets), "text/plain")
-
-
-POLISH = "Napisz krótką historię o żółwiu, który mieszkał w Łodzi. Był już późny wieczór nad łąką."
-
-
-@pytest.mark.parametrize(("text", "charset"), [(POLISH, "cp1250"), ("请写一篇关于春天的文章。", "gbk")])
-@pytest.mark.parametrize("before", [0, 20_000])
-def test_polish_and_chinese_are_refused_until_their_encoding_is_named(text, charset, before):
-    data = ("plain\n" * before + text).encode(charset)
-    with pytest.raises(UnreadableBodyError, match=f"line {before + 1} .*charset.*--encoding"):
-        list(read_records(io.BytesIO(data), "a.txt"))
-    assert list(read_records(io.BytesIO(data), "a.txt", charset))[-1] == {"inputs": text}
+@pytest.mark.parametrize(
+    ("text", "charset"),
+    [
+        ("Işık", "cp1254"), ("café", "cp1252"), ("Dziękuję", "cp1250"), ("Привет мир", "cp1251"),
+        ("写一个文章", "gbk"),
+    ],
+)  # fmt: skip
+@pytest.mark.parametrize(("before", "line_end"), [(0, "\n"), (2, "\r"), (20_000, "\r\n")])
+def test_another_encoding_is_read_when_named_and_never_guessed(text, charset, before, line_end):
+    data = (f"plain{line_end}" * before + text).encode(charset)
+    with pytest.raises(UnreadableBodyError, match=f"Line {before + 1} is not utf-8.*charset.*--encoding"):
+        decode(data, "text/plain")
+    assert decode(data, f"text/plain; charset={charset}") == {"inputs": "plain\n" * before + text}
 
 
 @pytest.mark.parametrize(
-    "text",
+    ("data", "charset"),
     [
-        "café", "It’s", "£5 ±2 °C", "Hyvää päivää, älä määrää", "ação, não, coração", "¿Qué tal, señor?",
-        "«\xa0Où êtes-vous\xa0?\xa0»", "10 m³/h", pytest.param("a\n" * 50_000 + "été\n" * 40_000, id="long"),
+        ("café\n".encode() + "café".encode("cp1252"), None),
+        ("a\n好".encode()[:-1], None),
+        ("上\nb".encode("utf-16")[:-1], None),
+        ("好\nab".encode("utf-16-le"), None),
+        (b"a\n\x81", "cp1252"),
+        (b"a\n+2AA-", "utf-7"),
     ],
-)  # fmt: skip
-def test_western_text_is_read_as_windows_1252_with_one_warning(text, caplog):
-    assert read_text(text.encode("cp1252"), "cp1252") == text
-    assert not caplog.messages
-    assert read_text(text.encode("cp1252")) == text
-    (warning,) = caplog.messages
-    assert "Windows-1252" in warning and "--encoding" in warning
-
-
-def test_polish_that_passes_for_western_is_not_misread_silently(caplog):
-    read_text("Dziękuję bardzo".encode("cp1250"))
-    assert "read as Windows-1252" in caplog.text
+    ids=["a mixture", "cut UTF-8", "cut UTF-16", "UTF-16 that passes for UTF-8", "a gap", "a surrogate"],
+)
+def test_damaged_text_is_refused_with_its_line(data, charset):
+    with pytest.raises(UnreadableBodyError, match="Line 2 is not"):
+        read_text(data, charset)
 
 
 @pytest.mark.parametrize(

@@ -1,118 +1,123 @@
-"""A body or a file to plain data. What the data means is checked later, in `shapes`."""
+"""A request's body to plain data. What the data means is checked later, in `shapes`."""
 
-import re
+import hashlib
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import PurePath
-from typing import Any, BinaryIO
+from typing import Any
 from urllib.parse import quote_plus
 
 from sagegen.errors import ContentTypeError, TooLargeError, UnreadableBodyError, quote
 from sagegen.parameters import normalize_key
 from sagegen.protocol import media
+from sagegen.protocol.delimited import read_table
 from sagegen.protocol.json_text import SeveralValuesError, json_records, loads
 from sagegen.protocol.limits import MAX_LINES, MAX_WORK, check_body_size, check_count, in_batch_transform
-from sagegen.protocol.records import Records, peek, split_lines, unreadable
-from sagegen.protocol.tables import is_table, table_records
-from sagegen.text.charsets import read_chunks, read_text
+from sagegen.protocol.records import Records, unreadable
+from sagegen.protocol.table_header import TableOptions
+from sagegen.protocol.user_message import as_chat_if_plain
+from sagegen.text.charsets import read_text
 
-# By --format, or by a file's suffix.
-_FORMATS = dict.fromkeys(("json", "jsonl", "ndjson"), media.JSON_LINES)
-_FORMATS |= {"csv": media.CSV, "tsv": media.TSV, "tab": media.TSV, "text": media.TEXT}
-_JSON_START = re.compile(r'[\[{]$|\[ *["{]|\{ *"')
-_WORDS_AFTER_JSON = re.compile(r'[\]}][ :.,-]*+\w[^"\]}]*+$')
+_SEPARATORS = {media.CSV: ",", media.TSV: "\t"}
+_CHUNK_LENGTH = 1 << 16
+_LONGEST_KEY = 64  # SageMaker allows a content type 256 characters
 
 
 def decode(body: bytes | bytearray | str | None, content_type: str | None = None) -> Any:
-    """The JSON value of a body, `{"inputs": text}` for plain text, or Records for lines and tables."""
+    """Returns a body's JSON value, `{"inputs": text}` for plain text, or Records for lines and tables."""
     given = media.content_type(content_type)
     if body is None:  # a toolkit has taken it for a form, and kept it
         raise ContentTypeError(
             f"No body arrived with Content-Type {quote(content_type)}. Send JSON as {media.JSON}."
         )
-    data = body.encode(errors="replace") if isinstance(body, str) else body
+    data = body
+    if isinstance(data, str):
+        data = data.encode(errors="replace")
     check_body_size(len(data))
+    if not in_batch_transform():
+        return _decode_request(read_text(body, given.charset), given)
     try:
-        return _decode(read_text(body, given.charset), given)
+        decoded = decode_batch_part(read_text(body, given.charset), given)
     except UnreadableBodyError as error:
         # Batch Transform sends a file line by line, and one refusal would lose the whole file's output.
-        if given.kind == media.JSON or not in_batch_transform() or b"\n" in data.strip():
+        if given.kind == media.JSON or b"\n" in data.strip():
             raise
         return Records([unreadable(error)])
+    if given.chat and isinstance(decoded, Records):
+        return Records(map(as_chat_if_plain, decoded))
+    return decoded
 
 
-def _decode(text: str, given: media.ContentType) -> Any:
+def decode_batch_part(text: str, given: media.ContentType) -> Any:
+    """Returns the records in a part of a file that Batch Transform has split. It may hold none."""
     if given.kind == media.TEXT:
-        body = {"inputs": text.rstrip("\n")}
-        # In a batch job it is a record, so that an empty or refused line does not stop the job.
-        return Records([body] if text.strip() else []) if in_batch_transform() else body
+        if not text.strip():
+            return Records()
+        return Records([{"inputs": text.rstrip("\n")}])
+    if given.kind == media.JSON:
+        return _decode_request(text, given)
+    if given.kind == media.JSON_LINES:
+        return _records(text, given)
+
+    first_line, _, other_lines = text.partition("\n")
+    first_key = line_key(first_line)
+    if first_key == given.skip:
+        return _records(f"\n{other_lines}", given)
+    # Nothing shows which part is a file's first, so no part loses a row that could be a prompt.
+    if given.header == "absent" or (given.header is None and first_key not in ("ask", "prompt")):
+        records = _records(text, given)
+        if records or given.header or first_key in ("", "inputs"):
+            return records
+    raise UnreadableBodyError(
+        "Batch Transform sends a file in parts, so a header cannot be told from a prompt. Head a single "
+        "column 'inputs', add header=absent to Content-Type, or use `sagegen transform`."
+    )
+
+
+def line_key(line: str) -> str:
+    """Returns the header of one column, in a form that Content-Type can carry."""
+    text = line.strip(' ",\n')
+    key = quote_plus(normalize_key(text), errors="replace").lower()
+    if len(key) < _LONGEST_KEY:
+        return key
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
+def _decode_request(text: str, given: media.ContentType) -> Any:
+    if given.kind == media.TEXT:
+        return {"inputs": text.rstrip("\n")}
     if given.kind == media.JSON:
         _check_looks_like_json(text)
         try:
             return loads(text)
         except SeveralValuesError:
             given = media.ContentType(media.JSON_LINES)
-    if in_batch_transform() and given.kind in (media.CSV, media.TSV):
-        if line_key(text) == given.skip:
-            return Records()
-        # Nothing shows which part is a file's first, so no part loses a row that could be a prompt.
-        if given.header == "present" or (not given.header and line_key(text) in ("ask", "prompt")):
-            raise UnreadableBodyError(
-                "Batch Transform sends a file in parts, so a header cannot be told from a prompt. Head the "
-                "column 'inputs', add header=absent to Content-Type, or use `sagegen transform --header`."
-            )
-    records = Records(islice(_records(_in_chunks(text), given), MAX_WORK + 1))
-    check_count(len(records), "records")
-    # Batch Transform sends a file's header or an empty row as a part of its own.
-    if not records and not in_batch_transform():
+    records = _records(text, given)
+    if not records:
         raise UnreadableBodyError("The body holds no records. Send at least one line with a prompt.")
     return records
 
 
-def line_key(line: str) -> str:
-    """A header of one column, in a form that Content-Type can carry."""
-    return quote_plus(normalize_key(line.strip(' ",\n')), errors="replace").lower()[:100]
-
-
-def read_records(
-    file: BinaryIO, name: str = "", charset: str | None = None, format: str | None = None, **table: str | None
-) -> Iterator[Any]:
-    """A file's records as they are read, in bounded memory. Plain text gives one prompt a line.
-
-    `table` may say that `header` and `quoting` are present or absent.
-    """
-    start, chunks = peek(read_chunks(file, charset))
-    named = _FORMATS.get(format or PurePath(name).suffix[1:].lower())
-    given = media.ContentType(named or guess_type(start, table.get("header")), **table)
-    if "present" in table.values() and given.kind not in (media.CSV, media.TSV):
-        raise UnreadableBodyError("--header and --quoting describe a table. Add --format csv or tsv.")
-    return _records(chunks, given)
-
-
-def _records(chunks: Iterator[str], given: media.ContentType) -> Iterator[Any]:
+def _records(text: str, given: media.ContentType) -> Records:
+    chunks = _in_chunks(text)
     if given.kind == media.JSON_LINES:
-        return json_records(chunks)
-    if given.kind == media.TEXT:
-        return ({"inputs": line} for line in split_lines(chunks) if line.strip())
-    return table_records(chunks, "\t" if given.kind == media.TSV else ",", given.header, given.quoting)
+        found = json_records(chunks)
+    else:
+        table = read_table(chunks, _SEPARATORS[given.kind], TableOptions(given.header, given.quoting))
+        found = (table.request(row, row.texts) for row in table)
+    records = Records(islice(found, MAX_WORK + 1))
+    check_count(len(records), "records")
+    return records
 
 
-def guess_type(start: str, header: str | None = None) -> str:
-    """A file whose name says no more is text, unless it starts as no ordinary prompt does."""
-    first = start.lstrip().partition("\n")[0].rstrip()
-    if _JSON_START.match(first) and (len(first) > 4096 or not _WORDS_AFTER_JSON.search(first)):
-        return media.JSON_LINES
-    return media.TSV if header == "present" or (not header and is_table(start)) else media.TEXT
-
-
-def _in_chunks(text: str, size: int = 1 << 16) -> Iterator[str]:
-    """A body of records. The empty rows that a spreadsheet may leave by the million do not count."""
+def _in_chunks(text: str) -> Iterator[str]:
+    """Cuts up a body of records. The empty rows that a spreadsheet may leave by the million do not count."""
     end = len(text)
     if text.count("\n") > MAX_LINES:
         end = text.find("\n", len(text.rstrip(",;\t \n"))) + 1 or end
-    if (lines := text.count("\n", 0, end)) > MAX_LINES:
-        raise TooLargeError(f"The body has {lines:,} lines, over the limit of {MAX_LINES:,}. Split it.")
-    return (text[start : min(start + size, end)] for start in range(0, end, size))
+    line_count = text.count("\n", 0, end)
+    if line_count > MAX_LINES:
+        raise TooLargeError(f"The body has {line_count:,} lines, over the limit of {MAX_LINES:,}. Split it.")
+    return (text[start : min(start + _CHUNK_LENGTH, end)] for start in range(0, end, _CHUNK_LENGTH))
 
 
 def _check_looks_like_json(text: str) -> None:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from sagegen.errors import ContentTypeError, NotAcceptableError, quote
+from sagegen.protocol.table_header import is_header_option
 from sagegen.text.charsets import codec_name
 
 JSON = "application/json"
@@ -30,9 +31,10 @@ _ALSO_ACCEPTED = {"application/*": JSON, EVENT_STREAM: JSON, "application/vnd.am
 class ContentType(NamedTuple):
     kind: str
     charset: str | None = None
-    header: str | None = None  # "present" or "absent", as in RFC 4180
-    quoting: str | None = None  # likewise
+    header: str | None = None  # "present" or "absent", as in RFC 4180, or the number of its row
+    quoting: str | None = None  # "present" or "absent"
     skip: str | None = None  # the `line_key` of a header that Batch Transform sends as a part of its own
+    chat: bool = False  # a batch job sends each plain prompt as a user's message
 
 
 @lru_cache(maxsize=64)
@@ -44,11 +46,26 @@ def content_type(header: str | None) -> ContentType:
             f"Content-Type {quote(header)} is not supported. "
             f"Send {JSON}, {JSON_LINES}, {CSV}, {TSV} or {TEXT}."
         )
-    for key in ("header", "quoting") if kind in (CSV, TSV) else ():
-        if options.get(key, "absent") not in ("present", "absent"):
-            raise ContentTypeError(f"{key} in Content-Type is present or absent; got {quote(options[key])}.")
-    charset = codec_name(options["charset"]) if options.get("charset") else None
-    return ContentType(kind, charset, options.get("header"), options.get("quoting"), options.get("skip"))
+    if kind in (CSV, TSV):
+        _check_table_options(options)
+    charset = None
+    if options.get("charset"):
+        charset = codec_name(options["charset"])
+    chat = options.get("chat") == "true"
+    return ContentType(
+        kind, charset, options.get("header"), options.get("quoting"), options.get("skip"), chat
+    )
+
+
+def _check_table_options(options: dict[str, str]) -> None:
+    if not is_header_option(options.get("header", "absent")):
+        raise ContentTypeError(
+            f"header in Content-Type is a row's number, present or absent; got {quote(options['header'])}."
+        )
+    if options.get("quoting", "absent") not in ("present", "absent"):
+        raise ContentTypeError(
+            f"quoting in Content-Type is present or absent; got {quote(options['quoting'])}."
+        )
 
 
 @lru_cache(maxsize=64)

@@ -7,7 +7,8 @@ from typing import Any
 
 from sagegen.errors import SagegenError, TooLargeError, UnreadableBodyError
 from sagegen.parameters import normalize_key
-from sagegen.protocol.limits import max_body_bytes
+from sagegen.protocol.limits import in_batch_transform, max_body_bytes
+from sagegen.protocol.shortfalls import mark_shortfalls
 
 STREAMING_RECORD = "stream: a record is answered by one line; to stream, send it as a body of its own."
 _PEEK = 1 << 16
@@ -62,14 +63,20 @@ def is_id(value: object) -> bool:
 
 
 def line_for(record: Any, outcome: Any) -> dict[str, Any]:
-    """A record's result or error as one object, led by the record's `id`."""
+    """Returns a record's result or error as one object, led by the record's `id`."""
     if isinstance(outcome, SagegenError):
         outcome = error_body(outcome)
     elif isinstance(outcome, list) and len(outcome) == 1:
         outcome = outcome[0]
-    line = outcome if isinstance(outcome, dict) else {"results": outcome}
-    keys = record.items() if isinstance(record, Mapping) else ()
-    return with_id(line, next((value for key, value in keys if normalize_key(key) == "id"), None))
+    if not isinstance(outcome, dict):
+        outcome = {"results": outcome}
+    if in_batch_transform():
+        outcome = mark_shortfalls(outcome)
+    if isinstance(record, Mapping):
+        for key, value in record.items():
+            if normalize_key(key) == "id":
+                return with_id(outcome, value)
+    return dict(outcome)
 
 
 def with_id(result: dict[str, Any], identifier: object) -> dict[str, Any]:

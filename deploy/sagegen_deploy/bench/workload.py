@@ -3,14 +3,13 @@
 import itertools
 import random
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from sagegen.errors import quote
 from sagegen.parameters import normalize_key
-from sagegen.protocol import read_records
 from sagegen.protocol.records import is_unreadable
 from sagegen_deploy.bench import BenchError
+from sagegen_deploy.tables.rows import Input
 
 Body = dict[str, Any]
 
@@ -30,20 +29,19 @@ def made_up(words: int, new_tokens: int) -> Iterator[Body]:
         yield {"inputs": prompt, "parameters": _exactly(new_tokens) | {"return_full_text": False}}
 
 
-def from_file(
-    path: Path, new_tokens: int | None, encoding: str | None = None, **layout: str | None
-) -> Iterator[Body]:
-    """The file's records, over and over. Without `new_tokens` each answer has its natural length."""
-    with path.open("rb") as file:
-        records = list(itertools.islice(read_records(file, path.name, encoding, **layout), _MOST_RECORDS))
+def from_file(table: Input, new_tokens: int | None) -> Iterator[Body]:
+    """Returns the file's records, over and over. Without `new_tokens` each answer has its natural length."""
+    records = [row.record for row in itertools.islice(table.rows(), _MOST_RECORDS)]
     if not records:
-        raise BenchError(f"{path} holds no prompts.")
+        raise BenchError(f"{table.path} holds no prompts.")
     for number, record in enumerate(records, 1):
         if is_unreadable(record):
-            raise BenchError(f"Record {number} of {path} cannot be read. {record['error']}")
+            raise BenchError(f"Record {number} of {table.path} cannot be read. {record['error']}")
         if not isinstance(record, dict) or not {"inputs", "ask"} & set(map(normalize_key, record)):
-            raise BenchError(f"Record {number} of {path} needs `inputs` or `ask`; got {quote(record)}.")
-    return itertools.cycle([record | _exactly(new_tokens) for record in records] if new_tokens else records)
+            raise BenchError(f"Record {number} of {table.path} needs `inputs` or `ask`; got {quote(record)}.")
+    if new_tokens:
+        records = [record | _exactly(new_tokens) for record in records]
+    return itertools.cycle(records)
 
 
 def _exactly(new_tokens: int) -> Body:

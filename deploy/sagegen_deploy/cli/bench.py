@@ -11,6 +11,7 @@ from rich.console import Console
 from sagegen.errors import quote
 from sagegen_deploy.bench import BenchError
 from sagegen_deploy.cli import options
+from sagegen_deploy.tables.rows import Input
 from sagegen_deploy.terminal import console, harmless
 
 if TYPE_CHECKING:
@@ -45,8 +46,11 @@ def bench(
     ] = None,
     prompts: Annotated[
         Path | None,
-        options.input_file(help="Your own requests: JSON Lines, CSV, TSV, or text with one prompt a line."),
+        options.input_file(help="Your own requests: a table, JSON Lines, or text with one prompt a line."),
     ] = None,
+    template: options.Template = None,
+    column: options.Column = None,
+    sheet: options.Sheet = None,
     encoding: options.Encoding = None,
     format: options.Format = None,
     header: options.Header = None,
@@ -77,13 +81,14 @@ def bench(
     if not math.isfinite(seconds + (hourly_price or 0)):
         raise BenchError("--seconds and --hourly-price take finite numbers.")
     check_destination(plot)
+    if prompts is None and (template or column or sheet):
+        raise BenchError("--template, --column and --sheet are for the rows of --input.")
     if prompts is None:
         words, new_tokens = prompt_words or _WORDS, new_tokens or _NEW_TOKENS
         bodies, asked = workload.made_up(words, new_tokens), f"{words} words in"
     elif prompt_words is None:
-        bodies = workload.from_file(
-            prompts, new_tokens, encoding, format=format, header=header, quoting=quoting
-        )
+        table = Input(prompts, template, column, encoding, format, header, quoting, sheet=sheet)
+        bodies = workload.from_file(table, new_tokens)
         asked = f"the prompts of {prompts.name}"
     else:
         raise BenchError("--prompt-words shapes made-up prompts, so it goes without --input.")

@@ -3,43 +3,48 @@
 import hashlib
 import logging
 import math
-import re
 import shutil
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from sagegen import disk
-from sagegen.errors import RequestError, quote, suggest
-from sagegen.parameters import normalize_key
-from sagegen.protocol import dumps, read_records
+from sagegen.errors import RequestError, UnreadableBodyError, quote
+from sagegen.protocol import dumps
 from sagegen.protocol.records import is_unreadable, unreadable
-from sagegen.protocol.tables import PROMPT_COLUMNS, NoPromptColumnError
-from sagegen.service.base import body_for
-from sagegen.settings.task import TEXT_KEYS
-from sagegen_deploy.tables.sheets import BINARY, NoHeaderError, read_sheet
+from sagegen.protocol.table_header import ONE_COLUMN, TableOptions, TableRow, is_header_option
+from sagegen.protocol.tables import TEXT_COLUMNS, Table
+from sagegen_deploy.tables.cells import EMPTY, Cell
+from sagegen_deploy.tables.formula_guard import unguard_row
+from sagegen_deploy.tables.prompt_template import PromptTemplate
+from sagegen_deploy.tables.sheets import MAX_COLUMNS, ColumnNames, Sheet, open_sheet
 
-_PLACE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
-_CONTROL_TOKEN = re.compile(r"<\|[^<>\s]+\|>|</?s>|\[/?INST\]|<(start|end)_of_turn>")
-_MAY_BE_TOKEN = re.compile(r"[<\[＜][^\s<\[＜]+[>\]＞]")
-_ANSWER_KEYS = {"error", "error_type", "generated_text", *TEXT_KEYS.values()}
-_NAME_THE_PROMPT = 'Say where the prompt is, with --column NAME or --template "Summarize: {NAME}".'
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Row:
     record: Any  # a request's body, or what a reader puts in the place of one
-    carried: dict[str, Any]
+    carried: dict[str, Any]  # its columns, as JSON data
+    number: int = 0  # its line, its row in a sheet, or its place among records, from 1
+    cells: dict[str, Cell] = field(default_factory=dict)  # of a workbook or Parquet, with their types
 
-    def answered(self, line: dict[str, Any]) -> dict[str, Any]:
-        """A column that an answer or an error would hide is renamed."""
-        taken = (_ANSWER_KEYS | line.keys()) - {"id"}
-        return {
-            f"input_{name}" if name in taken else name: cell for name, cell in self.carried.items()
-        } | line
+
+@dataclass(frozen=True)
+class Layout:
+    """How the input file is laid out, so that the output can look like it."""
+
+    format: str = ""  # "csv", "tsv", "xlsx", "parquet", "jsonl" or "text"
+    separator: str | None = None  # None unless CSV or TSV shows one
+    byte_order_mark: bool = False
+    encoding: str | None = None
+    sheet: str | None = None
+    header_row: int = 0  # 0 when no row is the header
+    columns: tuple[str, ...] = ()  # the keys of `Row.carried`, in order
+    headings: tuple[str, ...] = ()  # the same columns as the file spells them, even if blank or repeated
 
 
 @dataclass(frozen=True)
@@ -47,137 +52,215 @@ class Input:
     path: Path
     template: str | None = None
     column: str | None = None
-    chat: bool = False
     encoding: str | None = None
     format: str | None = None
     header: str | None = None
     quoting: str | None = None
-    carries: bool = False  # a record's own fields too, as a row's always are
+    carries: bool = False  # the fields of a text file's records too, as named columns' rows always are
+    sheet: str | None = None
+    # What `checked` finds:
     count: int = 0
     digest: str = ""  # of the rows, however the file spells them
+    layout: Layout = Layout()
+    snapshot: Path | None = None  # the private copy from which the rows are read
+
+    @property
+    def named_columns(self) -> list[str]:
+        """The columns that make the prompt. With none, each row is a request."""
+        return self._template.columns
 
     @contextmanager
     def checked(self) -> Iterator[Self]:
-        """Reads it all once, and raises RequestError for what would stop a run."""
+        """Copies the file and reads all of the copy. Raises RequestError for what would stop a run."""
         self._check_flags()
-        if not self.path.is_file():  # a pipe can be read only once
-            with disk.scratch() as folder:
-                with self.path.open("rb") as pipe, (folder / self.path.name).open("wb") as copy:
-                    shutil.copyfileobj(pipe, copy)
-                with replace(self, path=folder / self.path.name).checked() as checked:
-                    yield checked
-            return
-        digest, count, readable, first = hashlib.sha256(), 0, False, None
-        for row in self._rows():
-            digest.update(dumps([row.record, row.carried]).encode())
-            count, readable, first = count + 1, readable or not is_unreadable(row.record), first or row
-        if first is None:
-            raise RequestError(f"{self.path.name} holds no records.")
-        if not readable and self._wanted:
-            raise RequestError(
-                f"No row of {self.path.name} makes a prompt. The first: {first.record['error']}"
-            )
-        yield replace(self, count=count, digest=digest.hexdigest())
+        with disk.scratch() as folder:
+            snapshot = folder / self.path.name
+            _copy(self.path, snapshot)
+            yield replace(self, snapshot=snapshot)._read_through()
 
     def rows(self) -> Iterator[Row]:
-        """Without the warnings that checking gave."""
-        readers = [
-            logging.getLogger(name)
-            for name in ("sagegen.protocol.tables", "sagegen.text.charsets", read_sheet.__module__)
-        ]
-        try:
-            for logger in readers:
-                logger.disabled = True
-            yield from self._rows()
-        finally:
-            for logger in readers:
-                logger.disabled = False
+        """Yields the rows in order. Once a table is checked, each of them has all of its columns."""
+        self._check_flags()
+        with self._open() as sheet:
+            blanks = {}
+            if isinstance(sheet.content, Table):
+                blanks = dict.fromkeys(self.layout.columns, _blank_of(sheet))
+            for row in self._rows(sheet, _names_of(sheet)):
+                yield replace(row, carried=blanks | row.carried)
 
     @cached_property
-    def _wanted(self) -> list[str]:
-        """The columns that make the prompt."""
-        named = (found[1] for found in _PLACE.finditer(self.template or "") if found[1] is not None)
-        return [self.column] if self.column else list(named)
+    def _template(self) -> PromptTemplate:
+        return PromptTemplate(self.template, self.column)
 
     def _check_flags(self) -> None:
-        if self.column and self.template:
-            raise RequestError("--column NAME is short for --template {NAME}; give only one.")
-        if self.template is not None and not self._wanted:
-            raise RequestError("--template names no column. Write one in braces, as in {body}.")
-        if found := _CONTROL_TOKEN.search(self.template or ""):
-            raise RequestError(
-                f"--template gives plain text, in which {found[0]} is no control token. Add --chat for the "
-                "model's chat template, or put such tokens in the setting prompt_template."
-            )
-        if self._wanted and (self.header == "absent" or self.format == "text"):
+        if self.header is not None and not is_header_option(self.header):
+            raise RequestError(f"--header takes present, absent or a row's number; got {quote(self.header)}.")
+        if self.named_columns and (self.header == "absent" or self.format == "text"):
             raise RequestError("--column and --template need a table with a header.")
-        if self.chat and not self._wanted:
-            raise RequestError(f"With --input, --chat sends each row as a user's message. {_NAME_THE_PROMPT}")
 
-    def _rows(self) -> Iterator[Row]:
-        try:
-            if self._wanted or (self.path.suffix.lower() in BINARY and not self.format):
-                for cells, problem in read_sheet(
-                    self.path, self._is_header, self.encoding, self.format, self.quoting
-                ):
-                    plain = {name: _plain(cell) for name, cell in cells.items()}
-                    yield Row(unreadable(problem) if problem else self._record(plain), plain)
-                return
-            with self.path.open("rb") as file:
-                layout = {"format": self.format, "header": self.header, "quoting": self.quoting}
-                for record in read_records(file, self.path.name, self.encoding, **layout):
-                    carries = self.carries and isinstance(record, dict) and not is_unreadable(record)
-                    yield Row(record, record if carries else {})
-        except NoHeaderError as error:
-            raise RequestError(self._lacks(error.names)) from None
-        except NoPromptColumnError as error:
-            raise RequestError(f"{_NAME_THE_PROMPT} {error}") from None
+    def _open(self) -> AbstractContextManager[Sheet]:
+        options = TableOptions(self.header, self.quoting, self.named_columns, MAX_COLUMNS)
+        path = self.snapshot or self.path
+        return open_sheet(path, options, format=self.format, encoding=self.encoding, name=self.sheet)
 
-    def _is_header(self, keys: Collection[str]) -> bool:
-        wanted = set(map(normalize_key, self._wanted))
-        return wanted.issubset(keys) if wanted else not PROMPT_COLUMNS.keys().isdisjoint(keys)
+    def _read_through(self) -> Self:
+        digest = hashlib.sha256()
+        count = 0
+        first_error = ""
+        any_readable = False
+        carried_keys: dict[str, Any] = {}
+        with self._open() as sheet:
+            names = _names_of(sheet)
+            for row in self._rows(sheet, names):
+                count += 1
+                digest.update(dumps([row.record, row.carried]).encode())
+                carried_keys.update(row.carried)
+                if not is_unreadable(row.record):
+                    any_readable = True
+                elif count == 1:
+                    first_error = row.record["error"]
+        if not count:
+            raise RequestError(f"{self.path.name} holds no records.")
+        if not any_readable and self.named_columns:
+            raise RequestError(f"No row of {self.path.name} makes a prompt. The first: {first_error}")
 
-    def _lacks(self, names: Collection[str]) -> str:
-        if not names:
-            return "There are no columns: it is empty."
-        found, keys = f"Its columns are {quote(', '.join(names))}.", list(map(normalize_key, names))
-        if missing := [name for name in self._wanted if normalize_key(name) not in keys]:
-            hint = suggest(missing[0], names) or (" For a brace itself, write two." if self.template else "")
-            return f"The table has no column {quote(missing[0])}. {found}{hint}"
-        return f"The table has no column 'inputs'. {found} {_NAME_THE_PROMPT}"
-
-    def _record(self, cells: dict[str, Any]) -> Any:
-        values = {normalize_key(name): cell for name, cell in cells.items()}
-        if not self._wanted:
-            return {
-                PROMPT_COLUMNS.get(key, key): cell for key, cell in values.items() if cell not in (None, "")
-            }
-        if not self._is_header(values):
-            return unreadable(self._lacks(cells))
-        texts = {name: as_text(values[normalize_key(name)]) for name in self._wanted}
-        if not "".join(texts.values()).strip():
-            return unreadable(f"The row has nothing in {', '.join(texts)}.")
-        prompt = (
-            _PLACE.sub(lambda found: found[0][0] if found[1] is None else texts[found[1]], self.template)
-            if self.template
-            else texts[self._wanted[0]]
+        columns = tuple(carried_keys)
+        layout = Layout(
+            sheet.format, None, sheet.has_byte_order_mark, sheet.encoding, sheet.name, 0, columns, columns
         )
-        if self.chat:
-            return body_for([{"role": "user", "content": prompt}], {})
-        # Only where it can matter, since a script's own model or an older endpoint may not know the key.
-        return body_for(prompt, {"split_special_tokens": True} if _MAY_BE_TOKEN.search(prompt) else {})
+        if isinstance(sheet.content, Table):
+            _report_left_out(sheet.content)
+            header = sheet.content.header
+            layout = replace(layout, header_row=header.number)
+            if header.separator != ONE_COLUMN and len(header.headings) > 1:
+                layout = replace(layout, separator=header.separator)
+            if self._carries_columns(sheet):
+                layout = replace(layout, columns=tuple(names.names), headings=tuple(names.headings))
+        return replace(self, count=count, digest=digest.hexdigest(), layout=layout)
+
+    def _carries_columns(self, sheet: Sheet) -> bool:
+        return self.carries or bool(self.named_columns) or sheet.format in ("xlsx", "parquet")
+
+    def _rows(self, sheet: Sheet, names: ColumnNames) -> Iterator[Row]:
+        if not isinstance(sheet.content, Table):
+            for number, record in enumerate(sheet.content, 1):
+                yield self._record_row(record, number)
+            return
+
+        table = sheet.content
+        places = self._template.places(table.header.headings)
+        for row in table:
+            cells = _cells_by_name(row, names)
+            if row.problem:
+                record = unreadable(row.problem)
+            elif places:
+                named = {name: cells.get(names.names[place], EMPTY) for name, place in places.items()}
+                record = self._template.request(named)
+            else:
+                record = _request_of(table, row, list(cells.values()))
+            carried = {}
+            if self._carries_columns(sheet):
+                carried = {name: _plain(cell.value) for name, cell in cells.items()}
+            if row.cells:
+                yield Row(record, carried, row.number, cells)
+            else:
+                yield Row(record, carried, row.number)
+
+    def _record_row(self, record: Any, number: int) -> Row:
+        """Returns the row for a JSON value or a line of text."""
+        if is_unreadable(record):
+            return Row(record, {}, number)
+        if not self.named_columns:
+            if self.carries and isinstance(record, dict):
+                return Row(record, record, number)
+            return Row(record, {}, number)
+        if not isinstance(record, dict):
+            return Row(unreadable(f"{quote(record)} is not an object."), {}, number)
+
+        carried = _plain(record)
+        try:
+            places = self._template.places(list(carried))
+        except UnreadableBodyError as error:
+            return Row(unreadable(error), carried, number)
+        values = list(carried.values())
+        cells = {name: Cell(values[place], as_text(values[place])) for name, place in places.items()}
+        return Row(self._template.request(cells), carried, number)
 
 
-def as_text(cell: Any) -> str:
-    return "" if cell is None else cell if isinstance(cell, str) else dumps(cell)
+def as_text(value: Any) -> str:
+    """Returns JSON data as the text of a cell."""
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return value
+    return dumps(value)
 
 
-def _plain(cell: Any) -> Any:
-    """As JSON data. Dates and decimals become their text."""
-    if isinstance(cell, dict):
-        return {str(key): _plain(value) for key, value in cell.items()}
-    if isinstance(cell, list | tuple):
-        return list(map(_plain, cell))
-    if isinstance(cell, float) and not math.isfinite(cell):
-        return None if math.isnan(cell) else str(cell)
-    return cell if isinstance(cell, str | int | float | None) else str(cell).removesuffix(" 00:00:00")
+def _copy(source: Path, copy: Path) -> None:
+    """A run reads its input more than once, while a pipe ends and a file can be saved again."""
+    before = source.stat()
+    with source.open("rb") as original, disk.writing(copy), copy.open("wb") as file:
+        shutil.copyfileobj(original, file)
+    after = source.stat()
+    if source.is_file() and (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+        raise RequestError(f"{source.name} changed while it was read. Run this again when it is complete.")
+
+
+def _names_of(sheet: Sheet) -> ColumnNames:
+    if isinstance(sheet.content, Table):
+        return ColumnNames(sheet.content.header.headings)
+    return ColumnNames([])
+
+
+def _blank_of(sheet: Sheet) -> str | None:
+    if sheet.format in ("csv", "tsv"):
+        return ""
+    return None
+
+
+def _cells_by_name(row: TableRow, names: ColumnNames) -> dict[str, Cell]:
+    """Returns a row's cells up to its last filled one."""
+    cells = list(row.cells) or [Cell(text, text) for text in row.texts]
+    while cells and cells[-1].value in (None, "") and not cells[-1].problem:
+        cells.pop()
+    names.widen(len(cells))
+    if row.cells:
+        return dict(zip(names.names, cells, strict=False))
+    texts = unguard_row({name: cell.text for name, cell in zip(names.names, cells, strict=False)})
+    return {name: Cell(text, text) for name, text in texts.items()}
+
+
+def _request_of(table: Table, row: TableRow, cells: Sequence[Cell]) -> dict[str, Any]:
+    """Returns the request that a row is by itself. The prompt is shown text; parameters are values."""
+    values = [_plain(cell.value) for cell in cells]
+    for place, (key, cell) in enumerate(zip(table.request_keys, cells, strict=False)):
+        if isinstance(cell.value, list | dict):
+            continue  # a chat, several prompts or a parameter's list, which is checked as in any request
+        if cell.problem:
+            return unreadable(cell.problem)
+        if key in TEXT_COLUMNS and key != "id":
+            values[place] = cell.text
+    return table.request(row, values)
+
+
+def _report_left_out(table: Table) -> None:
+    if table.header.titles:
+        title = "\n".join(" ".join(filter(None, row.texts)) for row in table.header.titles)
+        logger.warning("Left out the title above the header in row %d: %s", table.header.number, quote(title))
+    if table.repeat_count:
+        logger.warning("Left out the rows that repeat the header: %d", table.repeat_count)
+
+
+def _plain(value: Any) -> Any:
+    """Returns a cell's value as JSON data. Dates and decimals become their text."""
+    if isinstance(value, dict):
+        return {str(key): _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    if isinstance(value, float) and math.isinf(value):
+        return str(value)
+    if isinstance(value, str | int | float | None):
+        return value
+    return str(value).removesuffix(" 00:00:00")

@@ -1,163 +1,177 @@
-"""A table's rows by column name, from CSV, TSV, Excel, Parquet or JSON Lines."""
+"""Opens an input file by its format: as a table, or as the records of JSON or plain text."""
 
-import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from itertools import chain, islice
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from sagegen.errors import SagegenError, UnreadableBodyError, quote
-from sagegen.parameters import normalize_key
-from sagegen.protocol import media
-from sagegen.protocol.decode import guess_type
+from sagegen.errors import RequestError, UnreadableBodyError, quote
+from sagegen.parameters import PARAMETER_NAMES, normalize_key
+from sagegen.protocol.delimited import SEPARATORS, first_rows, read_table
 from sagegen.protocol.json_text import json_records
-from sagegen.protocol.limits import MAX_KEYS
-from sagegen.protocol.records import is_unreadable, peek, split_lines
-from sagegen.protocol.tables import (
-    LOOKAHEAD,
+from sagegen.protocol.records import peek, split_lines
+from sagegen.protocol.table_header import (
     ONE_COLUMN,
-    SEPARATORS,
-    STRAY_QUOTE,
-    Header,
-    Rows,
-    cells_of,
-    keys_of,
-    rows_under,
-    without_repeats,
+    PROMPT_COLUMNS,
+    SAY_HEADER,
+    TableOptions,
+    TableRow,
+    find_header,
+    without_last_blanks,
 )
-from sagegen.text.charsets import read_chunks
-
-logger = logging.getLogger(__name__)
+from sagegen.protocol.tables import Table
+from sagegen.text.charsets import MARKED_ENCODINGS, encoding_of, read_chunks
+from sagegen_deploy.tables import parquet, workbook
+from sagegen_deploy.tables.cells import Cell
 
 BINARY = {".xlsx": "xlsx", ".xlsm": "xlsx", ".parquet": "parquet"}
-Cells = tuple[dict[str, Any], str | None]  # a row by its columns' names, and what is wrong with it
+MAX_COLUMNS = 16_384  # as in Excel
+
+_FORMATS = {
+    ".json": "jsonl",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+}
+_SEPARATORS = {"csv": ",", "tsv": "\t"}
+_JSON_START = re.compile(r'[\[{]$|\[ *["{]|\{ *"')
+_WORDS_AFTER_JSON = re.compile(r'[\]}][ :.,-]*+\w[^"\]}]*+$')
+_REQUEST_KEYS = {"", "id", "model", *PROMPT_COLUMNS, *PARAMETER_NAMES} - {"stop"}  # "Stop, ask" is a sentence
 
 
-class NoHeaderError(UnreadableBodyError):
-    def __init__(self, names: Sequence[str]) -> None:
-        super().__init__("no header has the columns")
-        self.names = names  # of the row that looks most like a header
+@dataclass(frozen=True)
+class Sheet:
+    """An open input file."""
 
+    format: str  # "csv", "tsv", "xlsx", "parquet", "jsonl" or "text"
+    content: Table | Iterator[Any]  # records, for the last two
+    encoding: str | None = None
+    name: str | None = None  # of a workbook's sheet
 
-def read_sheet(
-    path: Path, is_header: Callable[[Collection[str]], bool], encoding: str | None, format: str | None,
-    quoting: str | None,
-) -> Iterator[Cells]:  # fmt: skip
-    """`is_header` is given a row's cells, as `normalize_key` spells them."""
-    suffix = path.suffix.lower()
-    if not format and suffix in BINARY:
-        with _as_file_of(BINARY[suffix], path):
-            rows = (_parquet if suffix == ".parquet" else _excel)(path)
-            yield from _by_name(_header_row(rows, is_header), rows)
-        return
-    with path.open("rb") as file:
-        start, chunks = peek(read_chunks(file, encoding))
-        by_start = suffix not in (".csv", ".tsv") and guess_type(start, "absent") == media.JSON_LINES
-        if format == "jsonl" or (not format and by_start):
-            yield from map(_as_cells, json_records(chunks))
-            return
-        lines = split_lines(chunks)
-        top = list(islice(lines, LOOKAHEAD))
-        head, suggested = _header_line(top, is_header), "\t" if (format or suffix[1:]) == "tsv" else ","
-        yield from _by_name(head.names, rows_under(head, top, lines, suggested, quoting))
-
-
-def _header_line(top: list[str], is_header: Callable[[Collection[str]], bool]) -> Header:
-    splits = [
-        (place, separator, _names(cells_of(line, separator)))
-        for place, line in enumerate(top)
-        for separator in ONE_COLUMN + SEPARATORS
-    ]
-    found = [split for split in splits if is_header(keys_of(split[2]))]
-    if any(len(names) > MAX_KEYS for *_, names in found[:1] or splits):
-        raise UnreadableBodyError(
-            f"The table has more than {MAX_KEYS} columns. Remove some, or save it as .xlsx."
-        )
-    if not found:
-        raise NoHeaderError(max((names for *_, names in splits), key=len, default=[]))
-    wider = next((split for split in found if len(split[2]) > 1), found[0])
-    if wider[0] != found[0][0]:
-        raise UnreadableBodyError(
-            f"Line {found[0][0] + 1} and line {wider[0] + 1} could each be the header. Remove the title, or "
-            "put each cell of a single column in quotes."
-        )
-    place, separator, names = found[0]
-    _warn_of_title([[line] for line in top[:place] if line.strip(f"{separator} ")])
-    return Header(place + 1, separator, names)
-
-
-def _header_row(rows: Rows, is_header: Callable[[Collection[str]], bool]) -> list[str]:
-    above: list[list[str]] = []
-    for _, cells in islice(rows, LOOKAHEAD):
-        if is_header(list(map(normalize_key, header := _names(cells or [])))):
-            _warn_of_title(above)
-            return header
-        above.append(header)
-    raise NoHeaderError(max(above, key=len, default=[]))
-
-
-def _by_name(header: list[str], rows: Rows) -> Iterator[Cells]:
-    keys = list(map(normalize_key, header))
-    if twice := [key for key in keys if key and keys.count(key) > 1]:
-        raise UnreadableBodyError(f"The header has two {quote(twice[0])} columns; rename one.")
-    names = [name or f"column {place}" for place, name in enumerate(header, 1)]
-    for line, cells in without_repeats(rows, keys_of(header) if keys[1:] else None):
-        if cells is None:
-            yield dict.fromkeys(names, ""), STRAY_QUOTE.format(line)
-        else:
-            stray = next((cell for cell in cells[len(names) :] if cell not in (None, "")), None)
-            problem = f"Line {line} has {quote(stray)} in a column with no header. Is a quote missing?"
-            row = dict(zip(names, chain(cells, [""] * len(names)), strict=False))
-            yield row, None if stray is None else problem
-
-
-def _names(cells: Iterable[Any]) -> list[str]:
-    names = ["" if cell is None else str(cell).strip() for cell in cells]
-    while names and not names[-1]:
-        names.pop()
-    return names
-
-
-def _warn_of_title(rows: Sequence[Sequence[str]]) -> None:
-    if rows:
-        logger.warning("Left out what stands above the header: %s", quote("\n".join(map(" ".join, rows))))
-
-
-def _as_cells(record: Any) -> Cells:
-    if is_unreadable(record):
-        return {}, record["error"]
-    return (record, None) if isinstance(record, dict) else ({}, f"{quote(record)} is not an object.")
+    @property
+    def has_byte_order_mark(self) -> bool:
+        return self.encoding in MARKED_ENCODINGS
 
 
 @contextmanager
-def _as_file_of(kind: str, path: Path) -> Iterator[None]:
-    try:
-        yield
-    except SagegenError:
-        raise
-    except Exception as error:  # each library raises many kinds for a damaged file
-        raise UnreadableBodyError(f"{path.name} cannot be read as {kind}: {error}") from None
+def open_sheet(
+    path: Path, options: TableOptions, *, format: str | None, encoding: str | None, name: str | None
+) -> Iterator[Sheet]:
+    """Opens a file in the format that `format`, its suffix or its start says. `name` chooses a sheet."""
+    suffix = path.suffix.lower()
+    format = format or BINARY.get(suffix) or _FORMATS.get(suffix)
+    if name is not None and format != "xlsx":
+        raise RequestError(f"--sheet chooses a sheet of a workbook, and {path.name} is not read as one.")
+    if format == "xlsx":
+        with workbook.Workbook(path) as book:
+            name = book.choose_sheet(name)
+            yield Sheet(format, Table.of_cells(_table_rows(book.rows(name)), options), name=name)
+    elif format == "parquet":
+        yield Sheet(format, _parquet_table(path, options))
+    else:
+        with path.open("rb") as file:
+            found_encoding = encoding_of(file.peek(4), encoding)
+            start, chunks = peek(read_chunks(file, encoding))
+            format = format or guess_format(start, options)
+            yield Sheet(format, _text_content(chunks, format, options), found_encoding)
 
 
-def _excel(path: Path) -> Rows:
-    from openpyxl import load_workbook
-    from openpyxl.utils.escape import unescape
+def guess_format(start: str, options: TableOptions) -> str:
+    """Returns the format of a file whose name shows none: text, unless it starts as no prompts do."""
+    first_line = start.lstrip().partition("\n")[0].rstrip()
+    if _JSON_START.match(first_line) and (len(first_line) > 4096 or not _WORDS_AFTER_JSON.search(first_line)):
+        return "jsonl"
+    if options.columns:
+        return "csv"
+    if options.header == "absent":
+        return "text"
+    if options.header or _starts_like_table(start, options):
+        return "tsv"
+    return "text"
 
-    with closing(load_workbook(path, read_only=True, data_only=True)) as book:
-        sheet, *others = (one for one in book.worksheets if one.sheet_state == "visible")
-        if others:
-            logger.warning("Only the first sheet, %s, is read.", quote(sheet.title))
-        sheet.reset_dimensions()  # some programs save wrong ones
-        for number, cells in enumerate(sheet.values, 1):
-            if any(_names(cells)):
-                yield number, [unescape(cell) if isinstance(cell, str) else cell for cell in cells]
+
+def _starts_like_table(start: str, options: TableOptions) -> bool:
+    """Returns whether text has columns, or a header that no ordinary prompt would pass for."""
+    lines = [line for line in start.split("\n")[: options.lookahead] if line.strip()]
+    if not lines:
+        return False
+    if normalize_key(lines[0].strip('" ')) in ("ask", "prompt"):
+        raise UnreadableBodyError(f"{quote(lines[0])} may be a header or a prompt. {SAY_HEADER}")
+    for separator in SEPARATORS:
+        rows = first_rows(lines, separator, options)
+        # Prose has a space after its marks, and a tab only as an indent.
+        is_tight = f"{separator} " not in lines[0] and not lines[0].startswith("\t")
+        widths = {len(row.texts) for row in rows}
+        if is_tight and len(rows) > 1 and len(widths) == 1 and len(without_last_blanks(rows[0].texts)) > 1:
+            return True
+        for row, below in pairwise([*rows, TableRow(0, [])]):
+            keys = set(map(normalize_key, row.texts))
+            is_request = keys <= _REQUEST_KEYS and not keys.isdisjoint(PROMPT_COLUMNS)
+            has_columns = len(keys - {""}) > 1 and len(below.texts) > 1
+            has_known_name = not keys.isdisjoint({"id", *PROMPT_COLUMNS})
+            if row.number == 1 and (is_request or (has_columns and has_known_name and is_tight)):
+                return True
+            if has_columns and has_known_name and (is_request or separator == "\t"):
+                return True
+    return False
 
 
-def _parquet(path: Path) -> Rows:
-    from pyarrow.parquet import ParquetFile
+def _text_content(chunks: Iterator[str], format: str, options: TableOptions) -> Table | Iterator[Any]:
+    if format in _SEPARATORS:
+        return read_table(chunks, _SEPARATORS[format], options)
+    if format == "jsonl" and options.columns:
+        return json_records(chunks)
+    if options.header not in (None, "absent") or options.quoting == "present":
+        raise RequestError("--header and --quoting describe a table. Add --format csv or tsv.")
+    if format == "jsonl":
+        return json_records(chunks)
+    return ({"inputs": line} for line in split_lines(chunks) if line.strip())
 
-    with ParquetFile(path) as file:
-        yield 0, file.schema_arrow.names
-        rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
-        yield from ((number, list(row.values())) for number, row in enumerate(rows, 1))
+
+def _parquet_table(path: Path, options: TableOptions) -> Table:
+    if options.header not in (None, "present"):
+        raise RequestError("A Parquet file names its own columns, so it goes without --header.")
+    options = replace(options, header="present")
+    rows = _table_rows(parquet.read_rows(path))
+    return Table(find_header({ONE_COLUMN: [next(rows)]}, ONE_COLUMN, options), rows, options)
+
+
+def _table_rows(rows: Iterator[tuple[int, list[Cell]]]) -> Iterator[TableRow]:
+    for number, cells in rows:
+        yield TableRow(number, [cell.text for cell in cells], cells=cells)
+
+
+class ColumnNames:
+    """A different name for each column, so that none is lost to a blank or repeated heading."""
+
+    def __init__(self, headings: Sequence[str]) -> None:
+        self.headings: list[str] = []
+        self.names: list[str] = []
+        self._taken = set(headings)
+        self._uses: Counter[str] = Counter()
+        for heading in without_last_blanks(headings):
+            self._add(heading)
+
+    def widen(self, width: int) -> None:
+        """Adds columns for a row that is longer than the header."""
+        while len(self.names) < width:
+            self._add("")
+
+    def _add(self, heading: str) -> None:
+        stem = heading or f"column {len(self.names) + 1}"
+        name = stem
+        if not heading or self._uses[stem]:
+            while name in self._taken:
+                self._uses[stem] = max(self._uses[stem], 1) + 1
+                name = f"{stem} ({self._uses[stem]})"
+        else:
+            self._uses[stem] = 1
+        self._taken.add(name)
+        self.headings.append(heading)
+        self.names.append(name)

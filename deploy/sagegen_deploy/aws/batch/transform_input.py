@@ -1,21 +1,22 @@
 """A batch job's input files, checked before any instance is paid for."""
 
-import csv
-import io
 import json
 import re
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Self
+from typing import Any, Self
 
 from sagegen.errors import RequestError, quote
-from sagegen.protocol import media, read_records, read_text
-from sagegen.protocol.decode import guess_type, line_key
+from sagegen.protocol import media, read_text
+from sagegen.protocol.decode import decode_batch_part, line_key
+from sagegen.protocol.delimited import read_table
 from sagegen.protocol.records import is_unreadable
-from sagegen.protocol.tables import PROMPT_COLUMNS
+from sagegen.protocol.table_header import TableOptions
 from sagegen_deploy.aws.arguments import BatchOptions, InputFormat
 from sagegen_deploy.aws.client import Account, DeployError, s3
+from sagegen_deploy.tables.sheets import guess_format
 
 _CONTENT_TYPES = {"jsonl": media.JSON_LINES, "csv": media.CSV, "text": media.TEXT}
 _SUFFIXES: dict[str, InputFormat] = {
@@ -27,6 +28,8 @@ _SUFFIXES: dict[str, InputFormat] = {
 }
 _SAMPLE_BYTES = 1 << 18
 _SAMPLED_FILES = 5
+_HEADER_BYTES = 1 << 13  # read of each other CSV file, whose header must be the same
+_READERS = 8
 
 
 @dataclass(frozen=True)
@@ -57,16 +60,29 @@ class TransformInput:
             raise DeployError(
                 f"The name of {example} does not show its format. Give --format jsonl, csv or text."
             )
-        headers = set()
-        for key in keys[:_SAMPLED_FILES]:
-            try:
-                text = _first_lines(account, bucket, key, options.encoding, gzip=gzip)
-                headers.add(_check_lines(text, kind, options))
-            except RequestError as error:
-                raise DeployError(f"s3://{bucket}/{key}: {error}") from None
-        if len(named := headers - {None}) > 1:
-            raise DeployError(f"The files of {options.input} have different headers. Head each 'inputs'.")
-        return cls(_content_type(kind, options, next(iter(named), None)), gzip, len(keys))
+        header = _check_files(account.client("s3"), bucket, keys, kind, options)
+        return cls(_content_type(kind, options, header), gzip, len(keys))
+
+
+def _check_files(
+    client: Any, bucket: str, keys: list[str], kind: InputFormat, options: BatchOptions
+) -> str | None:
+    """Checks the start of the files, and returns the `line_key` of their header. Raises DeployError."""
+
+    def check(key: str, size: int) -> str | None:
+        try:
+            return _check_lines(_first_lines(client, bucket, key, size, options.encoding), kind, options)
+        except RequestError as error:
+            raise DeployError(f"s3://{bucket}/{key}: {error}") from None
+
+    sizes = [_SAMPLE_BYTES] * _SAMPLED_FILES
+    if kind == "csv":
+        sizes += [_HEADER_BYTES] * len(keys)
+    with ThreadPoolExecutor(_READERS) as readers:
+        headers = set(readers.map(check, keys, sizes)) - {None}
+    if len(headers) > 1:
+        raise DeployError(f"The files of {options.input} have different headers. Head each 'inputs'.")
+    return next(iter(headers), None)
 
 
 def _content_type(kind: InputFormat, options: BatchOptions, header: str | None) -> str:
@@ -81,13 +97,13 @@ def _format_of(key: str) -> InputFormat | None:
     return _SUFFIXES.get(PurePosixPath(key.lower().removesuffix(".gz")).suffix)
 
 
-def _first_lines(account: Account, bucket: str, key: str, encoding: str | None, *, gzip: bool) -> str:
-    start = account.client("s3").get_object(Bucket=bucket, Key=key, Range=f"bytes=0-{_SAMPLE_BYTES - 1}")
-    data = start["Body"].read()
-    whole = len(data) < _SAMPLE_BYTES
-    if gzip:
+def _first_lines(client: Any, bucket: str, key: str, size: int, encoding: str | None) -> str:
+    """Returns the whole lines in a file's first `size` bytes."""
+    data = client.get_object(Bucket=bucket, Key=key, Range=f"bytes=0-{size - 1}")["Body"].read()
+    is_cut = len(data) == size
+    if key.endswith(".gz"):
         try:
-            data = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(data, _SAMPLE_BYTES)
+            data = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(data, size)
         except zlib.error:
             raise RequestError("It is not a gzip file, despite its name.") from None
     if re.search(rb"\0|\r[^\r\n]", data):
@@ -95,37 +111,51 @@ def _first_lines(account: Account, bucket: str, key: str, encoding: str | None, 
             "SageMaker cuts a file at each newline byte, which fails for UTF-16 and for lines that end in "
             "CR alone. Save it as UTF-8, with LF or CRLF line ends."
         )
-    return read_text(data if whole and len(data) < _SAMPLE_BYTES else data.rpartition(b"\n")[0], encoding)
+    if is_cut or len(data) == size:
+        data = data.rpartition(b"\n")[0]
+    return read_text(data, encoding)
 
 
 def _check_lines(text: str, kind: InputFormat, options: BatchOptions) -> str | None:
     """Each line must mean alone what it means in the file. Returns the `line_key` of the header."""
-    lines = [line for line in text.split("\n") if line.strip().strip('",')]
-    if kind == "jsonl" and lines and not _is_record(lines[0]):
+    if kind == "csv":
+        return _check_table(text, options)
+    first_line = text.strip().partition("\n")[0]
+    if kind == "jsonl" and first_line and not _is_record(first_line):
         raise RequestError(
-            f"It is not JSON Lines: it starts with {quote(lines[0])}. Give one object a line, such as "
+            f"It is not JSON Lines: it starts with {quote(first_line)}. Give one object a line, such as "
             '{"id": 1, "inputs": "..."}.'
         )
-    if kind != "csv" and options.header == "present":
+    if options.header == "present":
         raise RequestError("--header present describes a table. Add --format csv.")
-    if kind == "text" and not options.format and guess_type(text, options.header) != media.TEXT:
+    if kind == "text" and not options.format and guess_format(text, TableOptions(options.header)) != "text":
         raise RequestError("It starts like a table or JSON. Give --format jsonl, csv or text.")
-    if kind != "csv" or not lines:
-        return None
-    first = line_key(lines[0])
-    headed = options.header == "present" if options.header else first in PROMPT_COLUMNS
-    header = first if headed else None
-    records = list(read_records(io.BytesIO(text.encode()), format="csv", header=options.header))
-    if broken := next(filter(is_unreadable, records), None):
-        raise RequestError(broken["error"])
-    rows = (
-        row
-        for row in ([cell.strip() for cell in record.values()] for record in records)
-        if line_key(row[0]) != header
-    )
-    for line in (line for line in lines if line_key(line) != header):
-        cells = next(csv.reader([line], skipinitialspace=True))
-        if line.count('"') % 2 or cells[1:] or next(rows, None) not in ([cells[0].strip()], [line.strip()]):
+    return None
+
+
+def _check_table(text: str, options: BatchOptions) -> str | None:
+    """Reads the text as a whole, and line by line as the job will, and refuses any difference."""
+    lines = text.split("\n")
+    table = read_table(iter([text]), ",", TableOptions(options.header))
+    header = None
+    if not table.header.is_absent:
+        header = line_key(lines[table.header.number - 1])
+    prompts = {}
+    for row in table:
+        record = table.request(row, row.texts)
+        if is_unreadable(record):
+            raise RequestError(record["error"])
+        prompts[row.number] = list(record.values())
+
+    content_type = media.content_type(_content_type("csv", options, header))
+    for number, line in enumerate(lines, 1):
+        if line_key(line) == header:
+            continue
+        try:
+            records = decode_batch_part(line, content_type)
+        except RequestError as error:
+            records = [{"error": error}]
+        if [value for record in records for value in record.values()] != prompts.get(number, []):
             raise RequestError(
                 f"It has several columns, a title or a record of several lines, at {quote(line)}. SageMaker "
                 "sends each line on its own, without the header. Give --column or --template, and a file as "
