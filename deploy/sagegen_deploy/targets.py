@@ -4,21 +4,42 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
+from urllib.parse import urljoin
 
 import urllib3
 
 from sagegen.errors import NotReadyError, RequestError, SettingsError, quote
+from sagegen.hooks.fingerprint import digest_of
 from sagegen.hooks.pipeline import as_data
 from sagegen.parameters import ALIASES, normalize_key
-from sagegen.service.base import Answerer
+from sagegen.service.base import Answerer, text_key
+from sagegen.service.ordered import answer_in_order
 from sagegen.settings import load_settings
-from sagegen_deploy.aws.client import DeployError
+from sagegen_deploy.aws.client import DeployError, explained
+from sagegen_deploy.aws.client.exceptions import ignoring, is_denied
+from sagegen_deploy.aws.endpoint.adapters import components_of
+from sagegen_deploy.aws.endpoint.description import no_such_endpoint, read_endpoint
 from sagegen_deploy.aws.predictor import Endpoint
 from sagegen_deploy.aws.runtime.events import answer_error, read_events
 
 _TIMEOUT = urllib3.Timeout(connect=10, read=600)
 _NO_MODEL = (403, 404, 405, 502, 504)  # these say nothing of the request itself
+_NOT_UP = (502, 503, 504)
+_MODEL_FACTS = ("model_id", "model_sha", "architecture", "precision", "adapters")  # of /info
+_PROBE = "Hello"
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a running model tells of itself."""
+
+    parts: dict[str, str] = field(
+        default_factory=dict
+    )  # a digest each, by the word that a message has for it
+    checked: bool = False  # whether any other model would have other parts
+    changing: bool = False  # two versions may be answering
 
 
 def open_target(place: str, *, clients: int, region: str | None, profile: str | None) -> "Endpoint | _Url":
@@ -46,6 +67,7 @@ class RemoteModel(Answerer):
                 f"A running model keeps its own {min(fixed)}. Set only parameters.* and max_batch_size."
             )
         self.settings = load_settings(None, overrides)
+        self._place = place
         self._parameters = dict(overrides.get("parameters", {}))
         self._target = open_target(
             place, clients=self.settings.max_batch_size, region=region, profile=profile
@@ -60,6 +82,45 @@ class RemoteModel(Answerer):
         body = {
             key: value for key, value in self._parameters.items() if _parameter_name(key) not in own
         } | body
+        return self._send(body)
+
+    def identity(self) -> "Identity":
+        """Asks what runs there now."""
+        if isinstance(self._target, _Url):
+            found = self._target.identity()
+        else:
+            found = _endpoint_identity(self._target)
+        parts = found.parts | {"parameters": digest_of(self._parameters)}
+        if not found.checked:
+            parts["address"] = digest_of(self._place)
+        return replace(found, parts=parts)
+
+    def takes_chats(self) -> bool:
+        """Whether a chat reaches a chat template there. Two requests for one token each find out.
+
+        Each asks for its prompt back, which shows any hook that changes it or expects text.
+        """
+        chat = [{"role": "user", "content": _PROBE}]
+        as_text = self._probe(_PROBE)
+        if not str(as_text.get(text_key(as_text))).startswith(_PROBE):
+            return False
+        as_chat = self._probe(chat)
+        echoed = as_chat.get(text_key(as_chat))
+        if not isinstance(echoed, list) or echoed[:-1] != chat:
+            return False
+        if "details" not in as_chat or "details" not in as_text:
+            return True  # vLLM, which refuses a chat when it has no template
+        return bool(as_chat["details"]["input_length"] > as_text["details"]["input_length"])
+
+    def _probe(self, inputs: object) -> dict[str, Any]:
+        parameters = {"max_new_tokens": 1, "min_new_tokens": 0, "n": 1, "return_full_text": True}
+        body = {"inputs": inputs, "parameters": parameters | {"details": True}}
+        [line] = answer_in_order(self._send, [body], 1)
+        if "details" in str(line.get("error")):  # vLLM has none
+            [line] = answer_in_order(self._send, [{"inputs": inputs, "parameters": parameters}], 1)
+        return line
+
+    def _send(self, body: dict[str, Any]) -> Any:
         try:
             return self._target.events(body) if body.get("stream") else self._target.predict(body)
         except DeployError as error:  # it is no record's fault, so it ends the run
@@ -71,6 +132,24 @@ class RemoteModel(Answerer):
 
 def _parameter_name(key: str) -> str:
     return ALIASES.get(normalize_key(key), normalize_key(key))
+
+
+def _endpoint_identity(endpoint: Endpoint) -> Identity:
+    """The version of an endpoint, and its added adapters. A caller who may only invoke learns nothing."""
+    if endpoint._local_url:
+        return _Url(endpoint._local_url, 1).identity()
+    account = endpoint._account
+    with explained(), ignoring(is_denied):
+        found = read_endpoint(account, endpoint.name) or no_such_endpoint(account, endpoint.name)
+        adapters = {}
+        if found.has_component:
+            for name in components_of(account, endpoint.name).keys() - {endpoint.name}:
+                component = account.describe("InferenceComponent", name)
+                adapters[name] = component.get("Specification", {}).get("Container")
+        changing = found.heading_for != found.config
+        version = digest_of([account.region, found.version, changing])
+        return Identity({"endpoint's version": version, "adapters": digest_of(adapters)}, True, changing)
+    return Identity()
 
 
 class _Url:
@@ -94,6 +173,31 @@ class _Url:
         with self._posting({**body, "stream": True}) as response:
             yield from read_events((line for line in response if line.startswith(b"data:")), self._url)
 
+    def identity(self) -> Identity:
+        """sagegen's server has a fingerprint. An older one, and TGI, have only some facts."""
+        fingerprint = self._get("fingerprint")
+        if "weights" in fingerprint:
+            return Identity({part: str(digest) for part, digest in fingerprint.items()}, checked=True)
+        info = self._get("info")
+        return Identity({"server's model": digest_of([info.get(key) for key in _MODEL_FACTS])})
+
+    def _get(self, route: str) -> dict[str, Any]:
+        """The object at a route beside the one that generates. Empty if the server has no such route."""
+        url = urljoin(self._url, route)
+        try:
+            response = self._pool.request("GET", url)
+        except urllib3.exceptions.HTTPError as error:
+            raise self._no_answer(error) from error
+        if response.status in _NOT_UP:
+            raise NotReadyError(f"{url} answered {response.status}: {quote(as_data(response.data))}")
+        content = as_data(response.data)
+        if response.status != 200 or not isinstance(content, dict):
+            return {}
+        return content
+
+    def _no_answer(self, error: Exception) -> NotReadyError:
+        return NotReadyError(f"No answer from {self._url}: {error.__cause__ or error}")
+
     @contextmanager
     def _posting(self, body: Mapping[str, Any]) -> Iterator[urllib3.BaseHTTPResponse]:
         try:
@@ -113,4 +217,4 @@ class _Url:
                 )
             yield response
         except urllib3.exceptions.HTTPError as error:
-            raise NotReadyError(f"No answer from {self._url}: {error.__cause__ or error}") from error
+            raise self._no_answer(error) from error

@@ -2,8 +2,11 @@
 
 import contextlib
 import logging
+import os
 import re
+import sys
 from collections.abc import Callable, Iterator
+from typing import TextIO
 
 from rich import progress as columns
 from rich.console import Console
@@ -18,6 +21,29 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]
 def harmless(text: str) -> str:
     """Spells out the characters that a terminal would obey."""
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+@contextlib.contextmanager
+def reserved_stdout() -> Iterator[TextIO]:
+    """Yields stdout for the results alone. What a script, a C library or a child prints goes to stderr.
+
+    The process's own stdout is not given back, since a script may print until the process has ended.
+    """
+    results = sys.stdout
+    if results is not sys.__stdout__:  # the caller captures it
+        with contextlib.redirect_stdout(sys.stderr):
+            yield results
+        return
+    results.flush()
+    reserved = os.fdopen(os.dup(results.fileno()), "w", encoding=results.encoding, errors=results.errors)
+    os.dup2(sys.stderr.fileno(), results.fileno())
+    sys.stdout = sys.stderr
+    try:
+        yield reserved
+        reserved.flush()
+    finally:
+        with contextlib.suppress(OSError):  # all that is left is a write that has failed already
+            reserved.close()
 
 
 @contextlib.contextmanager

@@ -41,12 +41,14 @@ def test_the_answer_alone_goes_to_stdout(sagegen):
 
 
 def test_the_stream_equals_the_json_and_a_chat_differs(sagegen, tiny_llama):
-    streamed = sagegen("generate", tiny_llama, "Hello", SHORT).out
-    result = json.loads(sagegen("generate", tiny_llama, "Hello", SHORT, "--json").out)
+    streamed = sagegen("generate", tiny_llama, "Hello", SHORT, "--raw").out
+    result = json.loads(sagegen("generate", tiny_llama, "Hello", SHORT, "--raw", "--json").out)
     assert result == [{"generated_text": "Hello" + streamed.removesuffix("\n")}]
     chat = sagegen("generate", tiny_llama, "Hello", SHORT, "--chat")
     assert chat.status == 0
     assert chat.out not in ("\n", streamed)
+    default = json.loads(sagegen("generate", tiny_llama, "Hello", SHORT, "--json").out)
+    assert default == [{"generated_text": chat.out.removesuffix("\n")}]
 
 
 def test_stdin_is_the_prompt_however_it_was_saved(sagegen, echo, monkeypatch):
@@ -91,7 +93,7 @@ def test_a_file_is_answered_in_order_with_an_error_line_for_a_bad_record(sagegen
 
 def test_a_spreadsheets_file_is_answered_on_stdout(sagegen, echo, tmp_path):
     put(tmp_path, {"in.csv": 'ID;Inputs \r\n1;"café\r\nau lait"\r\n;\r\n2;thé\r\n'.encode("cp1252")})
-    done = sagegen("generate", *echo, "--input=in.csv")
+    done = sagegen("generate", *echo, "--input=in.csv", "--encoding=cp1252")
     assert [json.loads(line)["echo"] for line in done.out.splitlines()] == ["café\nau lait", "thé"]
     assert "Answered 2 records" in done.err
 
@@ -125,7 +127,7 @@ def test_an_unclear_file_needs_the_flag_that_its_message_names(
 
 def test_an_empty_input_leaves_an_earlier_output_alone(sagegen, echo, tmp_path):
     put(tmp_path, {"in.txt": "\n", "out.jsonl": "earlier"})
-    done = sagegen("generate", *echo, "--input=in.txt", "--output=out.jsonl")
+    done = sagegen("generate", *echo, "--input=in.txt", "--output=out.jsonl", "--force")
     assert (done.status, (tmp_path / "out.jsonl").read_text()) == (1, "earlier")
 
 

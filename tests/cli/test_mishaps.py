@@ -64,24 +64,28 @@ def lines(text):
     return [json.loads(line) for line in text.splitlines()]
 
 
+def saved(path):
+    return [line["answer"] for line in lines(path.read_text())[1:]]
+
+
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_stopped_generate_keeps_the_earlier_file_and_says_where_its_answers_are(here, sent):
     put(here, {"out.jsonl": "earlier"})
-    with paused(ANSWERING, *GENERATE, "-o", "out.jsonl") as process:
+    with paused(ANSWERING, *GENERATE, "-o", "out.jsonl", "--force") as process:
         said = stop(process, sent)
     assert process.returncode == 130 and f"Stopping on {sent.name}." in said
     assert f"The answers up to record 5 are in {partial(here, 1)}. To go on" in said
-    assert lines(partial(here, 1).read_text()) == ANSWERS[:5]
+    assert saved(partial(here, 1)) == ANSWERS[:5]
     assert (here / "out.jsonl").read_text() == "earlier"
 
 
 def test_a_finished_generate_removes_a_killed_runs_answers_and_not_a_live_ones(sagegen, here):
     put(here, {"out.jsonl.partial-notes": "mine"})
-    arguments = (*GENERATE, "-o", "out.jsonl")
+    arguments = (*GENERATE, "-o", "out.jsonl", "--force")
     with paused(ANSWERING, *arguments) as killed:
         stop(killed, signal.SIGKILL)
     with paused(ANSWERING, *arguments) as live:
-        assert lines(partial(here, 1).read_text()) == ANSWERS[:5]
+        assert saved(partial(here, 1)) == ANSWERS[:5]
         assert sagegen(*arguments).status == 0
         assert names(here) == ["out.jsonl", partial(here, 2).name, "out.jsonl.partial-notes"]
         live.communicate()
@@ -91,8 +95,8 @@ def test_a_finished_generate_removes_a_killed_runs_answers_and_not_a_live_ones(s
 
 def test_generate_on_a_disk_that_fills_keeps_whole_lines(here):
     put(here, {"out.jsonl": "earlier"})
-    done = run(room(1001) + MAIN, *GENERATE, "-o", "out.jsonl")
-    kept = lines(partial(here, 1).read_text())
+    done = run(room(8001) + MAIN, *GENERATE, "-o", "out.jsonl", "--force")
+    kept = saved(partial(here, 1))
     assert len(kept) > 40 and kept == ANSWERS[: len(kept)]
     assert done.stderr.splitlines()[-2:] == [
         f"The answers up to record {len(kept)} are in {partial(here, 1)}. "
@@ -104,7 +108,7 @@ def test_generate_on_a_disk_that_fills_keeps_whole_lines(here):
 
 def test_a_run_that_answers_no_record_keeps_the_earlier_file(sagegen, here):
     put(here, {"out.jsonl": "earlier", "../in.jsonl": "{broken\n"})
-    done = sagegen(*GENERATE, "-o", "out.jsonl")
+    done = sagegen(*GENERATE, "-o", "out.jsonl", "--force")
     assert done.status == 1 and "No record was answered" in done.err and "record 1: Invalid JSON" in done.err
     assert (here / "out.jsonl").read_text() == "earlier"
 
@@ -112,7 +116,7 @@ def test_a_run_that_answers_no_record_keeps_the_earlier_file(sagegen, here):
 def test_an_input_that_turns_unreadable_keeps_the_earlier_file(sagegen, here, monkeypatch):
     monkeypatch.setattr("sagegen.protocol.records.max_body_bytes", lambda: 1000)
     put(here, {"out.jsonl": "earlier", "../in.jsonl": Path("../in.jsonl").read_text() + "x" * 2000})
-    done = sagegen(*GENERATE, "-o", "out.jsonl")
+    done = sagegen(*GENERATE, "-o", "out.jsonl", "--force")
     assert done.status == 1 and "Line 201 is longer" in done.err
     assert names(here) == ["out.jsonl"]
     assert (here / "out.jsonl").read_text() == "earlier"
@@ -156,7 +160,7 @@ def test_a_pipe_stays_a_pipe_a_link_a_link_and_a_private_file_private(sagegen, h
     (private := put(here, {"far/private": "earlier"}) / "far/private").chmod(0o600)
     (here / "link.tgz").symlink_to(private)
     os.mkfifo(here / "pipe.tgz")
-    assert sagegen(*arguments, "-o", "link.tgz").status == 0
+    assert sagegen(*arguments, "-o", "link.tgz", *["--force"] * (arguments is GENERATE)).status == 0
     with ThreadPoolExecutor() as pool:
         piped = pool.submit((here / "pipe.tgz").read_bytes)
         assert sagegen(*arguments, "-o", "pipe.tgz").status == 0

@@ -8,10 +8,13 @@ from typing import Any
 
 from sagegen.errors import NotReadyError, OverloadedError, RequestError, SagegenError
 from sagegen.protocol.records import STREAMING_RECORD, is_unreadable, line_for
+from sagegen.protocol.shortfalls import tells_of_timeout
 from sagegen.service.call import Call, current_call
 
 _LOOKAHEAD = 8  # batches that may finish behind one slow record before the engine runs dry
-_RETRY_SECONDS = 0.05, 1.0  # the first pause, and the longest
+_FIRST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 1.0
+_MAX_TIMEOUTS = 3
 
 Line = dict[str, Any]
 
@@ -58,15 +61,20 @@ def answer_record(answer: Callable[[Any], Any], record: Any) -> Line:
 
 
 def _answer_with_retry(answer: Callable[[Any], Any], record: Any, call: Call) -> Line:
-    """A file has no client to try again, so a full queue means waiting."""
-    pause, longest = _RETRY_SECONDS
+    """A file has no client to try again, so a full queue means waiting. Repeated time-outs fail a record."""
+    pause = _FIRST_PAUSE_SECONDS
+    timeouts = 0
     with call.current():
         while True:
             call.arrived = time.monotonic()
             try:
                 return answer_record(answer, record)
-            except OverloadedError:
+            except OverloadedError as error:
                 if call.cancelled:
                     raise
-                time.sleep(pause)
-                pause = min(2 * pause, longest)
+                if tells_of_timeout(str(error)):
+                    timeouts += 1
+                if timeouts == _MAX_TIMEOUTS:
+                    return line_for(record, error)
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)

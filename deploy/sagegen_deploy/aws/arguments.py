@@ -233,6 +233,8 @@ class BatchOptions(ModelOptions):
     format: InputFormat | None = None
     encoding: Annotated[str, AfterValidator(codec_name)] | None = None
     header: Literal["present", "absent"] | None = None
+    chat: bool | None = None  # None leaves it to the model: a chat if it has a template
+    force: bool = False
 
     # What an endpoint chooses, and a job cannot.
     mode: ClassVar[str] = "batch"

@@ -1,26 +1,28 @@
 """`sagegen generate`: one prompt to the terminal, or a file of them to a file."""
 
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from itertools import islice, tee
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, TextIO
 
 import typer
 
 from sagegen import disk
 from sagegen.errors import RequestError
 from sagegen.hooks import HookedModel
-from sagegen.protocol import dumps, read_text
-from sagegen.service.base import Answerer
-from sagegen_deploy.bundle import local_model, local_settings
+from sagegen.protocol import read_text
 from sagegen_deploy.cli import options
-from sagegen_deploy.script_environment import restart_for_script
-from sagegen_deploy.tables.answers import Answers, check_place, saving
-from sagegen_deploy.tables.formats import is_table
+from sagegen_deploy.cli.generate_models import LocalModel, Model, RunningModel
+from sagegen_deploy.cli.printing import print_events, report_shortfalls
+from sagegen_deploy.cli.printing import print_pieces as print_pieces  # `invoke` imports it from here
+from sagegen_deploy.tables import first_format, formats
+from sagegen_deploy.tables.answers import answer_to_file, answer_to_stream
+from sagegen_deploy.tables.chat_choice import Sending, asked_sending, default_sending
+from sagegen_deploy.tables.output import Output
+from sagegen_deploy.tables.resume import PartialFiles
 from sagegen_deploy.tables.rows import Input
-from sagegen_deploy.terminal import console, harmless, progress
+from sagegen_deploy.terminal import console, reserved_stdout
 
 if TYPE_CHECKING:
     from sagegen_deploy.targets import RemoteModel
@@ -31,7 +33,7 @@ def generate(
     prompt: Annotated[
         str | None, typer.Argument(metavar="PROMPT", help="Read from stdin when absent.")
     ] = None,
-    chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a chat of one message.")] = False,
+    chat: options.Chat = None,
     records: Annotated[
         Path | None,
         options.input_file(help="Answer every row of a CSV, TSV, Excel, Parquet, JSON Lines or text file."),
@@ -49,8 +51,15 @@ def generate(
     ] = None,
     template: options.Template = None,
     column: options.Column = None,
+    sheet: options.Sheet = None,
+    force: options.Force = False,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on from where a run to --output stopped.")
+        bool,
+        typer.Option("--resume", help="Go on from where a run to --output stopped, and retry failed rows."),
+    ] = False,
+    allow_model_change: Annotated[
+        bool,
+        typer.Option("--allow-model-change", help="Keep answers that another model gave, and go on."),
     ] = False,
     endpoint: Annotated[
         bool, typer.Option("--endpoint", help="MODEL is a deployed endpoint's name.")
@@ -76,78 +85,108 @@ def generate(
     overrides = options.overrides(preset, sets, adapters)
     if records and prompt is not None:
         raise RequestError("--input brings its own prompts and chats, so it goes without PROMPT.")
-    if not records and (output or template or column):
+    if not records and (output or template or column or sheet):
         raise RequestError(
-            "--output is for the answers to --input, as --template and --column are for its rows."
+            "--output is for the answers to --input, as --template, --column and --sheet are for its rows."
         )
     if resume and (not output or disk.is_stream(output)):
         raise RequestError("--resume goes on with a file, so it needs --output FILE.")
-    is_remote = endpoint or model.lower().startswith(("http://", "https://"))
-    remote = _remote(model, overrides, code, region, profile) if is_remote else None
-    table = records and Input(
-        records, template, column, chat, encoding, format, header, quoting, is_table(output)
-    )
-    answers = None
-    with ExitStack() as stack:
-        # A script's own environment restarts this command, which must find stdin and a pipe unread.
-        if table and table.path.is_file():
-            table = stack.enter_context(table.checked())
-        if table and output:
-            check_place(output, table.path, table.count)
-        if not remote:
-            found = local_model(model, region, profile)
-            settings = local_settings(found, overrides, region, profile)
-            if not no_install:
-                restart_for_script(found, settings, code)
-        if table:
-            table = table if table.count else stack.enter_context(table.checked())
-            answers = stack.enter_context(
-                saving(output, (table.digest, model, overrides, code), resume=resume)
-            )
-        text = "" if table else read_prompt(prompt, encoding)
-        loaded: HookedModel | RemoteModel = remote or stack.enter_context(
-            HookedModel(found, overrides=settings, code=code)
-        )
-        if table and answers:
-            _answer_rows(loaded, table, answers)
-        else:
-            _answer_prompt(loaded, [{"role": "user", "content": text}] if chat else text, as_json)
-    if answers:
-        answers.report()
 
-
-def _remote(place: str, overrides: dict[str, Any], code: Path | None, *account: str | None) -> "RemoteModel":
-    from sagegen_deploy.targets import RemoteModel  # imports boto3
-
-    if code:
-        raise RequestError("A running model has its own script, so --code cannot be used.")
-    return RemoteModel(place, overrides, *account)
-
-
-def _answer_prompt(model: "HookedModel | RemoteModel", inputs: object, as_json: bool) -> None:
-    # A script with a model of its own knows nothing of streams, and any hook may answer without one.
-    result = model.answer({"inputs": inputs} | ({} if as_json or model.own_model else {"stream": True}))
-    if isinstance(result, Iterator):
-        print_pieces(map(_text_of, result))
+    answerer: Model
+    if endpoint or model.lower().startswith(("http://", "https://")):
+        answerer = RunningModel(model, overrides, code, region, profile, watched=not allow_model_change)
     else:
-        options.print_json(result)
+        answerer = LocalModel(model, overrides, code, region, profile)
+    if records is None:
+        answerer.prepare(install=not no_install)
+        _answer_prompt(answerer, read_prompt(prompt, encoding), chat, as_json)
+        return
+
+    table = Input(
+        records,
+        template=template,
+        column=column,
+        sheet=sheet,
+        encoding=encoding,
+        format=format,
+        header=header,
+        quoting=quoting,
+        carries=formats.is_table(output),
+    )
+    if output:
+        Output(output, force).check_place(records)
+    with ExitStack() as stack:
+        # A script's own environment restarts this command, which must find a pipe unread.
+        is_pipe = not records.is_file()
+        if is_pipe:
+            answerer.prepare(install=not no_install)
+        table = stack.enter_context(table.checked())
+        if output:
+            formats.check_fit(output, table)
+        if not is_pipe:
+            answerer.prepare(install=not no_install)
+        sending = asked_sending(chat, table) or default_sending(answerer.takes_chats())
+
+        if output is None or disk.is_stream(output):
+            sink = stack.enter_context(_opened_stream(output))
+            watch = answerer.watch()
+            ask = stack.enter_context(answerer.asking(sending))
+            tally = answer_to_stream(ask, table, sink, str(output or "stdout"), watch)
+        else:
+            files = PartialFiles(output, table, answerer.run(table, sending))
+            with disk.writing(output):
+                if resume:
+                    command = first_format.Command(model, overrides, code, bool(chat))
+                    partial = files.resume(command, allow_model_change=allow_model_change)
+                else:
+                    partial = files.start()
+            ask = stack.enter_context(answerer.asking(sending))
+            tally = answer_to_file(ask, files, partial, Output(output, force), answerer.watch())
+    tally.report()
 
 
-def _answer_rows(model: Answerer, table: Input, answers: Answers) -> None:
-    asked, answered = tee(islice(table.rows(), answers.count, None))
-    with progress("Answering", table.count, answers.count, rows=True) as advance:
-        for line, row in zip(model.answer_records(row.record for row in asked), answered, strict=True):
-            answers.write(row.answered(line))
-            advance(1)
+@contextmanager
+def _opened_stream(path: Path | None) -> Iterator[BinaryIO]:
+    """Yields the stream for JSON Lines. /dev/stdout is opened while that name still means stdout."""
+    if path is None:
+        with reserved_stdout() as stdout:
+            yield stdout.buffer
+        return
+    with disk.writing(path):
+        file = path.open("ab")
+    try:
+        with reserved_stdout():
+            yield file
+    finally:
+        with suppress(OSError):  # every line was flushed, so only a write that has failed already is left
+            file.close()
 
 
-def _text_of(event: object) -> str:
-    match event:
-        case {"sequence": _}:
-            raise RequestError("Several sequences cannot stream to one terminal. Add --json.")
-        case {"token": {"text": str(text)}}:
-            return text
-    return f"{dumps(event)}\n"  # a hook gave it a shape of its own
+def _answer_prompt(answerer: Model, prompt: str, chat: bool | None, as_json: bool) -> None:
+    sending = asked_sending(chat, None) or default_sending(answerer.takes_chats())
+    if sending is Sending.CHAT:  # --json then shows the whole chat, as an endpoint gives it
+        body = {"inputs": [{"role": "user", "content": prompt}]}
+    else:
+        body = sending.body({"inputs": prompt})
+
+    with reserved_stdout() as stdout, answerer.opened() as loaded:
+        _print_answer(loaded, body, as_json, stdout)
+
+
+def _print_answer(
+    model: "HookedModel | RemoteModel", body: dict[str, Any], as_json: bool, stdout: TextIO
+) -> None:
+    # A script with a model of its own knows nothing of streams, and any hook may answer without one.
+    if not as_json and not model.own_model:
+        body = body | {"stream": True}
+    result = model.answer(body)
+    with_defaults = {"grammar": model.settings.parameters.grammar} | body
+    if isinstance(result, Iterator):
+        print_events(result, with_defaults, file=stdout)
+    else:
+        options.print_json(result, stdout)
+        stdout.flush()
+        report_shortfalls(result, with_defaults)
 
 
 def read_prompt(given: str | None, encoding: str | None) -> str:
@@ -159,13 +198,3 @@ def read_prompt(given: str | None, encoding: str | None) -> str:
     if not given.strip():
         raise RequestError("The prompt is empty. Give it as an argument or on stdin.")
     return given
-
-
-def print_pieces(pieces: Iterable[str]) -> None:
-    """Prints text as it comes. A pipe gets it exactly; a terminal gets nothing that it would obey."""
-    show = harmless if sys.stdout.isatty() else str
-    try:
-        for piece in pieces:
-            print(show(piece), end="", flush=True)
-    finally:
-        print(flush=True)

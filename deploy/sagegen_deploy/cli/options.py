@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TextIO
 
 import typer
 
@@ -62,7 +62,7 @@ Encoding = Annotated[
         "--encoding",
         metavar="NAME",
         callback=lambda name: name and codec_name(name),
-        help="The input's encoding, such as gbk or cp1250, when it is neither Unicode nor Windows-1252.",
+        help="The input's encoding, such as cp1252 or gbk, when it is not Unicode.",
     ),
 ]
 Format = Annotated[
@@ -70,8 +70,15 @@ Format = Annotated[
     typer.Option("--format", help="What the input holds.", show_default="from its name"),
 ]
 Header = Annotated[
-    Literal["present", "absent"] | None,
-    typer.Option("--header", help="Whether a table's first row is a header, where that is unclear."),
+    str | None,
+    typer.Option(
+        "--header",
+        metavar="present|absent|ROW",
+        help="Whether a table's first row is a header, or the number of the row that is.",
+    ),
+]
+Sheet = Annotated[
+    str | None, typer.Option("--sheet", metavar="NAME", help="The workbook's sheet that holds the rows.")
 ]
 Quoting = Annotated[
     Literal["present", "absent"] | None,
@@ -85,6 +92,17 @@ Template = Annotated[
 ]
 Column = Annotated[
     str | None, typer.Option("--column", metavar="NAME", help="The column that holds the prompt.")
+]
+Chat = Annotated[
+    bool | None,
+    typer.Option(
+        "--chat/--raw",
+        help="Send each prompt as a user's message, or as it is.",
+        show_default="--chat for a model with a chat template",
+    ),
+]
+Force = Annotated[
+    bool, typer.Option("--force", help="Replace an existing output even if sagegen did not write it.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -108,6 +126,6 @@ def overrides(
     return overlay(table, {"adapters": named}) if named else table
 
 
-def print_json(result: object) -> None:
+def print_json(result: object, file: TextIO | None = None) -> None:
     """Prints a result for `--json`. Being ASCII, it is safe for any terminal and pipe."""
-    print(json.dumps(result, indent=2, default=str))
+    print(json.dumps(result, indent=2, default=str), file=file)

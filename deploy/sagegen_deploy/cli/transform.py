@@ -27,7 +27,9 @@ def transform(
     ],
     template: options.Template = None,
     column: options.Column = None,
-    chat: Annotated[bool, typer.Option("--chat", help="Send each row as a chat of one message.")] = False,
+    sheet: options.Sheet = None,
+    chat: options.Chat = None,
+    force: options.Force = False,
     format: options.Format = None,
     encoding: options.Encoding = None,
     header: options.Header = None,
@@ -47,15 +49,16 @@ def transform(
     given = aws.model_options(flags) | {"format": format, "instances": instances, "vendor": vendor}
     given |= {"model": model, "input": input, "output": output, "encoding": encoding, "header": header}
     given |= {"template": template, "column": column, "chat": chat, "quoting": quoting}
+    given |= {"sheet": sheet, "force": force}
     with explained(), batch_job(given, dry_run=dry_run) as job:
         if dry_run:
             calls = job.job if isinstance(job, TableJob) else job
             print_calls(calls.model, calls.calls(), as_json)
             return
-        result, answers = job.run() if isinstance(job, TableJob) else (job.run(), None)
+        result = job.run()[0] if isinstance(job, TableJob) else job.run()
     if as_json:
         options.print_json(dataclasses.asdict(result))
     else:
         print(result.output)
-    if answers:
-        answers.report()
+    if result.errors:
+        raise typer.Exit(1)

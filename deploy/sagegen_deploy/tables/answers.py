@@ -1,154 +1,144 @@
-"""Where the answers to a file go, so that a run that is cut short loses neither them nor an earlier file.
+"""Answers a table's rows, to a stream or to a file. A run that is cut short loses no answer and no file."""
 
-Until it ends they are JSON Lines in FILE.partial-RUN-N. RUN stands for the rows and the model.
-"""
-
-import hashlib
-import itertools
-import json
-import os
-import re
-import shutil
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from itertools import tee
 from typing import Any, BinaryIO
 
 from sagegen import disk
 from sagegen.errors import RequestError
 from sagegen.protocol import dumps
-from sagegen_deploy.tables import formats
-from sagegen_deploy.terminal import console, harmless
+from sagegen.protocol.shortfalls import mark_shortfalls
+from sagegen_deploy.tables.columns import joined
+from sagegen_deploy.tables.output import Output
+from sagegen_deploy.tables.partial_file import Answer, PartialFile
+from sagegen_deploy.tables.resume import PartialFiles, changed_parts
+from sagegen_deploy.tables.rows import Input, Row
+from sagegen_deploy.tables.tally import Tally
+from sagegen_deploy.terminal import console, harmless, progress
+
+Ask = Callable[[Iterable[Any]], Iterator[Answer]]  # gives a line for each record, in order
+
+_CHECK_SECONDS = 2.0
 
 
-class Answers:
-    def __init__(self, sink: BinaryIO, name: Path | str) -> None:
-        self.count = self.errors = self.size = 0
-        self.first_error, self._sink, self._name = "", sink, name
+class ModelChangedError(RequestError):
+    pass
 
-    def write(self, row: dict[str, Any]) -> None:
-        line = dumps(row)
-        data = f"{harmless(line) if self._sink.isatty() else line}\n".encode()
-        with disk.writing(self._name):
-            self._sink.write(data)
-            self._sink.flush()
-        self._note(row, len(data))
 
-    def read_earlier(self) -> None:
-        """Up to a line that a kill or a crash left broken."""
-        with suppress(ValueError):
-            for line in itertools.takewhile(lambda line: line.endswith(b"\n"), self._sink):
-                self._note(json.loads(line), len(line))
-        self._sink.seek(self.size)
-        self._sink.truncate()
+class ModelWatch:
+    """Notices that a model which runs elsewhere is no longer the one that the run began with."""
 
-    def report(self) -> None:
-        """The run's last line. Raises RequestError if any record failed."""
-        if self.errors:
-            raise RequestError(
-                f"Answered {self.count - self.errors:,} records; {self.errors:,} of {self.count:,} records "
-                f"have an error line in place of an answer. The first is {self.first_error}"
+    def __init__(self, parts: dict[str, str], read_parts: Callable[[], dict[str, str]]) -> None:
+        self._parts = parts
+        self._read_parts = read_parts
+        self._checked_at = time.monotonic()
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self._checked_at >= _CHECK_SECONDS
+
+    def check(self) -> None:
+        """Returns only if the answers that have come so far are all that model's."""
+        parts = self._read_parts()
+        self._checked_at = time.monotonic()
+        if parts != self._parts:
+            raise ModelChangedError(
+                f"The model is no longer the same: {changed_parts(self._parts, parts)} changed during the "
+                "run. Start again, or add --allow-model-change to accept answers from both."
             )
-        console.print(f"Answered {self.count:,} records, with 0 errors.")
-
-    def _note(self, row: dict[str, Any], size: int) -> None:
-        self.count, self.size = self.count + 1, self.size + size
-        if "error" in row:
-            self.errors += 1
-            self.first_error = self.first_error or f"record {self.count:,}: {row['error']}"
 
 
-def check_place(output: Path, input: Path, rows: int) -> None:
-    if output.exists() and output.samefile(input):
-        raise RequestError(f"--output {output} is the input file, which would be lost. Choose another name.")
-    if not disk.is_stream(output) and not os.access(Path(os.path.realpath(output)).parent, os.W_OK):
-        raise RequestError(f"--output {output}: its folder does not exist or cannot be written.")
-    formats.check_output(output, rows)
-
-
-@contextmanager
-def saving(output: Path | None, run: object = None, *, resume: bool = False) -> Iterator[Answers]:
-    """`run` is whatever decides the answers. With `resume`, they start as a stopped run left them."""
-    partial, answers = None, None
+def answer_to_stream(ask: Ask, table: Input, sink: BinaryIO, name: str, watch: ModelWatch | None) -> Tally:
+    """Writes each row with its answer as a line of JSON, as soon as it is there."""
+    tally = Tally()
     try:
-        with ExitStack() as stack:
-            with disk.writing(output or "stdout"):
-                if output is None or disk.is_stream(output):
-                    answers = Answers(
-                        stack.enter_context(_closing(output.open("ab"))) if output else sys.stdout.buffer,
-                        output or "stdout",
-                    )
-                else:
-                    final = Path(os.path.realpath(output))  # a link stays a link
-                    file = stack.enter_context(_closing(_open_partial(final, run, resume)))
-                    (earlier := Answers(file, output)).read_earlier()
-                    partial, answers = Path(file.name), earlier  # only now may a signal cut the file to them
-            yield answers
-            with disk.writing(output or "stdout"):
-                if output and partial and answers.errors == answers.count and final.is_file():
-                    answers.count = 0
-                    raise RequestError(
-                        f"No record was answered, so {output} is left as it was. See {answers.first_error}"
-                    )
-                if output and partial and formats.is_table(output):
-                    formats.convert(partial, output)
-                elif partial:
-                    disk.commit(partial, final)
+        for _, row, answer in _answered(ask, table, lambda number: True, 0):
+            line = dumps(joined(row.carried, answer))
+            if sink.isatty():
+                line = harmless(line)
+            with disk.writing(name):
+                sink.write(f"{line}\n".encode())
+                sink.flush()
+            tally.add(answer)
+            if watch and watch.is_due():
+                watch.check()
+        if watch:
+            watch.check()
+        tally.require_count(table.count)
     except BaseException as error:
-        if answers and partial and not answers.count:
-            partial.unlink(missing_ok=True)
-        elif answers and partial:
-            with suppress(OSError):
-                os.truncate(partial, answers.size)  # a full disk takes half a line
-        if answers and answers.count and not isinstance(error, BrokenPipeError):
-            place = harmless(str(partial or output or "stdout"))
-            onward = " To go on, run the same command with --resume." if partial and run else ""
-            console.print(f"The answers up to record {answers.count:,} are in {place}.{onward}")
+        if tally.count and not isinstance(error, BrokenPipeError):
+            console.print(f"The answers up to record {tally.count:,} are in {harmless(name)}.")
         raise
-    for path in _stopped(final, _name_of(run)) if partial else ():
-        with suppress(OSError):
-            path.unlink()
+    return tally
 
 
-@contextmanager
-def _closing(file: BinaryIO) -> Iterator[BinaryIO]:
+def answer_to_file(
+    ask: Ask, files: PartialFiles, partial: PartialFile, output: Output, watch: ModelWatch | None
+) -> Tally:
+    """Asks for what `partial` lacks, and then writes the output. `partial` stays while it is of use."""
+    place = harmless(str(partial.path))
     try:
-        yield file
-    finally:
-        with suppress(OSError):  # every line was flushed, so only a write that has failed already is left
-            file.close()
-
-
-def _name_of(run: object) -> str:
-    return hashlib.sha256(repr(run).encode()).hexdigest()[:8]
-
-
-def _stopped(final: Path, run: str = r"\w{8}") -> list[Path]:
-    """The files of runs that are over, with the longest first."""
-    named = re.compile(rf"{re.escape(final.name)}\.partial-{run}-\d+")
-    found = (path for path in final.parent.glob("*.partial-*") if named.fullmatch(path.name))
-    return sorted(filter(disk.is_abandoned, found), key=lambda path: -path.stat().st_size)
-
-
-def _open_partial(final: Path, run: object, resume: bool) -> BinaryIO:
-    """A new one takes a free name, since another may hold a stopped run's answers, or a running one's."""
-    ours, others = _stopped(final, _name_of(run)), _stopped(final)
-    if resume and not ours and others:
-        raise RequestError(
-            f"{others[0].name} is from other rows, another template or another model. Run the command "
-            "that made it, or leave out --resume to start again."
+        with closing(partial):
+            _fill(ask, files.table, partial, output, watch)
+            tally = Tally.of(partial.answers())
+            tally.require_count(files.table.count)
+            if tally.errors == tally.count and output.path.is_file():
+                raise RequestError(
+                    f"No record was answered, so {output.path} is left as it was. See {tally.first_error}"
+                )
+            output.save(files.table, partial.answers)
+            files.remove_others()
+    except BaseException:
+        if partial.failed or any("error" not in answer for answer in partial.answers()):
+            console.print(
+                f"The answers up to record {partial.count:,} are in {place}. "
+                "To go on, run the same command with --resume."
+            )
+        else:
+            partial.path.unlink(missing_ok=True)
+        raise
+    if partial.failed:
+        console.print(
+            f"Cut short, or failed in the model: {len(partial.failed):,} of the records. To ask only those "
+            "again, run the command with --resume, and with --allow-model-change if you change a parameter. "
+            f"{place} is kept for that."
         )
-    if ours and not resume:
-        console.print(f"Starting again. --resume would go on from {harmless(ours[0].name)}.", style="yellow")
-    if resume and not ours:
-        console.print("There is no stopped run to go on from, so this one starts at the first record.")
-    numbers = itertools.count(1)
-    while True:
-        with suppress(FileExistsError):
-            new = Path(f"{final}.partial-{_name_of(run)}-{next(numbers)}")
-            file = ours[0].open("rb+") if resume and ours else new.open("xb+")
-            disk.hold(file)
-            with suppress(OSError):
-                shutil.copymode(final, file.name)  # private answers stay private
-            return file
+    else:
+        partial.path.unlink(missing_ok=True)
+    return tally
+
+
+def _fill(ask: Ask, table: Input, partial: PartialFile, output: Output, watch: ModelWatch | None) -> None:
+    num_saved = partial.count
+    failed = set(partial.failed)
+    checked_size = partial.size
+
+    def is_wanted(number: int) -> bool:
+        return number > num_saved or number in failed
+
+    try:
+        for number, row, answer in _answered(ask, table, is_wanted, num_saved - len(failed)):
+            with disk.writing(output.path):
+                partial.add(number, row.carried, answer)
+            if watch and watch.is_due():
+                watch.check()
+                checked_size = partial.size
+        if watch:
+            watch.check()
+    except ModelChangedError:
+        partial.roll_back(checked_size)  # either model may have given the answers since
+        raise
+
+
+def _answered(
+    ask: Ask, table: Input, is_wanted: Callable[[int], bool], num_done: int
+) -> Iterator[tuple[int, Row, Answer]]:
+    """Yields each wanted record's number, row and answer, under a progress bar."""
+    wanted = ((number, row) for number, row in enumerate(table.rows(), 1) if is_wanted(number))
+    asked, rows = tee(wanted)
+    lines = ask(row.record for _, row in asked)
+    with progress("Answering", table.count, num_done, rows=True) as advance:
+        for line, (number, row) in zip(lines, rows, strict=False):  # the callers check the count
+            yield number, row, mark_shortfalls(line)
+            advance(1)

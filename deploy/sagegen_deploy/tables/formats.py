@@ -1,114 +1,215 @@
-"""Writes answered rows, which are JSON Lines until the run ends, in the format that a file's name says."""
+"""Writes a table's rows with their answers, in the format that the output's name says."""
 
-import csv
-import json
-import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from sagegen import disk
-from sagegen.errors import RequestError, WriteError
-from sagegen_deploy.tables.rows import as_text
+from sagegen.errors import RequestError, quote
+from sagegen.protocol import dumps
+from sagegen.protocol.shortfalls import warnings_of
+from sagegen_deploy.tables import workbook
+from sagegen_deploy.tables.columns import NOTE_COLUMNS, joined, renames, without_echoed_id
+from sagegen_deploy.tables.formula_guard import guard, guard_row, listed_columns
+from sagegen_deploy.tables.rows import Input, Row, as_text
+from sagegen_deploy.tables.separated import write_separated
 
-_Columns = dict[str, set[type]]  # the types that each holds
-_Rows = Iterator[list[Any]]
-_FORMULA = re.compile(r"(?!-[0-9]+([.,][0-9]+)?\Z)(\s*[=+\-@]|[\t\r])")  # a negative number is none
-_NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
-_EXCEL_ROWS, _EXCEL_CELL, _EXCEL_NUMBER = 1_048_575, 32_767, 10**15
+Answers = Callable[[], Iterator[dict[str, Any]]]  # gives each row's answer in order, as often as it is called
+
+_SEPARATED = (".csv", ".tsv")
+_WORKBOOKS = (".xlsx", ".xlsm")
+_PIECE = 16_000  # characters that always fit a cell in Excel, where an emoji counts twice
 
 
 def is_table(output: Path | None) -> bool:
-    return output is not None and output.suffix.lower() in _WRITERS and not disk.is_stream(output)
+    """Whether the output has columns, or is JSON Lines."""
+    if output is None or disk.is_stream(output):
+        return False
+    return output.suffix.lower() in (*_SEPARATED, *_WORKBOOKS, ".parquet")
 
 
-def check_output(output: Path, rows: int) -> None:
-    if (suffix := output.suffix.lower()) in (".xls", ".xlsm", ".ods"):
+def check_name(output: Path, input: Path) -> None:
+    """Raises RequestError for the name of a format that is not written."""
+    suffix = output.suffix.lower()
+    if suffix in (".xls", ".ods") or (suffix == ".xlsm" and input.suffix.lower() != ".xlsm"):
         raise RequestError(f"--output {output}: a workbook is written as .xlsx.")
-    if suffix == ".xlsx" and rows > _EXCEL_ROWS:
-        raise RequestError(f"--output {output}: Excel holds {_EXCEL_ROWS:,} rows. Write .csv or .parquet.")
 
 
-def convert(lines: Path, output: Path) -> None:
-    def rows() -> Iterator[dict[str, Any]]:
-        with lines.open("rb") as file:
-            yield from map(json.loads, file)
-
-    found: _Columns = defaultdict(set)
-    for row in rows():
-        for name, cell in row.items():
-            found[name].add(type(cell))
-    columns = dict(sorted(found.items(), key=lambda column: column[0] in ("error", "error_type")))
-    with disk.replacing(output) as draft:
-        _WRITERS[output.suffix.lower()](
-            draft, columns, ([row.get(name) for name in columns] for row in rows())
+def check_fit(output: Path, table: Input) -> None:
+    """Raises RequestError if the output cannot hold the table. Only a workbook has such limits."""
+    if not is_table(output) or output.suffix.lower() not in _WORKBOOKS:
+        return
+    layout = table.layout
+    if layout.format == "xlsx":
+        assert table.snapshot is not None and layout.sheet is not None
+        renamed = renames(layout.columns)
+        workbook.check_copy(
+            table.snapshot, output, sheet=layout.sheet, header_row=layout.header_row, renamed=renamed
         )
+        return
+
+    remedy = "Write .csv or .parquet."
+    if table.count >= workbook.MAX_ROWS:
+        raise RequestError(f"--output {output}: Excel holds {workbook.MAX_ROWS - 1:,} rows. {remedy}")
+    max_columns = workbook.MAX_COLUMNS - 1 - len(NOTE_COLUMNS)
+    if len(layout.columns) > max_columns:
+        raise RequestError(f"--output {output}: Excel has room for {max_columns:,} columns. {remedy}")
+    for name in layout.columns:
+        if misfit := workbook.misfit(name):
+            raise RequestError(f"--output {output}: the column name {quote(name)} has {misfit}. {remedy}")
+    for number, row in enumerate(table.rows(), 1):
+        for name in row.carried:
+            if misfit := workbook.misfit(_value(row, name)):
+                raise RequestError(
+                    f"--output {output}: the cell {quote(name)} of record {number:,} has {misfit}. {remedy}"
+                )
 
 
-def _separated(separator: str, path: Path, columns: _Columns, rows: _Rows) -> None:
-    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        writer = csv.writer(file, delimiter=separator)
-        for row in chain([list(columns)], rows):
-            writer.writerow(f"'{text}" if _FORMULA.match(text) else text for text in map(as_text, row))
+def write(path: Path, table: Input, answers: Answers) -> None:
+    suffix = path.suffix.lower()
+    if suffix in _SEPARATED:
+        _write_separated(path, _AnsweredTable(table, answers))
+    elif suffix in _WORKBOOKS:
+        _write_workbook(path, _AnsweredTable(table, lambda: map(_in_excel_cells, answers())))
+    elif suffix == ".parquet":
+        _write_parquet(path, _AnsweredTable(table, answers))
+    else:
+        with path.open("w", encoding="utf-8", newline="") as file:
+            for row, answer in zip(table.rows(), answers(), strict=True):
+                file.write(f"{dumps(joined(row.carried, answer))}\n")
 
 
-def _excel(path: Path, columns: _Columns, rows: _Rows) -> None:
-    from openpyxl import Workbook
-    from openpyxl.cell import WriteOnlyCell
+class _AnsweredTable:
+    """A table's rows and their answers, with the columns that all of them have together."""
 
-    book = Workbook(write_only=True)
-    sheet = book.create_sheet("Answers")
+    def __init__(self, table: Input, answers: Answers) -> None:
+        self.table = table
+        self.layout = table.layout
+        self._answers = answers
+        found: dict[str, Any] = {}
+        for _, answer in self._pairs():
+            found.update(answer)
+        self.answer_columns = [name for name in found if name not in NOTE_COLUMNS]
+        self.answer_columns += [name for name in NOTE_COLUMNS if name in found]
+        # Excel's tables, and many readers, take `Error` and `error` for one name.
+        folded = {name.casefold() for name in found}
+        self.renamed = renames(
+            self.layout.columns,
+            [name for name in self.layout.columns if name.casefold() in folded] + [*found],
+        )
+        self.carried_columns = [self.renamed.get(name, name) for name in self.layout.columns]
 
-    def cell_of(value: Any, line: int) -> Any:
-        if value is None or (isinstance(value, int | float) and abs(value) < _EXCEL_NUMBER):
-            return value
-        text = _NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", _encodable(value))
-        if len(text) > _EXCEL_CELL:
-            raise WriteError(
-                f"{path.name} was not written: row {line:,} has a cell of over {_EXCEL_CELL:,} characters."
-            )
-        cell = WriteOnlyCell(sheet, text)
-        cell.data_type = "s"  # never a formula
-        return cell
+    def rows(self) -> Iterator[tuple[Row, list[Any]]]:
+        """Yields each row, with a value for each of the answers' columns."""
+        for row, answer in self._pairs():
+            yield row, [answer.get(name) for name in self.answer_columns]
 
-    try:
-        for line, row in enumerate(chain([list(columns)], rows), 1):
-            sheet.append([cell_of(value, line) for value in row])
-    finally:
-        book.save(path)  # which also removes openpyxl's temporary file
+    def numbered_answers(self) -> Iterator[tuple[int, list[Any]]]:
+        for row, values in self.rows():
+            yield row.number, values
 
+    def whole_rows(self) -> Iterator[list[Any]]:
+        for row, values in self.rows():
+            yield [*(_value(row, name) for name in self.layout.columns), *values]
 
-def _parquet(path: Path, columns: _Columns, rows: _Rows) -> None:
-    import pyarrow
-    from pyarrow.parquet import ParquetWriter
-
-    plain = {(bool,): "bool", (int,): "int64", (float,): "float64", (float, int): "float64"}
-    kinds = [plain.get(tuple(sorted(held - {type(None)}, key=str)), "string") for held in columns.values()]
-    schema = pyarrow.schema(zip(columns, kinds, strict=True))
-    with ParquetWriter(path, schema) as writer:
-        while batch := list(islice(rows, 4096)):
-            cells = [
-                [cell if cell is None or kind != "string" else _encodable(cell) for cell in column]
-                for column, kind in zip(zip(*batch, strict=True), kinds, strict=True)
-            ]
-            try:
-                writer.write_batch(pyarrow.record_batch(cells, schema=schema))
-            except (OverflowError, pyarrow.ArrowInvalid) as error:
-                raise WriteError(
-                    f"{path.name} was not written: a number is too large for it ({error})."
-                ) from None
+    def _pairs(self) -> Iterator[tuple[Row, dict[str, Any]]]:
+        for row, answer in zip(self.table.rows(), self._answers(), strict=True):
+            yield row, _with_plain_warnings(without_echoed_id(answer, row.carried))
 
 
-def _encodable(cell: Any) -> str:
-    return as_text(cell).encode(errors="backslashreplace").decode()
+def _write_separated(path: Path, answered: _AnsweredTable) -> None:
+    layout = answered.layout
+    from_csv = layout.format in ("csv", "tsv")
+    carried_names = answered.carried_columns
+    if not from_csv:
+        carried_names = list(map(guard, carried_names))
+    names = [*carried_names, *map(guard, answered.answer_columns)]
+    headings = dict(zip(names, names, strict=True))
+    if from_csv:
+        for name, heading in zip(layout.columns, layout.headings, strict=True):
+            if name not in answered.renamed:
+                headings[name] = heading
+
+    def rows() -> Iterator[dict[str, str]]:
+        for row, values in answered.rows():
+            texts = [*(_text(row, name) for name in layout.columns), *map(as_text, values)]
+            verbatim = set()
+            if from_csv:
+                guarded = listed_columns(row.carried)
+                verbatim = {
+                    answered.renamed.get(name, name) for name in layout.columns if name not in guarded
+                }
+            yield guard_row(dict(zip(names, texts, strict=True)), verbatim)
+
+    write_separated(path, layout, headings, rows)
 
 
-_WRITERS: dict[str, Callable[[Path, _Columns, _Rows], None]] = {
-    ".csv": partial(_separated, ","),
-    ".tsv": partial(_separated, "\t"),
-    ".xlsx": _excel,
-    ".parquet": _parquet,
-}
+def _write_workbook(path: Path, answered: _AnsweredTable) -> None:
+    layout = answered.layout
+    if layout.format != "xlsx":
+        workbook.write_new(path, answered.carried_columns + answered.answer_columns, answered.whole_rows())
+        return
+    assert answered.table.snapshot is not None and layout.sheet is not None
+    workbook.write_copy(
+        answered.table.snapshot,
+        path,
+        sheet=layout.sheet,
+        header_row=layout.header_row,
+        names=answered.answer_columns,
+        answers=answered.numbered_answers(),
+        renamed=answered.renamed,
+    )
+
+
+def _write_parquet(path: Path, answered: _AnsweredTable) -> None:
+    from sagegen_deploy.tables import parquet  # pyarrow is slow to import
+
+    if answered.layout.format != "parquet":
+        parquet.write_new(path, answered.carried_columns + answered.answer_columns, answered.whole_rows)
+        return
+    assert answered.table.snapshot is not None
+    parquet.write_copy(
+        answered.table.snapshot,
+        path,
+        names=answered.answer_columns,
+        answers=answered.numbered_answers,
+        renamed=answered.renamed,
+    )
+
+
+def _value(row: Row, name: str) -> Any:
+    """Returns a carried cell with its type."""
+    if name in row.cells:
+        return row.cells[name].value
+    return row.carried.get(name)
+
+
+def _text(row: Row, name: str) -> str:
+    """Returns a carried cell as its file shows it."""
+    if name in row.cells and row.cells[name].text:
+        return row.cells[name].text
+    return as_text(row.carried.get(name))
+
+
+def _with_plain_warnings(answer: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(answer.get("warnings"), list):
+        return answer | {"warnings": " ".join(map(as_text, answer["warnings"]))}
+    return answer
+
+
+def _in_excel_cells(answer: dict[str, Any]) -> dict[str, Any]:
+    """Returns the answer with each text that no cell can hold spread over further columns."""
+    cells = {}
+    notes = []
+    for name, value in answer.items():
+        if not workbook.misfit(value):
+            cells[name] = value
+            continue
+        text = as_text(value)
+        cells[name] = text[:_PIECE]
+        for number, start in enumerate(range(_PIECE, len(text), _PIECE), 2):
+            cells[f"{name} (part {number})"] = text[start : start + _PIECE]
+        notes.append(f"{name} is too long for one cell, and goes on in '{name} (part 2)'.")
+    if notes:
+        cells["warnings"] = [*warnings_of(answer), *notes]
+    return cells

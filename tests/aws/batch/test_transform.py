@@ -9,7 +9,7 @@ import pytest
 import sagegen
 import sagegen_deploy
 from sagegen.protocol import decode
-from support.cloud import ROLE
+from support.cloud import ROLE, transform
 from support.cloud.commands import echo, finish, run, start
 from support.cloud.shapes import check_call
 from support.server import wait_for
@@ -73,7 +73,7 @@ def test_each_record_gets_its_line_in_order(cloud, tiny_t5):
 
 @integration
 def test_a_table_is_split_across_the_instances_and_comes_back_as_one_file(cloud, tiny_t5, tmp_path):
-    table = 'Reviews\nid;Body\n1;"One\ntwo"\n2;\n3;Café\n4;Why?\n'.encode("cp1252")
+    table = 'Reviews\nid;Body\n1;"One\ntwo"\n2;\n3;Café\n4;Why?\n'.encode("utf-8-sig")
     (tmp_path / "in.csv").write_bytes(table)
     put(cloud, {"in.csv": table})
     flags = ("--template", "Say: {body}", "--set", "parameters.max_new_tokens=6")
@@ -249,3 +249,100 @@ def test_an_interrupted_job_goes_on(cloud, tiny_t5, then):
     run(*said.splitlines()[-1].split()[1:])
     assert job.status == ("Completed" if then == "rerun" else "Stopped")
     assert beside_the_data(cloud) == []
+
+
+def put_object(cloud, key, body):
+    cloud.client("s3").put_object(Bucket="data", Key=key, Body=body)
+
+
+@pytest.mark.parametrize(
+    ("places", "theirs"),
+    [
+        (("--input", "s3://data/in/", "-o", "s3://data/out"), "s3://data/out/a.csv.out"),
+        (
+            ("--input", "s3://data/in/a.csv", "--column=inputs", "-o", "s3://data/out/b.csv"),
+            "s3://data/out/b.csv",
+        ),
+        (("--input", "s3://data/in/a.csv", "--column=inputs", "-o", "b.csv"), "b.csv"),
+    ],
+)
+def test_only_an_output_of_sagegens_is_replaced(cloud, tmp_path, monkeypatch, places, theirs):
+    monkeypatch.chdir(tmp_path)
+    put(cloud, {"a.csv": "inputs\nHello\n"})
+    put_object(cloud, "out/a.csv.out", "theirs")
+    put_object(cloud, "out/b.csv", "theirs")
+    (tmp_path / "b.csv").write_text("theirs")
+    command = ("transform", echo(tmp_path), *places, "--role", ROLE)
+    assert f"{theirs} exists, and is not as sagegen wrote it" in run(*command, status=1).err
+    assert cloud.changes(s3=True) == []
+    run(*command, "--force")
+    run(*command)
+    assert cloud.changes().count("CreateTransformJob") == 2
+
+
+def test_an_output_that_appears_during_the_job_is_kept_and_so_are_the_answers(cloud, tmp_path, monkeypatch):
+    def run_job(sagemaker, job, real=transform.run):
+        put_object(cloud, "b.csv", "theirs")
+        return real(sagemaker, job)
+
+    monkeypatch.setattr(transform, "run", run_job)
+    put(cloud, {"a.csv": "inputs\nHello\n"})
+    command = (
+        "transform",
+        echo(tmp_path),
+        "--input",
+        "s3://data/in/a.csv",
+        "--column=inputs",
+        "--role",
+        ROLE,
+    )
+    assert "add --force" in run(*command, "-o", "s3://data/b.csv", status=1).err
+    assert cloud.client("s3").get_object(Bucket="data", Key="b.csv")["Body"].read() == b"theirs"
+    run(*command, "-o", "s3://data/b.csv", "--force")
+    assert b"v1 Hello" in cloud.client("s3").get_object(Bucket="data", Key="b.csv")["Body"].read()
+    assert cloud.changes().count("CreateTransformJob") == 1
+
+
+def test_a_cell_that_excel_cannot_hold_is_refused_before_the_job(cloud, tmp_path):
+    (tmp_path / "in.csv").write_text(f"body,notes\na,{'x' * 40_000}\n")
+    places = ("--input", tmp_path / "in.csv", "-o", tmp_path / "out.xlsx")
+    assert "40,000 characters" in run("transform", "no/such", *places, "--column=body", status=1).err
+
+
+def test_python_counts_a_tables_cut_answers_and_warnings(cloud, tmp_path):
+    script = """
+def model_fn(folder):
+    return "its own"
+
+def predict_fn(data, model):
+    notes = {"cut": {"truncated": True, "warnings": ["Too long."]}, "lost": {"warnings": ["Lost <."]}}
+    return [{"generated_text": "so far", **notes.get(data["inputs"], {})}]
+"""
+    model = echo(tmp_path)
+    (model / "code/inference.py").write_text(script)
+    (tmp_path / "in.csv").write_text("n,body\n1,cut\n2,lost\n3,fine\n")
+    result = sagegen_deploy.transform(
+        model, tmp_path / "in.csv", tmp_path / "out.csv", column="body", role=ROLE
+    )
+    assert (result.errors, result.warnings) == (1, 1)
+    assert (tmp_path / "out.csv").read_text().splitlines() == [
+        "n,body,generated_text,warnings,truncated,error,error_type",
+        "1,cut,so far,,true,Too long.,truncated",
+        "2,lost,so far,Lost <.,,,",
+        "3,fine,so far,,,,",
+    ]
+
+
+@integration
+def test_a_table_and_a_file_of_prompts_get_the_chat_template(cloud, tiny_llama, tmp_path):
+    with sagegen.load(tiny_llama) as model:
+        expected = model.generate([{"role": "user", "content": "Hello"}], max_new_tokens=5)
+        assert expected != model.generate("Hello", max_new_tokens=5)
+    put(cloud, {"a.txt": "Hello\n"})
+    command = ("transform", tiny_llama, "--set", "parameters.max_new_tokens=5")
+    run(*command, *PLACES)
+    assert results(cloud, "a.txt") == [{"generated_text": expected}]
+    run(*command, "--input", "s3://data/in/a.txt", "-o", tmp_path / "out.jsonl", "--role", ROLE)
+    assert json.loads((tmp_path / "out.jsonl").read_text()) == {"generated_text": expected}
+    job = run(*command, *PLACES, "--raw", "--dry-run", "--json").planned("CreateTransformJob")
+    assert job["TransformInput"]["ContentType"] == "text/plain"

@@ -5,41 +5,52 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
 from sagegen import disk
+from sagegen.errors import RequestError
 from sagegen.hooks.pipeline import as_data
 from sagegen.protocol import dumps, media
 from sagegen.protocol.limits import MEGABYTE
 from sagegen.protocol.records import is_unreadable, line_for, unreadable
+from sagegen.protocol.shortfalls import mark_shortfalls
 from sagegen_deploy.aws.arguments import BatchOptions
+from sagegen_deploy.aws.batch import outputs
 from sagegen_deploy.aws.batch.transform_input import TransformInput
 from sagegen_deploy.aws.batch.transform_job import BatchResult, TransformJob
 from sagegen_deploy.aws.client import Account, DeployError, Json, naming, s3
 from sagegen_deploy.tables import formats
-from sagegen_deploy.tables.answers import Answers, check_place, saving
-from sagegen_deploy.tables.rows import Input, Row
+from sagegen_deploy.tables.chat_choice import Sending, asked_sending
+from sagegen_deploy.tables.output import Output
+from sagegen_deploy.tables.rows import Input
 from sagegen_deploy.tables.sheets import BINARY
+from sagegen_deploy.tables.tally import Tally
+from sagegen_deploy.terminal import console, harmless
 
-_TABLE_FLAGS = ("template", "column", "chat", "quoting")  # SageMaker's own splitting cannot honour these
-_FLAGS = (*_TABLE_FLAGS, "encoding", "format", "header")
+_TABLE_FLAGS = ("template", "column", "sheet", "quoting")  # SageMaker's own splitting cannot honour these
+_INPUT_FLAGS = (*_TABLE_FLAGS, "encoding", "format", "header")
 
 
 @contextmanager
 def batch_job(given: Json, *, dry_run: bool = False) -> Iterator["TableJob | TransformJob"]:
     """Files that SageMaker can split by itself go to it as they are."""
-    input, output = str(given["input"]), str(given["output"])
-    in_s3 = input.startswith("s3://") and output.startswith("s3://")
-    splits = PurePosixPath(input.lower()).suffix not in (*BINARY, ".tsv") and given.get("format") != "tsv"
-    if in_s3 and splits and not any(map(given.get, _TABLE_FLAGS)):
-        yield TransformJob.from_options(
-            {key: given[key] for key in given.keys() - _TABLE_FLAGS}, dry_run=dry_run
-        )
+    if _sagemaker_can_split(given):
+        rest = {key: given[key] for key in given.keys() - _TABLE_FLAGS}
+        yield TransformJob.from_options(rest, dry_run=dry_run)
         return
     with disk.scratch() as folder, ExitStack() as stack:
         yield TableJob.from_options(given, folder, stack, dry_run)
+
+
+def _sagemaker_can_split(given: Json) -> bool:
+    input = str(given["input"])
+    if not input.startswith("s3://") or not str(given["output"]).startswith("s3://"):
+        return False
+    if PurePosixPath(input.lower()).suffix in (*BINARY, ".tsv") or given.get("format") == "tsv":
+        return False
+    return not given.get("chat") and not any(map(given.get, _TABLE_FLAGS))
 
 
 class _TableOptions(BatchOptions):
@@ -61,90 +72,150 @@ class _TableOptions(BatchOptions):
 class TableJob:
     job: TransformJob  # on the files in S3
     table: Input
+    sending: Sending
     output: str
-    saved: Path  # the output, or what is uploaded as it
+    saved: Output  # the output, or what is uploaded as it
     folder: Path
 
     @classmethod
     def from_options(cls, given: Json, folder: Path, stack: ExitStack, dry_run: bool) -> Self:
-        options = _TableOptions.parse(**{key: given[key] for key in given.keys() - _FLAGS})
-        input, output = options.input, options.output
-        account, path = Account(options.region, options.profile), Path(input)
-        if input.startswith("s3://"):
-            bucket, key = s3.split(input)
-            if key not in s3.list_objects(account, bucket, key):
-                raise DeployError(f"--input {input} is no file. A table is one object, not a prefix.")
-            (path := folder / "input" / PurePosixPath(key).name).parent.mkdir()
-            account.client("s3").download_file(bucket, key, str(path))
-        elif not path.exists() or path.is_dir():
-            raise DeployError(f"--input {input} is neither a file nor an s3:// address.")
-        saved = folder / PurePosixPath(output).name if output.startswith("s3://") else Path(output)
-        flags = {key: given[key] for key in _FLAGS if given.get(key) is not None}
-        table = stack.enter_context(Input(path, **flags, carries=formats.is_table(saved)).checked())
-        check_place(saved, path, table.count)
+        options = _TableOptions.parse(**{key: given[key] for key in given.keys() - _INPUT_FLAGS})
+        output = options.output
+        account = Account(options.region, options.profile)
+        path = _local_input(account, options.input, folder)
+        if output.startswith("s3://"):
+            saved = Output(folder / PurePosixPath(output).name)
+            place = output  # it names the job's owner
+        else:
+            saved = Output(Path(output), options.force)
+            place = str(saved.path.absolute())
+        saved.check_place(path)
+        flags = {key: given[key] for key in _INPUT_FLAGS if given.get(key) is not None}
+        table = stack.enter_context(Input(path, **flags, carries=formats.is_table(saved.path)).checked())
+        formats.check_fit(saved.path, table)
         if output.startswith("s3://") and not dry_run:
             account.client("s3").head_bucket(Bucket=s3.split(output)[0])
+            if not options.force:
+                outputs.check_table(account, output)
 
-        files = min(options.instances, table.count)
-        place = output if output.startswith("s3://") else str(saved.absolute())  # it names the job's owner
-        options = options.model_copy(update={"instances": files, "output": place})
-        job = TransformJob.of(options, lambda *_: TransformInput(media.JSON_LINES, False, files), dry_run)
-        run = naming.fingerprint([table.digest, files, job.model.name])
+        num_files = min(options.instances, table.count)
+        options = options.model_copy(update={"instances": num_files, "output": place})
+        job = TransformJob.of(options, lambda *_: TransformInput(media.JSON_LINES, False, num_files), dry_run)
+        sending = asked_sending(options.chat, table) or job.default_sending()
+        run = naming.fingerprint([table.digest, num_files, job.model.name, sending.value])
         home = f"s3://{job.model.access.bucket}/{naming.tables_prefix(job.model.owner)}{run}"
         options = options.model_copy(update={"input": f"{home}/input/", "output": f"{home}/output/"})
-        return cls(replace(job, options=options), table, output, saved, folder)
+        return cls(replace(job, options=options), table, sending, output, saved, folder)
 
-    def run(self) -> tuple[BatchResult, Answers]:
+    def run(self) -> tuple[BatchResult, Tally]:
         """The files stay in S3 until their answers are saved, so a second run does only what is left."""
-        job, account = self.job, self.job.model.account
+        account = self.job.model.account
+        parts = self._split()
+        name = self._answer(parts)
+        tally = Tally.of(self._answers(parts))
+        tally.require_count(self.table.count)
+        try:
+            self._save(parts, tally)
+        except BaseException:
+            console.print(
+                f"The answers are kept in {self.job.options.output}, for the same command to fetch."
+            )
+            raise
+        bucket, inputs = s3.split(self.job.options.input)
+        s3.delete_objects(account, bucket, [*s3.list_objects(account, bucket, inputs.removesuffix("input/"))])
+        console.print(harmless(tally.summary()), style="red" if tally.errors else None)
+        return BatchResult(self.job.model.owner, name, self.output, tally.errors, tally.warned), tally
+
+    def _answer(self, parts: list[Path]) -> str:
+        """Runs the job unless it has run, and fetches each part's PART.out. Returns the job's name."""
+        job = self.job
+        account = job.model.account
+        client = account.client("s3")
         bucket, inputs = s3.split(job.options.input)
-        outputs, client = s3.split(job.options.output)[1], account.client("s3")
-        parts, encryption = self._split(), s3.encryption(job.options.kms_key)
+        results = s3.split(job.options.output)[1]
 
         def upload() -> None:
             for part in parts:
-                client.upload_file(str(part), bucket, inputs + part.name, encryption)
+                client.upload_file(str(part), bucket, inputs + part.name, s3.encryption(job.options.kms_key))
 
-        name = job.completed() if len(s3.list_objects(account, bucket, outputs)) == len(parts) else None
-        name = name or job.run(upload).job
+        name = None
+        if len(s3.list_objects(account, bucket, results)) == len(parts):
+            name = job.completed()
+        if name is None:
+            name = job.run(upload).job
         for part in parts:
-            client.download_file(bucket, f"{outputs}{part.name}.out", f"{part}.out")
+            client.download_file(bucket, f"{results}{part.name}.out", f"{part}.out")
             if sum(1 for _ in _lines(Path(f"{part}.out"))) != sum(1 for _ in _lines(part)):
                 raise DeployError(f"{job.options.output}{part.name}.out does not have one line for each row.")
-        lines = (
-            line_for(None, as_data(next(one)))
-            for one in cycle([_lines(Path(f"{part}.out")) for part in parts])
-        )
-        with saving(self.saved) as answers:
-            for row in self._rows():
-                answers.write(row.answered(row.record if is_unreadable(row.record) else next(lines)))
-        if self.output.startswith("s3://"):
-            client.upload_file(str(self.saved), *s3.split(self.output), encryption)
-        s3.delete_objects(account, bucket, [*s3.list_objects(account, bucket, inputs.removesuffix("input/"))])
-        return BatchResult(job.model.owner, name, self.output), answers
+        return name
 
-    def _rows(self) -> Iterator[Row]:
-        """One record over the job's limit would fail all of it."""
+    def _save(self, parts: list[Path], tally: Tally) -> None:
+        account = self.job.model.account
+        in_s3 = self.output.startswith("s3://")
+        if tally.errors == tally.count and self._output_exists():
+            raise RequestError(
+                f"No record was answered, so {self.output} is left as it was. See {tally.first_error}"
+            )
+        self.saved.save(self.table, lambda: self._answers(parts))
+        if not in_s3:
+            return
+        if not self.job.options.force:
+            outputs.check_table(account, self.output)  # someone may have put a file there during the job
+        outputs.upload_table(account, self.saved.path, self.output, self.job.options.kms_key)
+
+    def _output_exists(self) -> bool:
+        if not self.output.startswith("s3://"):
+            return self.saved.path.is_file()
+        bucket, key = s3.split(self.output)
+        return key in s3.list_objects(self.job.model.account, bucket, key)
+
+    def _records(self) -> Iterator[Any]:
+        """Yields each row's request. One over the job's limit is an error, since it would fail all of it."""
         limit = self.job.payload_mb
         for row in self.table.rows():
-            fits = len(dumps(row.record).encode()) < limit * MEGABYTE
-            yield (
-                row
-                if fits
-                else replace(row, record=unreadable(f"The row is over the job's limit of {limit} MB."))
-            )
+            record = self.sending.body(row.record)
+            if len(dumps(record).encode()) < limit * MEGABYTE:
+                yield record
+            else:
+                yield unreadable(f"The row is over the job's limit of {limit} MB.")
+
+    def _answers(self, parts: list[Path]) -> Iterator[dict[str, Any]]:
+        """Yields each row's answer, taking them from the parts in the turn in which the rows were dealt."""
+        results = cycle([_lines(Path(f"{part}.out")) for part in parts])
+        for record in self._records():
+            if is_unreadable(record):
+                yield record
+            else:
+                yield mark_shortfalls(line_for(None, as_data(next(next(results)))))
 
     def _split(self) -> list[Path]:
         """Deals the rows out in turn, which also evens out a table that is sorted by length."""
         parts = [self.folder / f"part-{number:04}.jsonl" for number in range(self.job.options.instances)]
-        records = (row.record for row in self._rows() if not is_unreadable(row.record))
+        records = (record for record in self._records() if not is_unreadable(record))
         with disk.writing(self.folder), ExitStack() as stack:
             files = [stack.enter_context(part.open("w", encoding="utf-8", newline="")) for part in parts]
             for file, record in zip(cycle(files), records):
                 file.write(f"{dumps(record)}\n")
-        if not (parts := [part for part in parts if part.stat().st_size]):
-            raise DeployError(f"No row can be sent. The first: {next(self._rows()).record['error']}")
+        parts = [part for part in parts if part.stat().st_size]
+        if not parts:
+            raise DeployError(f"No row can be sent. The first: {next(self._records())['error']}")
         return parts
+
+
+def _local_input(account: Account, input: str, folder: Path) -> Path:
+    """Returns the table's file on this machine, which is downloaded if it is in S3."""
+    if not input.startswith("s3://"):
+        path = Path(input)
+        if not path.exists() or path.is_dir():
+            raise DeployError(f"--input {input} is neither a file nor an s3:// address.")
+        return path
+    bucket, key = s3.split(input)
+    if key not in s3.list_objects(account, bucket, key):
+        raise DeployError(f"--input {input} is no file. A table is one object, not a prefix.")
+    path = folder / "input" / PurePosixPath(key).name
+    path.parent.mkdir()
+    account.client("s3").download_file(bucket, key, str(path))
+    return path
 
 
 def _lines(path: Path) -> Iterator[bytes]:

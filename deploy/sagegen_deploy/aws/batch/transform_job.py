@@ -2,11 +2,14 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
+from sagegen.hooks.user_code import find_code
+from sagegen.protocol import media
 from sagegen_deploy.aws.arguments import BatchOptions
+from sagegen_deploy.aws.batch import outputs
 from sagegen_deploy.aws.batch.transform_input import TransformInput
 from sagegen_deploy.aws.client import Account, ApiCall, DeployError, Json, leaving, naming
 from sagegen_deploy.aws.client.cloudwatch import Log
@@ -16,6 +19,7 @@ from sagegen_deploy.aws.model.environment import LONGEST_REQUEST
 from sagegen_deploy.aws.model.role_and_bucket import RoleAndBucket, needs_no_lookup
 from sagegen_deploy.aws.model.sagemaker_model import SageMakerModel, check_hardware
 from sagegen_deploy.aws.sizing.instances import has_local_disk
+from sagegen_deploy.tables.chat_choice import Sending, default_sending, takes_chats
 from sagegen_deploy.terminal import console
 
 _IN_FLIGHT_MB = 100  # SageMaker's limit on payload x concurrency
@@ -27,6 +31,9 @@ class BatchResult:
     name: str  # what `sagegen status`, `logs` and `delete` take
     job: str
     output: str  # a table's file, or the prefix under which each input file has its FILE.out
+    # How many of a table's rows have an error, and how many a warning. A prefix's files are not read.
+    errors: int | None = None
+    warnings: int | None = None
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,15 @@ class TransformJob:
 
     @classmethod
     def from_options(cls, given: Json, *, dry_run: bool = False) -> Self:
-        return cls.of(BatchOptions.parse(**given), TransformInput.find, dry_run)
+        """The job for files that SageMaker splits by itself."""
+        options = BatchOptions.parse(**given)
+        if not dry_run and not options.force:
+            outputs.check_results(Account(options.region, options.profile), options.input, options.output)
+        job = cls.of(options, TransformInput.find, dry_run)
+        has_requests = job.input.content_type.startswith(media.JSON_LINES)
+        if has_requests or options.chat is False or job.default_sending() is Sending.RAW:
+            return job
+        return replace(job, input=replace(job.input, content_type=f"{job.input.content_type}; chat=true"))
 
     @classmethod
     def of(cls, options: BatchOptions, find: Callable[..., TransformInput], dry_run: bool) -> Self:
@@ -53,6 +68,11 @@ class TransformJob:
         model = SageMakerModel(account, access, options, PriceList.read(account, "batch", offline=offline))
         model.announce()
         return cls(options, model, found)
+
+    def default_sending(self) -> Sending:
+        """How the model is to get plain prompts, when no flag says."""
+        source = self.model.bundle.source
+        return default_sending(takes_chats(source, find_code(source, self.options.code)))
 
     def calls(self) -> list[ApiCall]:
         """What `run` would call, apart from the upload and the waiting."""

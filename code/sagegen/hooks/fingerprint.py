@@ -1,0 +1,139 @@
+"""Digests of all that decides a model's answers, by which a resumed run knows that it has the same model."""
+
+import hashlib
+import json
+import re
+import uuid
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from sagegen.hooks.script import Script
+from sagegen.sources import Source
+from sagegen.sources.cache import cache_folder
+from sagegen.sources.files import MODEL_FILES, REMOTE_CODE, REQUIREMENTS, TOKENIZER_FILES
+from sagegen.sources.folder import Folder
+from sagegen.sources.weight_files import adapter_files, weight_files
+
+# These say where the files are, whose content counts in their place.
+_PLACES = {"model", "revision", "tokenizer", "fallback_tokenizer", "base_model", "adapters"}
+# These say how fast the model runs, and on what. A stopped run may well need another value of one.
+_TUNING = {
+    "device", "max_batch_size", "max_queue", "max_step_tokens", "cache_memory", "adapter_memory",
+    "request_timeout", "threads", "runner", "kernels", "prefix_cache", "speculation", "cuda_graphs",
+    "overlap", "shared_engine", "log_text", "api_key",
+}  # fmt: skip
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".onnx", ".gguf")
+_LARGE_BYTES = 4 << 20  # a larger file's digest is worth remembering
+
+Files = dict[str, Path]  # by a name that stays the same when their folder moves
+
+
+class Fingerprint:
+    """Make it before the model loads. The files are read only when `parts` is first asked for."""
+
+    def __init__(self, script: Script) -> None:
+        source = script.source
+        self._settings = source.settings.model_dump(
+            mode="json", exclude=_PLACES | _TUNING, exclude_defaults=True
+        )
+        self._files = {
+            "weights": _weights(source),
+            "tokenizer": _take(source.tokenizer, TOKENIZER_FILES),
+            "adapters": _adapters(source),
+            "script": _script(script),
+        }
+        self._stamps = {path: _stamp(path) for files in self._files.values() for path in files.values()}
+
+    @cached_property
+    def parts(self) -> dict[str, str]:
+        """A digest each for the settings, the weights, the tokenizer, the adapters and the script."""
+        parts = {"settings": digest_of(self._settings)}
+        for part, files in self._files.items():
+            parts[part] = digest_of({name: self._digest(path) for name, path in files.items()})
+        return parts
+
+    def _digest(self, path: Path) -> str:
+        with suppress(OSError):
+            if _stamp(path) == self._stamps[path]:
+                return _file_digest(path)
+        return uuid.uuid4().hex  # what was loaded is gone, so no other model can be known to equal it
+
+
+def digest_of(data: object) -> str:
+    """A short digest of JSON data."""
+    return hashlib.sha256(json.dumps(data, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def _weights(source: Source) -> Files:
+    files = _take(source.weights, MODEL_FILES)
+    if source.settings.trust_remote_code:
+        files |= _take(source.weights, REMOTE_CODE)
+    if source.problem:  # a script loads them, from wherever it likes
+        names = Folder(source.root, source.name).names
+        return files | {name: source.root / name for name in names if name.endswith(_WEIGHT_SUFFIXES)}
+    return files | {path.name: path for path in weight_files(source.weights)}
+
+
+def _adapters(source: Source) -> Files:
+    folders = dict(source.adapters)
+    if source.adapter:
+        folders[""] = source.adapter
+    files = {}
+    for adapter, folder in folders.items():
+        paths = [
+            *adapter_files(Folder(folder, adapter)),
+            *_take(folder, MODEL_FILES + TOKENIZER_FILES).values(),
+        ]
+        files |= {f"{adapter}/{path.name}": path for path in paths}
+    return files
+
+
+def _script(script: Script) -> Files:
+    """The script's Python files, and the files beside them or the model that they name.
+
+    Not all of its folder, which may be the one that holds the input, the output and a log.
+    """
+    if script.code.script is None:
+        return {}
+    beside: Files = {}
+    for folder in reversed(script.code.folders):
+        beside |= {name: folder / name for name in Folder(folder, str(folder)).names}
+    modules = {name: path for name, path in beside.items() if name.endswith(".py")}
+    words = {REQUIREMENTS}
+    for path in modules.values():
+        with suppress(OSError):
+            words.update(re.findall(r"[\w.-]+", path.read_text(errors="replace")))
+    words = {word for word in words if not word.endswith(".log")}  # the script writes to that one
+    root = script.source.root
+    in_model = {f"../{name}": root / name for name in Folder(root, str(root)).names}
+    return modules | {name: path for name, path in (beside | in_model).items() if path.name in words}
+
+
+def _take(folder: Path, patterns: tuple[str, ...]) -> Files:
+    paths = Folder(folder, str(folder)).take(patterns)
+    return {path.relative_to(folder).as_posix(): path for path in paths}
+
+
+def _stamp(path: Path) -> str | None:
+    """Changes whenever the file does. None for a broken link."""
+    if not path.is_file():
+        return None
+    status = path.stat()
+    return ascii((path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+def _file_digest(path: Path) -> str:
+    """The SHA-256 of a file. A large one is read again only when it has changed."""
+    if not path.is_file():
+        return ""
+    if path.stat().st_size <= _LARGE_BYTES:
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    note = cache_folder("digests") / hashlib.sha256(str(_stamp(path)).encode()).hexdigest()
+    if note.is_file() and len(note.read_text()) == 64:
+        return note.read_text()
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    with suppress(OSError):  # the note only saves time
+        note.write_text(digest)
+    return digest

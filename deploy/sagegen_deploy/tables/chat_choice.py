@@ -1,0 +1,70 @@
+"""Decides whether a file's prompts go through the model's chat template."""
+
+import re
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from sagegen.hooks.user_code import UserCode
+from sagegen.protocol.user_message import as_chat, as_chat_if_plain
+from sagegen.sources import Source
+from sagegen.sources.files import TOKENIZER_CONFIG, read_json
+from sagegen.sources.folder import Folder
+from sagegen_deploy.bundle.code import Scripts
+from sagegen_deploy.tables.rows import Input
+from sagegen_deploy.terminal import console
+
+_READS_THE_BODY = re.compile(rb"\b(input_fn|predict_fn|transform_fn)\b|\bimport \*")
+
+
+class Sending(Enum):
+    RAW = "raw"
+    CHAT = "chat"
+    CHAT_IF_PLAIN = "chat if plain"  # the default for a model with a chat template
+
+    def body(self, record: Any) -> Any:
+        """Returns the request that is sent for a record."""
+        if self is Sending.CHAT:
+            return as_chat(record)
+        if self is Sending.CHAT_IF_PLAIN:
+            return as_chat_if_plain(record)
+        return record
+
+
+def asked_sending(chat: bool | None, table: Input | None) -> Sending | None:
+    """What `--chat`, `--raw` or the kind of file decide. None leaves it to the model."""
+    if chat:
+        return Sending.CHAT
+    if chat is False:
+        return Sending.RAW
+    if table and table.layout.format == "jsonl" and not table.named_columns:
+        return Sending.RAW  # its records are whole requests, which get what an endpoint would give them
+    return None
+
+
+def default_sending(takes_chats: bool) -> Sending:
+    if not takes_chats:
+        return Sending.RAW
+    console.print("Using the model's chat template. --raw sends prompts as they are.", style="dim")
+    return Sending.CHAT_IF_PLAIN
+
+
+def takes_chats(source: Source, code: UserCode) -> bool:
+    """Whether the model has a chat template, and no script of the user's is written for text."""
+    if source.settings.prompt_template:  # it takes the template's place, for text too
+        return False
+    if not any(map(_has_chat_template, [source.tokenizer, *source.adapters.values()])):
+        return False
+    if code.script is None:
+        return True
+    if code.handler or Scripts.of(code).own_model or _READS_THE_BODY.search(code.script.read_bytes()):
+        console.print(f"{code.script.name} gets each prompt as text. --chat sends it chats.", style="dim")
+        return False
+    return True
+
+
+def _has_chat_template(path: Path) -> bool:
+    folder = Folder(path, str(path))
+    if folder.has("chat_template.*"):
+        return True
+    return any(read_json(config).get("chat_template") for config in folder.take([TOKENIZER_CONFIG]))

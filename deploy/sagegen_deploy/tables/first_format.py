@@ -1,0 +1,85 @@
+"""Reads a stopped run's file of format 1, which has no header: each line is a row with its answer.
+
+Its name, FILE.partial-RUN-N, has a digest of the rows and the command's words, and nothing of the model.
+"""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sagegen.errors import RequestError
+from sagegen.protocol import dumps
+from sagegen.protocol.records import is_unreadable
+from sagegen.protocol.shortfalls import mark_shortfalls
+from sagegen.protocol.user_message import as_chat
+from sagegen_deploy.tables.partial_file import Answer, read_lines
+from sagegen_deploy.tables.rows import Input, Row, as_text
+
+_ALWAYS_RENAMED = ("error", "error_type", "generated_text", "summary_text", "translation_text")
+
+
+@dataclass(frozen=True)
+class Command:
+    """The words of the command that entered the name."""
+
+    model: str
+    overrides: dict[str, Any]
+    code: Path | None
+    chat: bool
+
+    def run_name(self, table: Input) -> str:
+        digest = hashlib.sha256()
+        for row in table.rows():
+            record = as_chat(row.record) if self.chat else row.record
+            digest.update(dumps([record, _carried(table, row)]).encode())
+        run = (digest.hexdigest(), self.model, self.overrides, self.code)
+        return hashlib.sha256(repr(run).encode()).hexdigest()[:8]
+
+
+def read_answers(path: Path, table: Input) -> Iterator[Answer]:
+    """Yields the answers, without the rows' cells. Raises RequestError at a line that is of another row."""
+    rows = table.rows()
+    with path.open("rb") as file:
+        for number, line in enumerate(read_lines(file), 1):
+            row = next(rows, None)
+            if row is None or not _is_of_row(line, _carried(table, row)):
+                raise RequestError(
+                    f"Line {number:,} of {path.name} is not of record {number:,} of {table.path.name}. Run "
+                    "the command that made it, or leave out --resume to start again."
+                )
+            carried = _carried(table, row)
+            carried_names = {_saved_name(name, carried, line) for name in carried}
+            yield mark_shortfalls({key: value for key, value in line.items() if key not in carried_names})
+
+
+def _carried(table: Input, row: Row) -> dict[str, Any]:
+    """Returns the cells that format 1 kept of a row."""
+    if table.named_columns or table.layout.format not in ("csv", "tsv"):
+        return row.carried
+    if table.carries and not is_unreadable(row.record):
+        return dict(row.record)
+    return {}
+
+
+def _saved_name(name: str, carried: Mapping[str, Any], line: Mapping[str, Any]) -> str:
+    renamed = f"input_{name}"
+    if name in _ALWAYS_RENAMED or (renamed in line and renamed not in carried):
+        return renamed
+    return name
+
+
+def _is_of_row(line: Mapping[str, Any], carried: Mapping[str, Any]) -> bool:
+    """Compares the words of text cells. Format 1 spelled numbers, dates and merged cells in other ways."""
+    for name, cell in carried.items():
+        if name in _ALWAYS_RENAMED or name.startswith("input_"):
+            continue  # of these, one could take another's place
+        saved = line.get(_saved_name(name, carried, line))
+        if isinstance(saved, str) and _letters(saved) and _letters(saved) != _letters(as_text(cell)):
+            return False
+    return True
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalpha, text))

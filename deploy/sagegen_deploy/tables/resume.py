@@ -1,0 +1,142 @@
+"""Chooses the partial file that a run writes to: a new one, or that of a stopped run of the same model."""
+
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sagegen import disk
+from sagegen.errors import RequestError
+from sagegen_deploy.tables import first_format
+from sagegen_deploy.tables.partial_file import Answer, PartialFile, Run, line_of, read_run
+from sagegen_deploy.tables.rows import Input
+from sagegen_deploy.terminal import console, harmless
+
+_UNCHECKED = "An earlier run gave this answer, and sagegen cannot tell whether its model was the same."
+_OTHER_MODEL = "An earlier run gave this answer, with another model or other settings."
+
+
+@dataclass(frozen=True)
+class PartialFiles:
+    """The files FILE.partial-RUN-N beside an output, as one run sees them."""
+
+    output: Path
+    table: Input
+    run: Run
+
+    def start(self) -> PartialFile:
+        """Begins a new file. Another one may hold a stopped run's answers, or a running one's."""
+        for path in self._stopped(self.run.name)[:1]:
+            console.print(f"Starting again. --resume would go on from {harmless(path.name)}.", style="yellow")
+        return self._create(())
+
+    def resume(self, command: first_format.Command, *, allow_model_change: bool) -> PartialFile:
+        """Opens a stopped run's file. Raises RequestError if its answers are not this run's."""
+        for path in self._stopped(self.run.name):
+            if read_run(path) == self.run and self.run.checked:
+                return PartialFile(path)
+        stopped = {path: read_run(path) for path in self._stopped()}
+        if not stopped:
+            console.print("There is no stopped run to go on from, so this one starts at the first record.")
+            return self._create(())
+        for path, run in stopped.items():
+            if run == self.run:
+                return self._take_over(path, _UNCHECKED)
+        for path, run in stopped.items():
+            if run is None and (allow_model_change or self._is_same_command(path, command)):
+                return self._move(path, first_format.read_answers(path, self.table), _UNCHECKED)
+        for path, run in stopped.items():
+            if run and run.rows == self.run.rows:
+                if not allow_model_change:
+                    raise _other_model(path, run, self.run)
+                return self._take_over(path, _OTHER_MODEL)
+        raise RequestError(
+            f"{next(iter(stopped)).name} is from other rows, another template or another model. Run the "
+            "command that made it, or leave out --resume to start again."
+        )
+
+    def remove_others(self) -> None:
+        """Removes the files of this run's earlier attempts. One that is open is left."""
+        for path in self._stopped(self.run.name):
+            with suppress(OSError):
+                path.unlink()
+
+    @property
+    def _final(self) -> Path:
+        return Path(os.path.realpath(self.output))  # a link stays a link
+
+    def _stopped(self, run_name: str = r"\w{8}") -> list[Path]:
+        """Returns the files of runs that are over, with the longest first."""
+        pattern = re.compile(rf"{re.escape(self._final.name)}\.partial-{run_name}-\d+")
+        paths = [path for path in self._final.parent.glob("*.partial-*") if pattern.fullmatch(path.name)]
+        paths = [path for path in paths if disk.is_abandoned(path) and path.stat().st_size]
+        return sorted(paths, key=lambda path: path.stat().st_size, reverse=True)
+
+    def _is_same_command(self, path: Path, command: first_format.Command) -> bool:
+        if self.table.layout.format in ("xlsx", "parquet"):
+            return True  # format 1 read their cells in another way, so only its lines can be compared
+        return f".partial-{command.run_name(self.table)}-" in path.name
+
+    def _take_over(self, path: Path, warning: str) -> PartialFile:
+        with closing(PartialFile(path)) as earlier:
+            return self._move(path, earlier.answers(), warning)
+
+    def _move(self, path: Path, answers: Iterable[Answer], warning: str) -> PartialFile:
+        """Moves another run's answers to a file of this run's, each with a warning that says so."""
+        partial = self._create(_with_warning(answer, warning) for answer in answers)
+        path.unlink()
+        console.print(
+            f"Going on from {harmless(path.name)}. Its {partial.count:,} records may be another model's, so "
+            "they are marked in the column 'warnings'.",
+            style="yellow",
+        )
+        return partial
+
+    def _create(self, answers: Iterable[Answer]) -> PartialFile:
+        """The file takes its name only when it is whole, so a kill leaves no shorter copy to go on from."""
+        with disk.scratch(self._final.parent) as folder:
+            draft = folder / "partial"
+            with draft.open("wb") as file:
+                file.write(self.run.header())
+                for number, (answer, row) in enumerate(zip(answers, self.table.rows(), strict=False), 1):
+                    file.write(line_of(number, row.carried, answer))
+            path = self._claim_name()
+            disk.commit(draft, path)
+        return PartialFile(path)
+
+    def _claim_name(self) -> Path:
+        numbers = itertools.count(1)
+        while True:
+            path = Path(f"{self._final}.partial-{self.run.name}-{next(numbers)}")
+            with suppress(FileExistsError):
+                path.touch(exist_ok=False)
+                with suppress(OSError):
+                    shutil.copymode(self._final, path)  # private answers stay private
+                return path
+
+
+def _with_warning(answer: Answer, warning: str) -> Answer:
+    warnings = answer.get("warnings", [])
+    if not isinstance(warnings, list):
+        warnings = [warnings]
+    if "error" in answer or warning in warnings:
+        return answer
+    return answer | {"warnings": [*warnings, warning]}
+
+
+def _other_model(path: Path, earlier: Run, present: Run) -> RequestError:
+    return RequestError(
+        f"{path.name} holds another model's answers: {changed_parts(earlier.model, present.model)} changed. "
+        "Put that back, or leave out --resume to start again. To keep those answers all the same, each "
+        "marked with a warning, add --allow-model-change."
+    )
+
+
+def changed_parts(earlier: dict[str, str], present: dict[str, str]) -> str:
+    """Names the parts of a model that differ, as in "the settings and the weights"."""
+    names = [name for name in earlier | present if earlier.get(name) != present.get(name)]
+    return " and ".join(f"the {name}" for name in names)

@@ -1,0 +1,56 @@
+"""Writes CSV and TSV in the manner of the input: its separator, its byte-order mark and its own cells."""
+
+import codecs
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+
+from sagegen_deploy.tables.formula_guard import GUARD_COLUMN
+from sagegen_deploy.tables.rows import Layout
+
+_BYTE_ORDER_MARK = "\ufeff"
+
+
+def write_separated(
+    path: Path, layout: Layout, headings: Mapping[str, str], rows: Callable[[], Iterator[dict[str, str]]]
+) -> None:
+    """`headings` has each column's header cell. `rows` gives guarded rows, and is called twice."""
+    headings = dict(headings)
+    if any(GUARD_COLUMN in row for row in rows()):
+        headings.setdefault(GUARD_COLUMN, GUARD_COLUMN)
+    separator = _separator(path, layout)
+    encoding, start = _encoding(layout)
+    with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+        file.write(start + _line(headings.values(), separator))
+        for row in rows():
+            file.write(_line((row.get(name, "") for name in headings), separator))
+
+
+def _separator(path: Path, layout: Layout) -> str:
+    if path.suffix.lower() == ".tsv":
+        return "\t"
+    if layout.format == "csv" and layout.separator:
+        return layout.separator
+    return ","
+
+
+def _encoding(layout: Layout) -> tuple[str, str]:
+    """Returns the encoding to write, and the text to start with."""
+    name = codecs.lookup(layout.encoding or "utf-8").name
+    if not name.startswith("utf"):
+        return "utf-8", _BYTE_ORDER_MARK  # answers can be in any script, and Excel knows UTF-8 by its mark
+    if not layout.byte_order_mark:
+        return "utf-8", ""
+    if name in ("utf-16", "utf-32"):
+        return f"{name}-le", _BYTE_ORDER_MARK
+    return name.removesuffix("-sig"), _BYTE_ORDER_MARK
+
+
+def _line(cells: Iterable[str], separator: str) -> str:
+    return separator.join(_quoted(cell, separator) for cell in cells) + "\r\n"
+
+
+def _quoted(cell: str, separator: str) -> str:
+    """The csv module leaves white space at a cell's ends unquoted, where readers take it for padding."""
+    if cell != cell.strip() or any(mark in cell for mark in (separator, '"', "\r", "\n")):
+        return '"' + cell.replace('"', '""') + '"'
+    return cell
