@@ -54,6 +54,26 @@ def tree(chance, data, words):
     return json.dumps(root[0]).encode()
 
 
+def surrogate(chance, data, words):
+    """Gives one key of a JSON object a value that holds half a surrogate pair, which has no UTF-8."""
+    half = chance.choice(["\ud800", "a\udfff", '"\ud800"', '["\ud800"]', '{"\ud800": 1}'])
+    value = chance.choice([half, half, [half], [[half]], {half: 1}, {"type": "regex", "value": half}])
+    return json.dumps(json.loads(data) | {chance.choice(words): value}).encode()
+
+
+def request(chance, data, words):
+    """Adds a surrogate, edits values, or makes the list of end tokens long. Each beam tries all of them."""
+    if chance.random() < 0.7:
+        return chance.choice([surrogate, tree])(chance, data, words)
+    body = {
+        "inputs": "a",
+        "num_beams": chance.choice([2, 8, 32]),
+        "top_n_tokens": chance.choice([0, 20]),
+        "eos_token_id": list(range(chance.choice([2, 64, 4096]))),
+    }
+    return json.dumps(body).encode()
+
+
 def _places(holder):
     for key in holder if isinstance(holder, dict) else range(len(holder)):
         yield holder, key
@@ -77,6 +97,11 @@ def archive(chance, data, words):
             for _ in range(chance.randrange(4))
         ]
         return pack(chance.choice(["", "gz", "bz2", "zip"]), members)
+    return damage(chance, data, words)
+
+
+def damage(chance, data, words):
+    """Changes a few bytes of a binary file, and may cut it short."""
     damaged = bytearray(data[: chance.choice([None, None, None, chance.randrange(len(data) + 1)])])
     filled = [at for at, byte in enumerate(damaged) if byte or len(damaged) < 2000]
     for at in chance.sample(filled, min(len(filled), chance.randint(1, 3))):

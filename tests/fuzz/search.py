@@ -32,6 +32,7 @@ class Found:
 def search(target, seed, *, seconds=math.inf, inputs=math.inf, patience=10):
     """An input hangs when it takes `patience`. Both count CPU seconds, so a busy machine changes nothing."""
     chance, found, kept = random.Random(seed), Found(), list(target.seeds)
+    target.prepare()
     end = time.process_time() + seconds
     with tempfile.TemporaryDirectory() as scratch:
         while found.tried < inputs and time.process_time() < end:

@@ -1,9 +1,11 @@
 """One target for each reader: how to call it, valid inputs to start from, and the words of its format."""
 
+import atexit
 import contextlib
-import io
+import functools
 import json
 import os
+import random
 import shutil
 import tarfile
 import zlib
@@ -13,10 +15,12 @@ from unittest import mock
 
 import pytest
 
-from fuzz import changes
+import sagegen
+from fuzz import changes, typed_tables
+from sagegen import disk
 from sagegen.errors import SagegenError
 from sagegen.parameters import PARAMETER_NAMES
-from sagegen.protocol import decode, dumps, media, read_records, read_text
+from sagegen.protocol import decode, dumps, media, read_text
 from sagegen.protocol.shapes import parse
 from sagegen.server.adapter_routes import read_registration
 from sagegen.settings import PRESETS, Settings, load_settings, read_assignments
@@ -47,6 +51,8 @@ class Target(NamedTuple):
     seeds: Sequence[bytes]
     words: Sequence[str] = ()
     change: Callable = changes.text
+    prepare: Callable = lambda: None  # slow work, done before any input is timed
+    short_run: int = 200  # inputs in the test suite
 
 
 def pick(data, *choices):
@@ -66,19 +72,32 @@ def encoded(*texts):
     return [text.encode() for text in texts]
 
 
+def read_file(path, data, **flags):
+    path.write_bytes(data)
+    with Input(path, carries=True, **flags).checked() as table:
+        assert sum(1 for _ in table.rows()) == table.count
+
+
 def tables(data, scratch):
-    header, quoting = pick(data, None, None, "present", "absent"), pick(data, None, "present", "absent")
-    with contextlib.suppress(SagegenError):
-        list(
-            read_records(
-                io.BytesIO(data), pick(data, "a.csv", "a.tsv", "a.txt"), header=header, quoting=quoting
-            )
-        )
-    (scratch / "a.csv").write_bytes(data)
-    with contextlib.suppress(SagegenError), Input(scratch / "a.csv", "{inputs}", quoting=quoting).checked():
-        pass
+    header = pick(data, None, None, "present", "absent", "2")
+    quoting = pick(data, None, "present", "absent")
+    path = scratch / pick(data, "a.csv", "a.tsv", "a.txt")
+    for template in (None, "Say {inputs}"):
+        with contextlib.suppress(SagegenError):
+            read_file(path, data, template=template, header=header, quoting=quoting)
     with environment({"SAGEMAKER_BATCH": pick(data, "true", "", "")}):
         dumps(decode(data, pick(data, media.CSV, media.TSV))).encode()
+
+
+def workbooks(data, scratch):
+    packed = typed_tables.pack_workbook(data)
+    if pick(data, True, False, False, False):
+        packed = changes.damage(random.Random(data), packed, ())
+    read_file(scratch / "a.xlsx", packed, column=pick(data, None, "inputs"))
+
+
+def parquet_files(data, scratch):
+    read_file(scratch / "a.parquet", data, column=pick(data, None, "inputs"))
 
 
 def replies(data, scratch):
@@ -88,7 +107,7 @@ def replies(data, scratch):
 
 def json_text(data, scratch):
     with contextlib.suppress(SagegenError):
-        list(read_records(io.BytesIO(data), pick(data, "a.json", "")))
+        read_file(scratch / pick(data, "a.json", "a"), data, column=pick(data, None, "inputs"))
     dumps(decode(data, pick(data, media.JSON, media.JSON_LINES))).encode()
 
 
@@ -105,6 +124,28 @@ def headers(data, scratch):
 def shapes(data, scratch):
     settings = pick(data, Settings(), Settings(unknown_keys="warn", default_prompt="Hi"))
     parse(json.loads(data), settings, MODEL)
+
+
+@functools.cache
+def tiny_model():
+    from support import tiny
+
+    folder = tiny.save(disk.process_scratch() / "llama", "llama")
+    model = sagegen.load(folder, parameters={"max_new_tokens": 2})
+    atexit.register(model.close)
+    model.generate("Hi")  # compiles the kernels
+    return model
+
+
+def requests(data, scratch):
+    """Runs a body on a model, in a list whose other record must be answered whatever the body holds."""
+    try:
+        line, other = tiny_model().answer([json.loads(data), {"inputs": "Hi"}])
+    except SagegenError as error:
+        assert error.status < 500
+        raise
+    assert line.get("error_type") != "generation" and "generated_text" in other
+    dumps(line).encode()
 
 
 def settings_file(data, scratch):
@@ -212,10 +253,14 @@ TARGETS = {
             f"```csv\n{TABLE}```\n",
             'prompt\nOne\n"Two, three"\n',
             "One\nTwo words\n",
+            "| id | inputs |\n|---|---|\n| 1 | One |\n",
+            'inputs,,id,ID,formula_guard\n\'=1,a,b,c,"[""inputs""]"\n',
             ",ask,top_k,temperature\n0,a,5,0.7\n",
         ),
         ["inputs", "prompt", "ask", "id", "text", "```", "sep=", "max_new_tokens"],
     ),
+    "workbooks": Target(workbooks, [typed_tables.WORKBOOK], typed_tables.WORKBOOK_WORDS),
+    "parquet": Target(parquet_files, typed_tables.parquet_files(), change=changes.damage),
     "replies": Target(
         replies,
         encoded(
@@ -269,6 +314,21 @@ TARGETS = {
     ),
     "shapes": Target(
         shapes, encoded(*map(json.dumps, BODIES)), BODY_WORDS.split() * 2 + PARAMETERS, changes.tree
+    ),
+    "surrogates": Target(
+        shapes, encoded(*map(json.dumps, BODIES)), BODY_WORDS.split() + PARAMETERS * 2, changes.surrogate
+    ),
+    "requests": Target(
+        requests,
+        encoded(
+            '{"inputs": "Hi", "num_beams": 2, "eos_token_id": [1, 2]}', '{"prompt": "Hi", "logprobs": 2}'
+        ),
+        [
+            name for name in PARAMETERS if not name.endswith(("_tokens", "_length"))
+        ],  # a long answer is no hang
+        changes.request,
+        prepare=tiny_model,
+        short_run=20,
     ),
     "settings": Target(
         settings_file, [TOML.encode(), *(path.read_bytes() for path in PRESETS.values())], SETTING_WORDS

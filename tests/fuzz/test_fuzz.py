@@ -8,7 +8,7 @@ from fuzz.targets import TARGETS, Target
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_a_reader_reads_or_refuses(name):
-    found = search(TARGETS[name], seed=0, inputs=200, patience=60)
+    found = search(TARGETS[name], seed=0, inputs=TARGETS[name].short_run, patience=60)
     assert found.faults == {}
     assert found.steps and found.refused < found.tried
 

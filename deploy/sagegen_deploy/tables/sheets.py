@@ -25,7 +25,7 @@ from sagegen.protocol.table_header import (
 )
 from sagegen.protocol.tables import Table
 from sagegen.text.charsets import MARKED_ENCODINGS, encoding_of, read_chunks
-from sagegen_deploy.tables import parquet, workbook
+from sagegen_deploy.tables import workbook
 from sagegen_deploy.tables.cells import Cell
 
 BINARY = {".xlsx": "xlsx", ".xlsm": "xlsx", ".parquet": "parquet"}
@@ -135,6 +135,8 @@ def _text_content(chunks: Iterator[str], format: str, options: TableOptions) -> 
 
 
 def _parquet_table(path: Path, options: TableOptions) -> Table:
+    from sagegen_deploy.tables import parquet  # pyarrow is slow to import
+
     if options.header not in (None, "present"):
         raise RequestError("A Parquet file names its own columns, so it goes without --header.")
     options = replace(options, header="present")
