@@ -1,4 +1,4 @@
-"""Workbooks for tests: saved by XlsxWriter or openpyxl, and then changed as other programs would write them."""
+"""Workbooks for tests: saved by XlsxWriter, and then changed as other programs would write them."""
 
 import contextlib
 import zipfile

@@ -10,7 +10,7 @@ import pytest
 
 from sagegen.errors import TooLargeError, UnreadableBodyError
 from sagegen_deploy.tables import parquet
-from sagegen_deploy.tables.parquet.batches import BATCH_BYTES, read_batches
+from sagegen_deploy.tables.parquet.batches import BATCH_BYTES, open_batches
 
 CHAT = [{"role": "user", "content": "Hi"}]
 # Each column, and the text of its first cell.
@@ -80,15 +80,15 @@ def test_pandas_finds_its_index_and_types_in_a_copy(source):
     assert copy["answer"].to_dict() == {"x": "a", "y": "b"}
 
 
-def test_sparks_last_day_stays_and_its_list_of_columns_goes(source):
-    last_day = datetime.datetime(9999, 12, 31)
-    table = pa.table(
-        {"until": [last_day]}, metadata={"org.apache.spark.sql.parquet.row.metadata": "{}", "by": "me"}
-    )
-    pq.write_table(table, source, use_deprecated_int96_timestamps=True)
-    copy = pq.read_table(copy_of(source, {1: ["a"]}))
-    assert copy["until"].to_pylist() == [last_day]
-    assert copy.schema.metadata == {b"by": b"me"}
+@pytest.mark.parametrize(("count", "unit"), [(253_402_214_400 * 10**6, "us"), (1, "ns")])
+def test_sparks_timestamps_stay_and_its_list_of_columns_goes(source, count, unit):
+    moments = pa.array([count], pa.timestamp(unit))  # 9999-12-31, or one nanosecond
+    metadata = {"org.apache.spark.sql.parquet.row.metadata": "{}", "by": "me"}
+    pq.write_table(pa.table({"at": moments}, metadata=metadata), source, use_deprecated_int96_timestamps=True)
+    with pq.ParquetFile(copy_of(source, {1: ["a"]}), coerce_int96_timestamp_unit=unit) as copy:
+        assert copy.read()["at"].combine_chunks() == moments
+        assert copy.schema.column(0).physical_type == "INT96"
+        assert copy.schema_arrow.metadata == {b"by": b"me"}
 
 
 @pytest.mark.parametrize(
@@ -128,18 +128,28 @@ BOMBS = {
 def test_a_small_file_that_unpacks_to_a_huge_table_is_refused_before_its_first_row(source, bomb):
     pq.write_table(pa.table({"a": BOMBS[bomb]()}), source, compression="zstd", store_schema=False)
     with pytest.raises(TooLargeError, match=r"in\.parquet has [0-9,]+ bytes and unpacks to over"):
-        next(read_batches(source))
+        next(parquet.read_rows(source))
 
 
 @pytest.mark.parametrize("options", [{}, {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}])
 def test_long_cells_are_read_a_few_at_a_time(source, options):
     pq.write_table(pa.table({"a": repeated("a" * 800_000, 100).cast(pa.string())}), source, **options)
-    sizes = [(batch.num_rows, batch.nbytes) for batch in read_batches(source)]
+    with open_batches(source) as (_, batches):
+        sizes = [(batch.num_rows, batch.nbytes) for batch in batches]
     assert sum(rows for rows, _ in sizes) == 100
     assert max(size for _, size in sizes) <= BATCH_BYTES
 
 
-def test_a_damaged_file_is_named(source):
-    source.write_text("id,body\n")
-    with pytest.raises(UnreadableBodyError, match=r"in\.parquet cannot be read as parquet"):
-        next(parquet.read_rows(source))
+def test_damage_to_any_byte_of_the_footer_is_named_and_loses_no_row(source):
+    pq.write_table(pa.table({"a": ["x", "y"]}), source, store_schema=False)
+    whole = source.read_bytes()
+    footer_bytes = pq.read_metadata(source).serialized_size + 8
+    refusals = 0
+    for place in range(len(whole) - footer_bytes, len(whole)):
+        source.write_bytes(whole[:place] + bytes([whole[place] ^ 2]) + whole[place + 1 :])
+        try:
+            assert len(list(parquet.read_rows(source))) == 3
+        except UnreadableBodyError as error:
+            assert "in.parquet cannot be read as parquet" in str(error)
+            refusals += 1
+    assert refusals > 20

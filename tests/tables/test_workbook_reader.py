@@ -109,7 +109,7 @@ def test_hidden_rows_are_read_and_a_sheet_is_chosen_only_when_it_is_the_only_one
     assert texts_of(path, "Q2") == {1: ["d"]}
     with pytest.raises(RequestError, match=r"2 sheets with data: 'Data', 'Q2'.*--sheet"):
         texts_of(path)
-    with pytest.raises(RequestError, match="no sheet 'Q3'. Its sheets are 'Data', 'Empty', 'Lists', 'Q2'"):
+    with pytest.raises(RequestError, match=r"no sheet 'Q3'\. Its sheets are 'Data', 'Empty', 'Lists', 'Q2'"):
         texts_of(path, "Q3")
 
 

@@ -170,3 +170,8 @@ def test_a_text_that_no_cell_holds_is_known_beforehand_and_never_cut(source):
     assert "32,768 characters" in workbook.misfit("😀" * 16_384)
     with pytest.raises(WriteError, match="cell A2 has 40,000 characters"):
         workbook.write_new(source, ["a"], [["a" * 40_000]])
+
+
+def test_a_sheet_with_no_header_gets_none(source):
+    output = copy_of(with_sheet_xml(source, "<row><c><v>1</v></c></row>"), {1: ["A"]}, header_row=0)
+    assert texts_of(output) == {1: ["1", "A"]}

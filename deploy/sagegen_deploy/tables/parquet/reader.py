@@ -11,17 +11,16 @@ import pyarrow
 
 from sagegen.errors import quote
 from sagegen_deploy.tables.cells import EMPTY, Cell, reading
-from sagegen_deploy.tables.parquet.batches import open_file, read_batches
+from sagegen_deploy.tables.parquet.batches import open_batches
 
 
 def read_rows(path: Path) -> Iterator[tuple[int, list[Cell]]]:
     """Yields the columns' names as row 0, and then each row with its number."""
-    with reading(path, "parquet"):
-        with open_file(path) as file:
-            names = file.schema_arrow.names
+    with reading(path, "parquet"), open_batches(path) as (file, batches):
+        names = file.schema_arrow.names
         yield 0, [Cell(name, name) for name in names]
         number = 0
-        for batch in read_batches(path):
+        for batch in batches:
             columns = [_cells(name, array) for name, array in zip(names, batch.columns, strict=True)]
             for cells in zip(*columns, strict=True):
                 number += 1

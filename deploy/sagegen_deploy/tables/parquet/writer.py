@@ -13,7 +13,7 @@ import pyarrow.parquet
 
 from sagegen.errors import WriteError
 from sagegen_deploy.tables.cells import stored_text
-from sagegen_deploy.tables.parquet.batches import BATCH_BYTES, open_file, read_batches
+from sagegen_deploy.tables.parquet.batches import BATCH_BYTES, old_timestamp_columns, open_batches
 
 _EXACT_IN_A_FLOAT = 2**53
 _GROUP_CELLS = 200_000
@@ -53,25 +53,25 @@ def write_copy(
     old columns' names to new ones.
     """
     added = _schema(names, (values for _, values in answers()))
-    with open_file(source) as file:
+    with open_batches(source) as (file, batches):
         old = file.schema_arrow
-        row_count = file.metadata.num_rows
-    fields = [field.with_name(renamed.get(field.name.strip(), field.name)) for field in old]
-    schema = pyarrow.schema([*fields, *added], _metadata(old.metadata or {}, renamed))
-    new_rows = _every_row(answers(), row_count, len(names))
-    with pyarrow.parquet.ParquetWriter(path, schema) as writer:
-        group = []
-        group_bytes = 0
-        for batch in read_batches(source):
-            arrays = _arrays(added, list(itertools.islice(new_rows, batch.num_rows)))
-            group.append(pyarrow.record_batch([*batch.columns, *arrays], schema=schema))
-            group_bytes += group[-1].nbytes
-            if group_bytes > BATCH_BYTES:
+        fields = [field.with_name(renamed.get(field.name.strip(), field.name)) for field in old]
+        schema = pyarrow.schema([*fields, *added], _metadata(old.metadata or {}, renamed))
+        new_rows = _every_row(answers(), file.metadata.num_rows, len(names))
+        has_int96 = bool(old_timestamp_columns(file))
+        with pyarrow.parquet.ParquetWriter(path, schema, use_deprecated_int96_timestamps=has_int96) as writer:
+            group = []
+            group_bytes = 0
+            for batch in batches:
+                arrays = _arrays(added, list(itertools.islice(new_rows, batch.num_rows)))
+                group.append(pyarrow.record_batch([*batch.columns, *arrays], schema=schema))
+                group_bytes += group[-1].nbytes
+                if group_bytes > BATCH_BYTES:
+                    writer.write_table(pyarrow.Table.from_batches(group))
+                    group = []
+                    group_bytes = 0
+            if group:
                 writer.write_table(pyarrow.Table.from_batches(group))
-                group = []
-                group_bytes = 0
-        if group:
-            writer.write_table(pyarrow.Table.from_batches(group))
 
 
 class _ColumnSurvey:

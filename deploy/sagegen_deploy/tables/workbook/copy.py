@@ -47,7 +47,6 @@ def check_copy(
                 f"The sheet {quote(sheet)} is filled up to Excel's last columns, so the answers have no "
                 "room. Delete some columns, or write .csv or .parquet."
             )
-        ranges.check_renaming(book, sheet, renamed)
         damaged = book.archive.zip.testzip()
         if damaged:
             raise ValueError(f"its part {quote(damaged)} is damaged")
@@ -66,6 +65,7 @@ def write_copy(
     """Adds the columns `names` to the right of a sheet's data.
 
     `answers` yields a row's number and its new values, from the top down. `renamed` maps headers to new ones.
+    A sheet with no header has a `header_row` of 0, and gets no names.
     """
     with Workbook(source) as book, disk.scratch(path.parent) as folder:
         plan = _plan(book, sheet, header_row, renamed)
@@ -90,9 +90,12 @@ def write_copy(
 
 
 def _plan(book: Workbook, sheet: str, header_row: int, renamed: Mapping[str, str]) -> _Plan:
+    ranges.check_renaming(book, sheet, renamed)
     part = book.sheets[sheet].part
     merges = [merged for merged in merged_ranges(book.archive, part) if merged.bottom >= header_row]
-    header = next(cells for number, cells in book.rows(sheet) if number == header_row)
+    header = []
+    if header_row:
+        header = next(cells for number, cells in book.rows(sheet) if number == header_row)
     tops = {merged.left: merged.top for merged in merges if merged.top <= header_row}
     renamed_cells: dict[int, dict[int, str]] = {}
     for column, cell in enumerate(header, 1):
@@ -120,7 +123,8 @@ def _new_values(
     plan: _Plan, added: ranges.NewColumns, answers: Iterable[tuple[int, Sequence[Any]]]
 ) -> Iterator[_RowValues]:
     headers = {number: dict(names) for number, names in plan.renamed_cells.items()}
-    headers.setdefault(added.header_row, {}).update(enumerate(added.names, added.first))
+    if added.header_row:
+        headers.setdefault(added.header_row, {}).update(enumerate(added.names, added.first))
     yield from sorted(headers.items())
     for number, values in answers:
         yield number, {column: value for column, value in enumerate(values, added.first) if value is not None}
@@ -134,7 +138,7 @@ def _splice_sheet(
     added: ranges.NewColumns,
     header_style: int,
 ) -> None:
-    number, values = next(new_values)
+    number, values = next(new_values, (0, {}))
     for place, row in enumerate(rows):
         before = old.read(row.offset - old.tell())
         if place == 0:

@@ -26,7 +26,7 @@ class _Fields(NamedTuple):
 
 
 def show_date(serial: float, section: Section, epoch: datetime.datetime) -> Cell:
-    fields = _read_fields(tuple(section.tokens))
+    fields = _read_fields(section)
     if fields.has_day:
         _language(section.locale)  # which refuses other calendars
     is_duration = "elapsed" in section.kinds
@@ -74,8 +74,9 @@ def _typed_value(
 
 
 @functools.lru_cache(4096)
-def _read_fields(tokens: tuple[Token, ...]) -> _Fields:
+def _read_fields(section: Section) -> _Fields:
     """Tells the minute from the month, which is also `m`, and finds the digits after a second's point."""
+    tokens = section.tokens
     letters = [token.text.lower().strip("[")[0] for token in tokens if token.kind in ("date", "elapsed")]
     neighbours = zip(["", *letters], [*letters[1:], ""], strict=False)
     fields: list[Token] = []
@@ -141,19 +142,27 @@ def _show_date_field(letter: str, width: int, moment: datetime.datetime, section
 
 def _name(letter: str, width: int, moment: datetime.datetime, section: Section) -> str:
     """The name of the month or of the weekday. `aaa` is the weekday in East Asian formats."""
-    names = _names_in(_language(section.locale))
     length = "wide"
     if width == 3:
         length = "abbreviated"
     if letter != "m":
-        return str(names.days["format"][length][moment.weekday()])
-    form = "stand-alone"
-    if any(token.kind == "date" and token.text.lower() in ("d", "dd") for token in section.tokens):
-        form = "format"  # Russian and Polish decline a month after its day
-    month = str(names.months[form][length][moment.month])
+        return _names(section, "days", length)[moment.weekday()]
+    month = _names(section, "months", length)[moment.month]
     if width == 5:
         return month[0]
     return month
+
+
+@functools.lru_cache(4096)
+def _names(section: Section, unit: str, length: str) -> dict[int, str]:
+    """The names of the "days" or the "months", in the language of a format."""
+    try:
+        names = getattr(babel.Locale.parse(_language(section.locale)), unit)
+    except (ValueError, babel.UnknownLocaleError):
+        raise FormatError("the names of months and days in its language are not known") from None
+    if any(token.kind == "date" and token.text.lower() in ("d", "dd") for token in section.tokens):
+        return dict(names["format"][length])  # Russian and Polish decline a month after its day
+    return dict(names["stand-alone"][length])
 
 
 @functools.lru_cache(256)
@@ -171,11 +180,3 @@ def _language(code: str) -> str:
     if calendar not in _GREGORIAN:
         raise FormatError("its calendar is not the Gregorian one")
     return re.split("[-_]", tag)[0]
-
-
-@functools.lru_cache(256)
-def _names_in(language: str) -> babel.Locale:
-    try:
-        return babel.Locale.parse(language)
-    except (ValueError, babel.UnknownLocaleError):
-        raise FormatError("the names of months and days in its language are not known") from None

@@ -83,7 +83,7 @@ class Token(NamedTuple):
     text: str
 
 
-@dataclass
+@dataclass(eq=False)  # so that it can be a cache's key
 class Section:
     """A code has up to four: for positive numbers, negative numbers, zero and text."""
 
