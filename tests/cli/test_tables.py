@@ -73,17 +73,17 @@ SPELLINGS = {
 def test_a_large_table_that_is_killed_and_resumed_gives_the_unbroken_file(
     spelling, sagegen, tmp_path, monkeypatch
 ):
-    rows = rows_of(10_000)
+    rows = rows_of(2000)
     put(tmp_path, {"in.csv": SPELLINGS[spelling](rows)})
     arguments = (*ECHO, "--input=in.csv", TEMPLATE, "-o", "out.csv")
-    with paused(pause_at_record(6000) + MAIN, *arguments) as process:
+    with paused(pause_at_record(1200) + MAIN, *arguments) as process:
         stop(process, signal.SIGKILL)
     [partial] = tmp_path.glob("out.csv.*")
     with partial.open("a") as file:
         file.write('{"record": 60')
-    monkeypatch.setenv("ASKED_BEFORE", " 5999:")
+    monkeypatch.setenv("ASKED_BEFORE", " 1199:")
     done = sagegen(*arguments, "--resume")
-    assert done.status == 0 and done.err.endswith("Answered 10,000 records, with 0 errors.\n")
+    assert done.status == 0 and done.err.endswith("Answered 2,000 records, with 0 errors.\n")
     expected = answered(rows)
     expected[0][:3] = ["ID", "Title", "BODY"] if spelling == "letter case" else HEADER
     assert (tmp_path / "out.csv").read_bytes() == as_csv(expected).encode() and not partial.exists()

@@ -9,12 +9,12 @@ from sagegen_deploy.tables.rows import as_text
 
 NOTE_COLUMNS = ("warnings", "truncated", "error", "error_type")  # these come last
 # Any row's answer may have these, so they mean the same in every row and every output.
-_RESERVED = {"generated_text", *TEXT_KEYS.values(), *NOTE_COLUMNS}
+RESERVED_COLUMNS = {"generated_text", *TEXT_KEYS.values(), *NOTE_COLUMNS}
 
 
-def renames(carried: Collection[str], answer_columns: Iterable[str] = ()) -> dict[str, str]:
+def renames(carried: Collection[str], answer_columns: Iterable[str]) -> dict[str, str]:
     """Returns a free name, such as `input_error`, for each carried column that an answer's would hide."""
-    hidden = _RESERVED.union(answer_columns)
+    hidden = RESERVED_COLUMNS.union(answer_columns)
     taken = {name.casefold() for name in (*hidden, *carried)}
     new_names = {}
     for name in carried:

@@ -1,6 +1,6 @@
 """Writes a table's rows with their answers, in the format that the output's name says."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from sagegen.errors import RequestError, quote
 from sagegen.protocol import dumps
 from sagegen.protocol.shortfalls import warnings_of
 from sagegen_deploy.tables import workbook
-from sagegen_deploy.tables.columns import NOTE_COLUMNS, joined, renames, without_echoed_id
+from sagegen_deploy.tables.columns import NOTE_COLUMNS, RESERVED_COLUMNS, joined, renames, without_echoed_id
 from sagegen_deploy.tables.formula_guard import guard, guard_row, listed_columns
 from sagegen_deploy.tables.rows import Input, Row, as_text
 from sagegen_deploy.tables.separated import write_separated
@@ -42,7 +42,7 @@ def check_fit(output: Path, table: Input) -> None:
     layout = table.layout
     if layout.format == "xlsx":
         assert table.snapshot is not None and layout.sheet is not None
-        renamed = renames(layout.columns)
+        renamed = _table_renames(layout.columns, RESERVED_COLUMNS)
         workbook.check_copy(
             table.snapshot, output, sheet=layout.sheet, header_row=layout.header_row, renamed=renamed
         )
@@ -87,16 +87,13 @@ class _AnsweredTable:
         self.layout = table.layout
         self._answers = answers
         found: dict[str, Any] = {}
-        for _, answer in self._pairs():
+        for answer in answers():
             found.update(answer)
+        if "id" in found and not any("id" in answer for _, answer in self._pairs()):
+            del found["id"]  # it only repeats the rows' own
         self.answer_columns = [name for name in found if name not in NOTE_COLUMNS]
         self.answer_columns += [name for name in NOTE_COLUMNS if name in found]
-        # Excel's tables, and many readers, take `Error` and `error` for one name.
-        folded = {name.casefold() for name in found}
-        self.renamed = renames(
-            self.layout.columns,
-            [name for name in self.layout.columns if name.casefold() in folded] + [*found],
-        )
+        self.renamed = _table_renames(self.layout.columns, found)
         self.carried_columns = [self.renamed.get(name, name) for name in self.layout.columns]
 
     def rows(self) -> Iterator[tuple[Row, list[Any]]]:
@@ -175,6 +172,13 @@ def _write_parquet(path: Path, answered: _AnsweredTable) -> None:
         answers=answered.numbered_answers,
         renamed=answered.renamed,
     )
+
+
+def _table_renames(carried: Collection[str], answer_columns: Collection[str]) -> dict[str, str]:
+    """Like `renames`, but in any letter case: Excel's tables take `Error` and `error` for one name."""
+    folded = {name.casefold() for name in answer_columns}
+    hidden = [name for name in carried if name.casefold() in folded]
+    return renames(carried, [*hidden, *answer_columns])
 
 
 def _value(row: Row, name: str) -> Any:

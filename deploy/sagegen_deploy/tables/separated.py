@@ -13,16 +13,19 @@ _BYTE_ORDER_MARK = "\ufeff"
 def write_separated(
     path: Path, layout: Layout, headings: Mapping[str, str], rows: Callable[[], Iterator[dict[str, str]]]
 ) -> None:
-    """`headings` has each column's header cell. `rows` gives guarded rows, and is called twice."""
-    headings = dict(headings)
-    if any(GUARD_COLUMN in row for row in rows()):
-        headings.setdefault(GUARD_COLUMN, GUARD_COLUMN)
+    """`headings` has each column's header cell. `rows` gives guarded rows, as often as it is called."""
     separator = _separator(path, layout)
     encoding, start = _encoding(layout)
     with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
         file.write(start + _line(headings.values(), separator))
         for row in rows():
+            if GUARD_COLUMN in row and GUARD_COLUMN not in headings:
+                break
             file.write(_line((row.get(name, "") for name in headings), separator))
+        else:
+            return
+    # Few tables need that column, so the others are spared a pass that looks for it.
+    write_separated(path, layout, {**headings, GUARD_COLUMN: GUARD_COLUMN}, rows)
 
 
 def _separator(path: Path, layout: Layout) -> str:
