@@ -58,7 +58,10 @@ def surrogate(chance, data, words):
     """Gives one key of a JSON object a value that holds half a surrogate pair, which has no UTF-8."""
     half = chance.choice(["\ud800", "a\udfff", '"\ud800"', '["\ud800"]', '{"\ud800": 1}'])
     value = chance.choice([half, half, [half], [[half]], {half: 1}, {"type": "regex", "value": half}])
-    return json.dumps(json.loads(data) | {chance.choice(words): value}).encode()
+    body = json.loads(data)
+    if not isinstance(body, dict):
+        body = {"inputs": body}
+    return json.dumps(body | {chance.choice(words): value}).encode()
 
 
 def request(chance, data, words):

@@ -199,7 +199,7 @@ def test_what_csv_writes_is_read_row_for_row_or_refused(
     csv.writer(file := io.StringIO(newline=""), dialect, **style).writerows(table)
     # csv leaves some line ends unquoted, and then cannot read its own table.
     assume(list(csv.reader(io.StringIO(file.getvalue(), newline=""), dialect, **style)) == table)
-    assume(len(columns) < 2 or columns not in ([*map(normalize_key, row)] for row in rows))  # joined files
+    assume(len(columns) < 2 or {*columns} not in ({*map(normalize_key, row)} for row in rows))  # joined files
     assume(columns != ["inputs"] or ["inputs"] not in rows)
     # With no flag, quotes mean what RFC 4180 says, and a first row of `prompt` is the header.
     settled |= unquoted and '"' in file.getvalue()

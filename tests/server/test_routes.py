@@ -118,7 +118,7 @@ def test_an_openai_stream_has_the_scores_and_usage_of_the_whole(http):
 
 def test_a_spreadsheet_gives_one_line_a_row(http, text):
     table = "Café questions;\r\n;\r\nID;Ask \r\n7;Hi\r\n8;\r\n".encode("cp1252")
-    response = http.post("/invocations", content=table, headers={"content-type": "text/csv"})
+    response = http.post("/invocations", content=table, headers={"content-type": "text/csv; charset=cp1252"})
     good, bad = map(json.loads, response.text.splitlines())
     assert response.headers["content-type"] == "application/jsonlines"
     assert (good, bad["id"], bad["error_type"]) == ({"id": "7", "answer": text}, "8", "validation")

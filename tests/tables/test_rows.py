@@ -169,6 +169,12 @@ def test_no_reader_leaves_out_rows_that_may_be_data_until_it_is_told_to(reader, 
     assert READERS[reader](rows, number) == ["One", "Two"]
 
 
+@pytest.mark.parametrize("reader", READERS)
+def test_every_reader_refuses_joined_tables_whose_columns_differ(reader):
+    with pytest.raises(UnreadableBodyError, match="Line 3 is a header whose columns differ"):
+        READERS[reader]([HEADER, ONE, HEADER[::-1], TWO[::-1]], None)
+
+
 @pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
 def test_a_single_column_keeps_its_heading_once_that_is_settled(name):
     save(name, [["Customer feedback"], ["Too salty"]])
@@ -246,7 +252,7 @@ def test_a_workbook_prompts_with_what_its_sheet_shows():
 
 def test_a_second_pass_sees_the_values_that_the_first_one_guarded():
     cells = {"phone": "+44 20 7946 0000", "generated_text": "=1+1"}
-    written = guard_row(cells, from_csv=())
+    written = guard_row(cells, verbatim=())
     assert written["generated_text"] == "'=1+1"
     save("a.csv", [list(written), list(written.values())])
     assert prompts("a.csv", template="{phone} {generated_text}") == ["+44 20 7946 0000 =1+1"]

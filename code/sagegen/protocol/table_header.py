@@ -126,7 +126,7 @@ def _candidates(readings: Mapping[str, Sequence[TableRow]], options: TableOption
             if options.header_row not in (None, row.number):
                 continue
             keys = [text and normalize_key(text) for text in row.texts]
-            if not _has_columns(keys, wanted):
+            if not has_prompt_columns(keys, wanted):
                 continue
             headings = [text.strip() for text in row.texts]
             header = Header(row.number, separator, headings, keys, rows[:place])
@@ -135,7 +135,8 @@ def _candidates(readings: Mapping[str, Sequence[TableRow]], options: TableOption
     return candidates
 
 
-def _has_columns(keys: Sequence[str], wanted: set[str]) -> bool:
+def has_prompt_columns(keys: Sequence[str], wanted: set[str]) -> bool:
+    """Returns whether the keys have all wanted columns, or with none wanted, a request's prompt."""
     if wanted:
         return wanted.issubset(keys)
     return not PROMPT_COLUMNS.keys().isdisjoint(keys)

@@ -17,6 +17,7 @@ from sagegen.protocol.table_header import (
     TableOptions,
     TableRow,
     find_header,
+    has_prompt_columns,
     without_last_blanks,
 )
 from sagegen.settings.parse import unclear_count
@@ -35,6 +36,7 @@ class Table:
         self._rows = rows
         self._options = options
         self._heading_keys = [normalize_key(heading) for heading in without_last_blanks(header.headings)]
+        self._heading_words = {heading.lower() for heading in header.headings if heading}
         self.request_keys = [PROMPT_COLUMNS.get(key, key) for key in header.keys]
         if not options.columns:
             _check_unique(self.request_keys, header.number)
@@ -54,7 +56,10 @@ class Table:
         for row in self._rows:
             if not one_column and self._is_rule(row):
                 continue
-            if not self._repeats_header(row) or (one_column and self._options.header):
+            if not self._repeats_header(row):
+                self._check_is_no_other_header(row)
+                yield row
+            elif one_column and self._options.header:
                 yield row
             elif one_column and self._heading_keys[-1] != "inputs":
                 problem = f"Line {row.number} may be the header again, or a prompt. {SAY_HEADER}"
@@ -107,6 +112,17 @@ class Table:
         return all(
             normalize_key(text) == key for text, key in zip(row.texts, self._heading_keys, strict=False)
         )
+
+    def _check_is_no_other_header(self, row: TableRow) -> None:
+        """Refuses a file that was joined from tables whose columns differ, or are in another order."""
+        if len(self._heading_words.intersection(map(str.lower, row.texts))) < 2:
+            return
+        keys = [normalize_key(text) for text in row.texts]
+        if has_prompt_columns(keys, set(map(normalize_key, self._options.columns))):
+            raise UnreadableBodyError(
+                f"Line {row.number} is a header whose columns differ from those of line "
+                f"{self.header.number}. Split the table there."
+            )
 
     def _is_rule(self, row: TableRow) -> bool:
         if self.header.separator != "|" or row.number != self.header.number + 1:

@@ -82,7 +82,7 @@ class Input:
         """Yields the rows in order. Once a table is checked, each of them has all of its columns."""
         self._check_flags()
         with self._open() as sheet:
-            blanks = {}
+            blanks: dict[str, Any] = {}
             if isinstance(sheet.content, Table):
                 blanks = dict.fromkeys(self.layout.columns, _blank_of(sheet))
             for row in self._rows(sheet, _names_of(sheet)):
