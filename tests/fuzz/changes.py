@@ -72,7 +72,7 @@ def request(chance, data, words):
         "inputs": "a",
         "num_beams": chance.choice([2, 8, 32]),
         "top_n_tokens": chance.choice([0, 20]),
-        "eos_token_id": list(range(chance.choice([2, 64, 4096]))),
+        "eos_token_id": list(range(chance.choice([2, 16, 64, 4096]))),
     }
     return json.dumps(body).encode()
 
