@@ -30,7 +30,8 @@ def reserved_stdout() -> Iterator[TextIO]:
     The process's own stdout is not given back, since a script may print until the process has ended.
     """
     results = sys.stdout
-    if results is not sys.__stdout__:  # the caller captures it
+    is_captured = results is not sys.__stdout__  # by a caller in this process
+    if is_captured:
         with contextlib.redirect_stdout(sys.stderr):
             yield results
         return

@@ -79,7 +79,7 @@ def _adapters(source: Source) -> Files:
     folders = dict(source.adapters)
     if source.adapter:
         folders[""] = source.adapter
-    files = {}
+    files: Files = {}
     for adapter, folder in folders.items():
         paths = [
             *adapter_files(Folder(folder, adapter)),
