@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sagegen.errors import AnswerWarning, RequestError
+from sagegen.protocol.shortfalls import warnings_of
 from sagegen.service.call import current_call
 from sagegen.settings.task import TEXT_KEYS
 
 # Python would show only the first from each line of a program. The program's own filters still come first.
 warnings.simplefilter("always", AnswerWarning, append=True)
 
-_TRUNCATED = "The answer was cut short."  # an earlier release's endpoint gives no reason
 _IN_A_HOOK = "An answer was cut, or a prompt lost text. A hook finds the cause in model.answer()'s warnings."
 
 
@@ -39,25 +39,9 @@ def text_pieces(events: Iterable[dict[str, Any]]) -> Iterator[str]:
             warn_of(event, stacklevel=2)
 
 
-def warnings_in(result: object) -> list[str]:
-    """What a response or an event of any shape says that its answers and prompts lack, each once."""
-    found: list[str] = []
-    if isinstance(result, list):
-        found = [sentence for part in result for sentence in warnings_in(part)]
-    elif isinstance(result, Mapping):
-        own = result.get("warnings")
-        if isinstance(own, list):
-            found = list(map(str, own))
-        elif result.get("truncated") is True:
-            found = [_TRUNCATED]
-        for key in ("choices", "answers", "results"):
-            found += warnings_in(result.get(key))
-    return list(dict.fromkeys(found))
-
-
 def warn_of(result: object, stacklevel: int) -> None:
     """Gives an AnswerWarning for each of a response's warnings. `stacklevel` counts from the caller."""
-    sentences = warnings_in(result)
+    sentences = warnings_of(result)
     if sentences and current_call().hosted:  # there it goes into the log, and they may quote the prompt
         sentences = [_IN_A_HOOK]
     for sentence in sentences:
