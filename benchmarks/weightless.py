@@ -27,6 +27,7 @@ class NoCheckpoint(Checkpoint):
     """The tensors that transformers would save for a config."""
 
     def __init__(self, config):
+        self.unread = set()
         auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
         with META:
             self.shapes = {

@@ -21,6 +21,7 @@ from sagegen.kernels.cpu.memory import Arena
 from sagegen.kernels.cpu.packing import _HADAMARD, _int16_words, pack
 from sagegen.kernels.cpu.tiles import SIGNATURE, Format, write_tile
 from sagegen.kernels.cpu.tiles.check import trial_rows
+from sagegen.kernels.interface import Quantized
 from sagegen.models.quantization.rounding import quantize
 
 INPUTS = 128
@@ -43,6 +44,11 @@ def cases():
         held = quantize(weight, kind)
         codes = held.codes[torch.stack([held.levels >> 4, held.levels & 15], 2).flatten(1).long()]
         yield held, "none", codes * held.scales.repeat_interleave(held.group, 1)
+    scales = weight[:, :2].abs()
+    for kind, dtype in (("int8", torch.int8), ("fp8", torch.float8_e4m3fn)):
+        levels = (weight * 20).to(dtype)
+        saved = Quantized(kind, levels.view(torch.int8), scales)
+        yield saved, "none", levels.float() * scales.repeat_interleave(saved.group, 1)
     for kind, peak in (("int8", 127), ("int4", 7)):  # whole levels after the transform, so rounding is exact
         levels = (weight * peak / 3).round().clamp(-peak, peak)
         levels[:, ::32] = -peak - (kind == "int4")

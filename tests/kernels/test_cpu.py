@@ -14,11 +14,12 @@ from sagegen.kernels.cpu import tiles
 from sagegen.kernels.cpu.kernels import CpuKernels
 from sagegen.kernels.cpu.machine import HAS_FLOAT16, PANEL
 from sagegen.kernels.cpu.tiles import choice, integers
-from sagegen.kernels.interface import Attention, Heads, LowRank, Norm, Rotary
+from sagegen.kernels.interface import Attention, Heads, LowRank, Norm, Quantized, Rotary
 from sagegen.kernels.step import Span, Step
 from sagegen.kernels.torch.kernels import TorchKernels
 from sagegen.kernels.torch.ops import Residual, TorchOps
 from sagegen.models.quantization.rounding import int4, quantize
+from support.quantizers import eight_bits
 
 WIDTH, HEADS = 200, Heads(queries=6, keys=2, size=20)
 TABLE = torch.randn(150, WIDTH, generator=torch.Generator().manual_seed(0))
@@ -169,6 +170,31 @@ def test_four_bit_weights_keep_their_values(kind, rows):
         table=TABLE[:, :192],
     )
     assert (ours - theirs).norm() < 4e-5 * theirs.norm()
+
+
+@pytest.mark.parametrize("kind", ["int8", "zero points", "fp8"])
+@pytest.mark.parametrize(("inputs", "group"), [(192, 64), (1088, 1088), (90, 90)])
+def test_eight_bit_weights_keep_their_values_and_a_row_its_bits_in_any_batch(kind, inputs, group):
+    parts, values = eight_bits(kind, (1200, inputs), group)  # enough outputs for a lone row's streams
+    table = random(150, inputs)
+    first_rows = []
+    for rows in (1, 5, 41):
+        both = results(
+            lambda k, ops, x: ops.outputs(ops.linear(x, k.matrix(Quantized(**parts), None))),
+            [rows],
+            table=table,
+        )
+        expected = table[[*range(rows), 99]] @ values.T
+        assert all((found - expected).norm() < 1e-6 * expected.norm() for found in both)
+        first_rows.append(both[0][0])
+    assert all(torch.equal(row, first_rows[0]) for row in first_rows)
+
+
+@pytest.mark.parametrize("kind", ["int8", "fp8"][: 1 + HAS_FLOAT16])
+def test_eight_bit_weights_take_the_memory_that_the_plan_counts(kind):
+    weight = Quantized(**eight_bits(kind, (64, 256), 256)[0])
+    packed = CpuKernels(1).matrix(weight, None)
+    assert sum(part.nbytes for part in packed.parts.values()) <= 1.07 * weight.levels.numel()
 
 
 def test_a_tile_that_differs_from_the_plain_one_is_replaced_by_it(monkeypatch):

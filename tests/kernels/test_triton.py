@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from sagegen.kernels.interface import Attention, Heads, LowRank, Norm, Rotary
+from sagegen.kernels.interface import Attention, Heads, LowRank, Norm, Quantized, Rotary
 from sagegen.kernels.step import Span, Step
 from sagegen.kernels.torch import forms
 from sagegen.kernels.torch.layout import BLOCK_SIZE, RESERVED_BLOCKS, HostLayout, lay_out
@@ -18,6 +18,7 @@ from sagegen.kernels.triton.attention import cuts_for
 from sagegen.kernels.triton.kernels import triton_forms
 from sagegen.kernels.triton.target import Target
 from sagegen.models.quantization.rounding import import_bitsandbytes, int4, quantize
+from support.quantizers import eight_bits
 
 F32, F16, BF16 = DTYPES = torch.float32, torch.float16, torch.bfloat16
 TOLERANCES = {F32: 2e-5, F16: 3e-3, BF16: 2e-2}
@@ -327,6 +328,17 @@ def test_int4_products(bench, dtype, group, saved):
     weight = int4(*(part.to(bench.device) for part in parts))
     torch.testing.assert_close(exact(bench.kernels.dequantize(weight, F32)), exact(values))
     for rows in (1, 70):
+        x = bench.random(rows, 192, dtype=dtype)
+        check(bench.kernels.quantized_linear(x, weight, bench.kernels.dequantize), exact(x) @ exact(values).T)
+
+
+@pytest.mark.parametrize("kind", ["int8", "zero points", "fp8"])
+@pytest.mark.parametrize("group", [32, 192])
+def test_saved_eight_bit_weights_keep_their_values(bench, dtype, kind, group):
+    parts, values = eight_bits(kind, (37, 192), group)
+    weight = Quantized(parts.pop("format"), **{name: bench.place(part) for name, part in parts.items()})
+    assert torch.equal(exact(bench.kernels.dequantize(weight, F32)), exact(values))
+    for rows in (1, 17):
         x = bench.random(rows, 192, dtype=dtype)
         check(bench.kernels.quantized_linear(x, weight, bench.kernels.dequantize), exact(x) @ exact(values).T)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from sagegen.errors import LoadError
 from support import FLAN, GPT, SMOL, T5, adapters, tiny
 from support.oracle import PROMPTS, Oracle, check_alone_and_in_a_crowd
 from support.rig import Rig
@@ -79,7 +80,6 @@ GENERAL = {
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx is True"),
     "opt-350m": ("opt", UNTIED | {"do_layer_norm_before": False}, "do_layer_norm_before is False"),
     "starcoder2": ("starcoder2", tiny.SHAPES["llama"], "none for starcoder2"),
-    "mpt-prefix": ("mpt", {"attn_config": {"prefix_lm": True}}, "prefix_lm is True"),
     "bart": ("bart", UNTIED | {"forced_eos_token_id": None, "encoder_attention_heads": 2}, "different heads"),
     "mistral-mish": ("mistral", {"hidden_act": "mish", "sliding_window": 9}, "activation is mish"),
     "t5-mish": ("t5", {"feed_forward_proj": "mish"}, "activation is mish"),
@@ -173,13 +173,29 @@ def test_the_general_runner_batches_the_rest(case, tmp_path):
         assert max(map(len, rig.steps)) > 3
 
 
-def test_mpt_takes_its_slopes_from_alibi_bias_max_which_transformers_overlooks(tmp_path):
+@pytest.mark.parametrize("runner", ["tuned", "general"])
+def test_mpt_takes_its_slopes_from_alibi_bias_max_which_transformers_overlooks(runner, tmp_path):
     folder = tiny.save(tmp_path, "mpt", attn_config={"alibi_bias_max": 16})
     oracle = Oracle(folder)
     stack = oracle.model.transformer
     stack.build_mpt_alibi_tensor = partial(stack.build_mpt_alibi_tensor, alibi_bias_max=16)
-    with Rig(folder) as rig:
+    with Rig(folder, runner=runner) as rig:
         oracle.check_greedy(PROMPTS[2], rig.run(PROMPTS[2], max_new_tokens=6))
+
+
+@pytest.mark.parametrize(
+    ("key", "overrides"),
+    [("prefix_lm", {"attn_config": {"prefix_lm": True}}), ("logit_scale", {"logit_scale": 0.5})],
+)
+def test_an_option_of_mpt_s_that_transformers_passes_over_is_refused(key, overrides, tmp_path):
+    with pytest.raises(LoadError, match=f"{key}, which neither"):
+        Rig(tiny.save(tmp_path, "mpt", **overrides))
+
+
+def test_the_general_runner_keeps_the_soft_cap_of_attention(tmp_path):
+    folder = tiny.save(tmp_path, "gemma2", **UNTIED)
+    with Rig(folder, runner="general") as rig:
+        Oracle(folder).check_greedy(PROMPTS[0], rig.run(PROMPTS[0], max_new_tokens=3))
 
 
 def test_a_model_that_fails_the_batching_check_runs_one_request_at_a_time(tmp_path):

@@ -40,6 +40,28 @@ def test_auto_takes_the_toolkit_s_gpu_in_bfloat16_or_else_the_cpu_in_float32():
     assert found == [("cuda:2", "bfloat16", "triton", False), ("cpu", "float32", "numba", False)]
 
 
+@pytest.mark.parametrize(
+    ("stored", "config", "settings", "expected"),
+    [
+        ("F16", {}, {}, "float16"),
+        ("F32", {}, {}, "float32"),
+        ("F32", {"torch_dtype": "bfloat16"}, {}, "bfloat16"),
+        ("BF16", {"dtype": "float32"}, {}, "bfloat16"),
+        ("F32", {}, {"quantize": "int8"}, "bfloat16"),
+        ("F32", {}, {"dtype": "float16"}, "float16"),
+    ],
+)
+def test_a_gpu_keeps_the_checkpoint_s_type_unless_a_setting_rounds_it(stored, config, settings, expected):
+    model = ModelFacts(LLAMA | config, Counter({stored: GB}))
+    assert make_plan(model, Settings(**settings), ONE_GPU).dtype == expected
+
+
+def test_float32_that_does_not_fit_is_refused_and_not_rounded():
+    model = ModelFacts(LLAMA, Counter(F32=7 * GB))
+    with pytest.raises(LoadError, match=r'need 28\.0 GB.* Use dtype = "bfloat16" \(14\.0 GB\) or quantize'):
+        check_fits(model, ONE_GPU, make_plan(model, Settings(), ONE_GPU))
+
+
 def test_a_gpu_without_bfloat16_gets_float16_with_t5_s_wo_wide_and_never_for_long_t5():
     configs = LLAMA, T5, T5 | {"model_type": "longt5"}
     assert [planned(T4, 1, config).dtype for config in configs] == ["float16", "float16", "float32"]

@@ -55,12 +55,12 @@ def test_a_checkpoint_that_was_saved_quantized_loads_as_it_is(kind, wide_llama, 
         Rig(tmp_path, quantize="nf4" if kind == "int8" else "int8")
 
 
-def check_tuned(folder, judge, eight_bits, **settings):
+def check_tuned(folder, judge, rounds_on_cpu, **settings):
     for kernels in ("triton", "torch", "auto"):
         with Rig(folder, kernels=kernels, runner="tuned", **settings) as rig:
             assert rig.runner.name.endswith(f"on {kernels.replace('auto', 'numba')} kernels")
             handle = rig.run("Why?", max_new_tokens=2)
-        if eight_bits and kernels == "auto":  # these round activations too
+        if rounds_on_cpu and kernels == "auto":  # these round activations too
             expected = judge.logits("Why?", handle.tokens)
             assert (handle.logits - expected).norm() < 0.06 * expected.norm()
         else:
@@ -106,7 +106,7 @@ def test_the_tuned_runner_reads_a_checkpoint_that_was_saved_quantized(options, w
     oracle.load(wide_llama, **quantizing).save_pretrained(tmp_path)
     tiny.tokenizer(SMOL).save_pretrained(tmp_path)
     judge = Oracle(tmp_path, oracle.load_widened(wide_llama, **quantizing))
-    check_tuned(tmp_path, judge, "load_in_8bit" in options)
+    check_tuned(tmp_path, judge, False)
 
 
 def test_rows_that_are_not_whole_groups_are_left_to_bitsandbytes(tiny_llama):

@@ -6,13 +6,17 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from sagegen.errors import SagegenError
 from sagegen.models.facts import ModelFacts
-from sagegen.models.quantization.schemes import scheme_of
+from sagegen.models.plan import Machine, make_plan
+from sagegen.models.quantization.saved import _convert
+from sagegen.models.quantization.schemes import Scheme, scheme_of
+from sagegen.settings import Settings
 from sagegen.sources import locate
 from sagegen_deploy import bundle
-from support import adapters, checkpoints, quantizers, tiny
+from support import adapters, checkpoints, oracle, quantizers, tiny
 from support.environments import environment
 from support.oracle import PROMPTS, Oracle
 from support.rig import Rig
@@ -43,11 +47,57 @@ def test_four_bit_weights_keep_their_makers_values(case, kernels, made):
 @pytest.mark.integration
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 @pytest.mark.parametrize("case", quantizers.EIGHT_BITS)
-def test_eight_bit_weights_become_int8(case, kernels, made):
+def test_eight_bit_weights_keep_their_makers_values(case, kernels, made):
     with Rig(made / case / "saved", kernels=kernels) as rig:
+        Oracle(made / case / "widened").check_greedy(PROMPTS[0], rig.run(PROMPTS[0], max_new_tokens=4))
+
+
+@pytest.mark.integration
+def test_int8_rounds_them_for_the_cpu_s_integer_products(made):
+    with Rig(made / "gptq-8/saved", quantize="int8") as rig:  # whose inputs are shuffled
         handle = rig.run(PROMPTS[0], max_new_tokens=4)
-    expected = Oracle(made / case / "widened").logits(PROMPTS[0], handle.tokens)
-    assert (handle.logits - expected).norm() < 0.08 * expected.norm()
+    expected = Oracle(made / "gptq-8/widened").logits(PROMPTS[0], handle.tokens)
+    assert 0.001 < (handle.logits - expected).norm() / expected.norm() < 0.08
+
+
+@pytest.fixture(scope="module")
+def fp8(tmp_path_factory):
+    """A checkpoint in FP8 blocks, and a judge with its values."""
+    folder = tiny.save(tmp_path_factory.mktemp("fp8"), "llama", num_hidden_layers=1, **SHAPE)
+    saved = oracle.load(folder)
+    judge = Oracle(folder)
+    with torch.no_grad():
+        values, saved.config.quantization_config = quantizers.fp8_blocks(saved)
+        for name, layer in quantizers.layers(judge.model):
+            layer.weight.data = values[name]
+    saved.save_pretrained(folder)
+    return folder, judge
+
+
+@pytest.mark.parametrize("settings", [{}, {"kernels": "torch"}, {"runner": "general"}], ids=str)
+def test_fp8_weights_keep_their_values(settings, fp8):
+    folder, judge = fp8
+    with Rig(folder, **settings) as rig:
+        judge.check_greedy(PROMPTS[2], rig.run(PROMPTS[2], max_new_tokens=4))
+
+
+def test_the_plan_counts_fp8_as_transformers_widens_it_where_the_card_lacks_the_type(fp8):
+    facts = ModelFacts.of(locate(fp8[0]))
+    cards = Machine(0, (1 << 34,)), Machine(0, (1 << 34,), fp8=True)
+    old, new = (make_plan(facts, Settings(runner="general"), card).weight_bytes for card in cards)
+    assert old == 4 * facts.numbers.total()
+    assert new == make_plan(facts, Settings(), cards[0]).weight_bytes
+    assert new == pytest.approx(old - (4 - 1.07) * WEIGHTS / 2, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("bits", "group", "dtype"), [(4, 16, torch.uint8), (8, 16, torch.int8), (8, 64, torch.float8_e5m2)]
+)
+def test_a_layout_that_the_kernels_lack_is_widened_to_its_values(bits, group, dtype):
+    levels = torch.randint(8, (5, 64)).to(dtype)
+    scales = torch.rand(5, 64 // group)
+    weight = _convert(Scheme("compressed-tensors", bits, group), levels, scales, 0 * scales, None)
+    assert torch.equal(weight, levels.float() * scales.repeat_interleave(group, 1))
 
 
 @pytest.mark.integration

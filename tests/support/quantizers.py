@@ -16,6 +16,24 @@ from transformers import AutoModelForCausalLM
 GROUP = 64
 
 
+def eight_bits(kind, shape, group):
+    """Levels of every value, with scales and zero points, and the weights that they stand for."""
+    chance = torch.Generator().manual_seed(0)
+    levels = torch.randint(-128, 128, shape, dtype=torch.int8, generator=chance)
+    scales = torch.rand(shape[0], shape[1] // group, generator=chance) / 256
+    zeros = torch.randint(-128, 128, scales.shape, generator=chance).float()
+    values = levels.float()
+    if kind == "fp8":
+        levels[levels & 0x7F == 0x7F] = 0  # NaN
+        values = levels.view(torch.float8_e4m3fn).float()
+    if kind == "zero points":
+        values -= zeros.repeat_interleave(group, 1)
+    parts = {"format": "fp8" if kind == "fp8" else "int8", "levels": levels, "scales": scales}
+    if kind == "zero points":
+        parts["zeros"] = zeros
+    return parts, values * scales.repeat_interleave(group, 1)
+
+
 def layers(model):
     return [(name, one) for name, one in model.named_modules() if name.endswith("_proj")]
 

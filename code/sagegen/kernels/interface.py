@@ -11,7 +11,7 @@ from sagegen.kernels.step import Step
 Activation = Literal["relu", "silu", "gelu", "gelu_tanh"]
 Matrix = Any  # a linear layer in the form that its kernels chose
 Rows = TypeVar("Rows")  # [tokens of the step, width], with no padding between sequences
-QUANTIZED_RUN = 32  # a group of 4-bit weights is a multiple of this
+QUANTIZED_RUN = 32  # weights that share a scale are a whole output's, or a multiple of this
 
 
 @dataclass(frozen=True)
@@ -55,16 +55,22 @@ class Attention:
 class Quantized:
     """Each value is its level's code, less its group's zero point, times its group's scale."""
 
-    format: Literal["int8", "int4", "nf4", "fp4"]
-    levels: Tensor  # int8 [outputs, inputs], or uint8 [outputs, inputs / 2] with the first of a pair on top
+    format: Literal["int8", "fp8", "int4", "nf4", "fp4"]
+    # int8 [outputs, inputs], which for fp8 holds the bits of float8_e4m3fn numbers.
+    # With 4 bits, uint8 [outputs, inputs / 2] with the first of a pair on top.
+    levels: Tensor
     scales: Tensor  # float32 [outputs, groups]
-    codes: Tensor | None = None  # float32 [16], which for int4 count up; an int8 level is its own code
+    codes: Tensor | None = None  # float32 [16], which for int4 count up; an 8-bit level is its own code
     zeros: Tensor | None = None  # as `scales`
     order: Tensor | None = None  # [inputs]: the input that each column of `levels` takes
 
     @property
+    def bits(self) -> int:
+        return 8 if self.format in ("int8", "fp8") else 4
+
+    @property
     def shape(self) -> tuple[int, int]:
-        return len(self.levels), self.levels.shape[1] * (1 if self.format == "int8" else 2)
+        return len(self.levels), self.levels.shape[1] * 8 // self.bits
 
     @property
     def group(self) -> int:

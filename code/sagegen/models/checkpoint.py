@@ -1,6 +1,7 @@
 """Reads a checkpoint one tensor at a time, so that loading never holds a second copy of the model."""
 
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -8,22 +9,36 @@ from safetensors import safe_open
 from torch import Tensor
 
 from sagegen.errors import LoadError
-from sagegen.sources.weight_files import read_header, weight_files
+from sagegen.models.tensor_names import without_wrappers
+from sagegen.sources.weight_files import MODEL_WEIGHTS, read_header, weight_files
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    """The first of `choices` that is in `folder`. A tensor goes by what `rename` makes of its saved name."""
+
+    def __init__(
+        self, folder: Path, choices: tuple[str, ...] = MODEL_WEIGHTS,
+        rename: Callable[[str], str] = without_wrappers,
+    ) -> None:  # fmt: skip
         self.folder = folder
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._files: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
         self._unpickled: tuple[Path, dict[str, Tensor]] | None = None
-        for file in weight_files(folder):
-            if file.suffix == ".safetensors":
-                shapes = {name: tuple(entry["shape"]) for name, entry in read_header(file).items()}
-            else:
-                shapes = {name: tuple(tensor.shape) for name, tensor in self._unpickle(file).items()}
-            self.shapes |= shapes
-            self._files |= dict.fromkeys(shapes, file)
+        for file in weight_files(folder, choices):
+            for saved_name, shape in self._shapes_in(file).items():
+                name = rename(saved_name)
+                if name in self._places and self._places[name][1] != saved_name:
+                    raise LoadError(
+                        f"{folder} holds the same tensor as {self._places[name][1]} and as {saved_name}. "
+                        "Save it again with only one of them."
+                    )
+                self.shapes[name] = shape
+                self._places[name] = file, saved_name
+        self.unread = set(self.shapes)
+
+    @property
+    def has_renamed(self) -> bool:
+        return any(name != saved_name for name, (_, saved_name) in self._places.items())
 
     def check_shape(self, name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
         if found != expected:
@@ -33,12 +48,18 @@ class Checkpoint:
 
     def read(self, name: str) -> Tensor:
         """Mapped from the file where its format allows; the pages are given back with the tensor."""
-        file = self._files[name]
+        file, saved_name = self._places[name]
+        self.unread.discard(name)
         if file.suffix != ".safetensors":
-            return self._unpickle(file)[name]
+            return self._unpickle(file)[saved_name]
         with safe_open(file, "pt") as opened:
-            tensor: Tensor = opened.get_tensor(name)
+            tensor: Tensor = opened.get_tensor(saved_name)
         return tensor
+
+    def _shapes_in(self, file: Path) -> dict[str, tuple[int, ...]]:
+        if file.suffix == ".safetensors":
+            return {name: tuple(entry["shape"]) for name, entry in read_header(file).items()}
+        return {name: tuple(tensor.shape) for name, tensor in self._unpickle(file).items()}
 
     def _unpickle(self, file: Path) -> dict[str, Tensor]:
         if self._unpickled is None or self._unpickled[0] != file or zipfile.is_zipfile(file):

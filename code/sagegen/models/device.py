@@ -33,7 +33,8 @@ def inspect_machine(settings: Settings, gpu_id: int | None) -> Machine:
     # Asking for free memory opens a context that costs some, so other GPUs are taken to be empty.
     free = [torch.cuda.get_device_properties(gpu).total_memory for gpu in range(count)]
     free[own] = free_memory(torch.device("cuda", own))
-    return Machine(memory, tuple(free), torch.cuda.get_device_capability(own)[0] >= 8, own)
+    capability = torch.cuda.get_device_capability(own)
+    return Machine(memory, tuple(free), capability >= (8, 0), own, fp8=capability >= (8, 9))
 
 
 def free_memory(device: torch.device) -> int:

@@ -57,6 +57,15 @@ class ModelFacts:
         return bool(self.config.get("is_encoder_decoder"))
 
     @property
+    def dtype(self) -> str:
+        """The type that the model was saved in. Files in float32 count as 16 bits if the config says so."""
+        sixteen_bits = self.numbers["BF16"] + self.numbers["F16"]
+        stated = self.config.get("dtype") or self.config.get("torch_dtype")
+        if sixteen_bits > self.numbers["F32"] + self.numbers["F64"]:
+            return "bfloat16" if self.numbers["BF16"] >= self.numbers["F16"] else "float16"
+        return str(stated) if stated in ("bfloat16", "float16") else "float32"
+
+    @property
     def embedding_numbers(self) -> int:
         """Of the embeddings and the head."""
         tables = 1 if self.config.get("tie_word_embeddings", True) else 2
@@ -166,7 +175,8 @@ def _count_numbers(tensors: Mapping[str, tuple[str, int]], scheme: Scheme | None
     for name, (kind, count) in tensors.items():
         module, _, part = name.rpartition(".")
         if module in quantized and part in ("weight", "qweight", "weight_packed"):
-            numbers[f"Q{bits}"] += int(count * stored_width(kind) * 8 / bits)
+            is_widened = kind.startswith("F8") and kind != "F8_E4M3"
+            numbers["F32" if is_widened else f"Q{bits}"] += int(count * stored_width(kind) * 8 / bits)
         elif module not in quantized and name.partition(".weight.")[0] not in quantized:
             numbers[kind] += count
     return numbers

@@ -16,6 +16,7 @@ from sagegen.models.lora import Adapters
 from sagegen.models.plan import Plan, check_fits, make_plan
 from sagegen.models.runner import Runner, UnsupportedError
 from sagegen.models.tuned_runner import TunedRunner, make_kernels
+from sagegen.models.unused import check_head_saved
 from sagegen.models.weights import Weights
 from sagegen.settings import Settings
 from sagegen.sources import Source
@@ -41,14 +42,15 @@ def load_model(source: Source, tokenizer_size: int, gpu_id: int | None = None) -
     settings = source.settings
     config = load_config(source.weights, settings)
     defaults = generation_defaults(source.weights, config, settings)
-    checkpoint, adapters = Checkpoint(source.weights), Adapters.of(source)
+    checkpoint = Checkpoint(source.weights)
+    check_head_saved(checkpoint, config)
+    adapters = Adapters.of(source)
     facts, machine = ModelFacts.of(source, as_mapping(config)), inspect_machine(settings, gpu_id)
-    if facts.scheme and settings.quantize not in ("none", facts.scheme.name):
+    if facts.scheme and not facts.scheme.takes(settings.quantize):
         raise SettingsError(
             f'quantize is "{settings.quantize}", but the checkpoint is quantized otherwise; use "none".'
         )
-    added_tokens = adapters.all() and tokenizer_size > getattr(config, "vocab_size", tokenizer_size)
-    plan = make_plan(facts, settings, machine, "an adapter added tokens" if added_tokens else None)
+    plan = make_plan(facts, settings, machine)
     window, threads = plan.window, settings.threads or default_threads()
     if (wanted := settings.max_input_tokens or 0) > window.prompt + 1:
         logger.warning(
@@ -76,7 +78,7 @@ def load_model(source: Source, tokenizer_size: int, gpu_id: int | None = None) -
         from sagegen.models.hf_runner.general import GeneralRunner
         from sagegen.models.hf_runner.pretrained import load_pretrained
 
-        model = load_pretrained(source, config, adapters, plan, tokenizer_size)
+        model = load_pretrained(source, config, checkpoint, adapters, plan)
         runner = GeneralRunner(
             model, len(adapters.selectable), settings, window, defaults.decoder_start, threads
         )
@@ -86,7 +88,14 @@ def load_model(source: Source, tokenizer_size: int, gpu_id: int | None = None) -
 
     if (room := runner.capacity.blocks * runner.capacity.block_size) < window.prompt:
         runner.notes.append(f"the cache is too small for a prompt of over {room:,} tokens")
-    narrow = "a quantized checkpoint" if facts.scheme else settings.quantize
+    if adapters.all() and tokenizer_size > runner.vocabulary:
+        num_lacking = tokenizer_size - runner.vocabulary
+        runner.notes.append(
+            f"{num_lacking:,} added tokens have no embeddings, so prompts with them are refused"
+        )
+    narrow: str = settings.quantize
+    if facts.scheme and narrow == "none":
+        narrow = "a quantized checkpoint"
     info = ModelInfo(
         name=source.name,
         architecture=config.model_type,

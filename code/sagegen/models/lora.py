@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from sagegen.errors import LoadError, quote
 from sagegen.models.checkpoint import Checkpoint
+from sagegen.models.lora_targets import is_targeted
+from sagegen.models.tensor_names import some_of, without_wrappers
 from sagegen.sources import Source
 from sagegen.sources.files import ADAPTER_CONFIG, read_json
 from sagegen.sources.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS
@@ -20,23 +22,37 @@ Shape = tuple[int, int]  # a linear layer's outputs and inputs
 # By layer, `down` [rank, inputs] and scaled `up` [rank, outputs]: its weight gains up.T @ down.
 Updates = Mapping[str, tuple[Tensor, Tensor]]
 
+PEFT_PREFIX = "base_model.model."
 _LORA_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
-# Keys that only say how an adapter was trained or which layers it has, which its tensors show too.
+# Keys of a plain LoRA, and those that only say how an adapter was trained.
 _PLAIN_KEYS = {
-    "auto_mapping", "base_model_name_or_path", "exclude_modules", "fan_in_fan_out", "inference_mode",
-    "layers_pattern", "layers_to_transform", "lora_alpha", "lora_dropout", "megatron_core", "peft_type",
-    "peft_version", "qalora_group_size", "r", "revision", "target_modules", "task_type", "use_rslora",
+    "auto_mapping", "base_model_name_or_path", "eva_config", "exclude_modules", "fan_in_fan_out",
+    "inference_mode", "layers_pattern", "layers_to_transform", "lora_alpha", "lora_dropout", "lora_dtype",
+    "lorap_emb_lr", "lorap_lr_ratio", "megatron_core", "merge_weights", "peft_type", "peft_version",
+    "qalora_group_size", "r", "revision", "runtime_config", "target_modules", "task_type", "use_rslora",
 }  # fmt: skip
-_PLAIN_VALUES = {"bias": ("none",), "init_lora_weights": (True, "gaussian")}
-_STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_PLAIN_VALUES = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
+_STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+_OPTIONS_THAT_CHANGE_THE_BASE = ("layer_replication", "kasa_config")
 _PEFT_DEFAULT = 8  # of both r and lora_alpha
+
+
+def _as_peft_saves(name: str) -> str:
+    """A tensor's name without what training leaves in a state dict: wrappers, and the adapter's own name."""
+    name = re.sub(r"(\.lora_\w+)\.default\b", r"\1", without_wrappers(name))
+    return name if name.startswith("base_model.") else PEFT_PREFIX + name
 
 
 class Adapter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config: dict[str, Any] = read_json(folder / ADAPTER_CONFIG)
-        self.checkpoint = Checkpoint(folder)
+        self.checkpoint = Checkpoint(folder, ADAPTER_WEIGHTS, _as_peft_saves)
+        if not self.numbers():
+            raise LoadError(
+                f"The adapter in {folder} holds no tensors, or only empty ones. Save it again with peft's "
+                "save_pretrained, after gathering its weights if training sharded them."
+            )
         self.kind = "DORA" if self.config.get("use_dora") else str(self.config.get("peft_type"))
         # These add virtual tokens, or switch on partway through a prompt.
         if self.config.get("num_virtual_tokens") or self.config.get("alora_invocation_tokens"):
@@ -62,17 +78,22 @@ class Adapter:
                 f"The adapter in {folder} has {quote(feature)}, and only a plain LoRA can be added to a "
                 "running model. Give it at the start, with --adapter."
             )
-        if not adapter.modules():
-            raise LoadError(f"The adapter in {folder} holds no tensors.")
         return adapter
+
+    def options(self) -> list[str]:
+        """The keys that its config sets beyond a plain LoRA's."""
+        return [
+            key
+            for key, value in self.config.items()
+            if value and key not in _PLAIN_KEYS and value not in _PLAIN_VALUES.get(key, ())
+        ]
 
     def beyond_plain_lora(self) -> str | None:
         """What makes this more than low-rank updates to linear layers, if anything."""
         if self.kind != "LORA":
             return self.kind
-        for key, value in self.config.items():
-            if value and key not in _PLAIN_KEYS and value not in _PLAIN_VALUES.get(key, ()):
-                return key
+        if options := self.options():
+            return options[0]
         return next((name for name in self.checkpoint.shapes if not _LORA_TENSOR.fullmatch(name)), None)
 
     def why_not_shared(self) -> str | None:
@@ -81,6 +102,9 @@ class Adapter:
         start, bias = self.config.get("init_lora_weights"), self.config.get("bias", "none")
         if str(start).lower().startswith(_STARTS_THAT_CHANGE_THE_BASE):
             return f'changes its base\'s weights as it loads (init_lora_weights is "{start}")'
+        for key in _OPTIONS_THAT_CHANGE_THE_BASE:
+            if self.config.get(key):
+                return f"changes its base as it loads ({key} is set)"
         return None if bias == "none" else f'replaces its base\'s biases (bias is "{bias}")'
 
     def modules(self) -> set[str]:
@@ -89,6 +113,30 @@ class Adapter:
     def numbers(self) -> int:
         return sum(map(math.prod, self.checkpoint.shapes.values()))
 
+    def check_complete(self, layers: Collection[str]) -> None:
+        """Raises LoadError unless it updates each of the base's linear `layers` that its config targets."""
+        updated = self.modules()
+        config = dict(self.config)
+        if not config.get("target_modules"):  # peft's default takes the same layers in every block
+            config["target_modules"] = list({module.rpartition(".")[2] for module in updated})
+        try:
+            missing = [module for module in layers if module not in updated and is_targeted(module, config)]
+        except (re.error, TypeError) as error:
+            raise LoadError(
+                f"{self.folder / ADAPTER_CONFIG}: target_modules, exclude_modules, layers_to_transform or "
+                f"layers_pattern cannot be read ({error})."
+            ) from None
+        if missing:
+            raise self.incomplete(missing)
+
+    def incomplete(self, missing: Collection[str]) -> LoadError:
+        return LoadError(
+            f"The adapter in {self.folder} lacks the weights for {some_of(missing)}, which its "
+            f"{ADAPTER_CONFIG} targets. Set base_model to the model it was trained on, or save the adapter "
+            "again. If those layers were not trained, leave them out with target_modules or "
+            "layers_to_transform."
+        )
+
     def updates(self, shapes: Mapping[str, Shape], dtype: torch.dtype) -> Updates:
         """All of them, for a base with these linear layers that computes in `dtype`."""
         if unknown := self.modules() - shapes.keys():
@@ -96,6 +144,7 @@ class Adapter:
                 f"The adapter in {self.folder} does not fit its base: it changes {quote(min(unknown))}, "
                 "which is no linear layer that can be updated here. Use the model it was trained on."
             )
+        self.check_complete(shapes)
         updates = {module: one for module, shape in shapes.items() if (one := self.update(module, shape))}
         for module, pair in updates.items():
             # In a batch, zero times infinity would reach other adapters' rows.
@@ -105,7 +154,7 @@ class Adapter:
 
     def update(self, module: str, shape: Shape) -> tuple[Tensor, Tensor] | None:
         """This layer's part of the Updates."""
-        names = [f"base_model.model.{module}.lora_{half}.weight" for half in "AB"]
+        names = [f"{PEFT_PREFIX}{module}.lora_{half}.weight" for half in "AB"]
         if not any(name in self.checkpoint.shapes for name in names):
             return None
         rank, alpha = (self.config.get(key, _PEFT_DEFAULT) for key in ("r", "lora_alpha"))
@@ -135,6 +184,11 @@ class Adapters:
 
     @classmethod
     def of(cls, source: Source) -> "Adapters":
+        if (source.weights / ADAPTER_CONFIG).exists():  # the adapter may be merged already, or not
+            raise LoadError(
+                f"{source.weights} holds both a model and an adapter. "
+                "Move the adapter to a folder of its own."
+            )
         own = Adapter(source.adapter) if source.adapter else None
         if not source.adapters:
             return cls(own, [], {None: 0})

@@ -15,6 +15,7 @@ GENERAL_CACHE_COPIES = 3  # a step of the general runner holds the old batch, th
 OWN_FORMATS = ("int8", "int4")  # the CPU kernels round to these in a way of their own
 SAMPLER_ROWS = 32  # that are sorted at once, in float64
 _QUANTIZED_BYTES = {"int8": 1.07, "int4": 0.63, "nf4": 0.57}  # a weight, scales included
+_QUANTIZED_RUN = 32  # as in the kernels: saved weights in groups of another size are widened
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _GPU_HEADROOM = 1 << 30  # for activations, graphs and a first cache
 _TYPICAL_NEW_TOKENS = 256
@@ -29,6 +30,7 @@ class Machine:
     gpus: tuple[int, ...] = ()  # the free memory of each; none means that the model runs on the CPU
     bfloat16: bool = True
     gpu: int = 0  # the one that this process was given
+    fp8: bool = False  # without it, transformers widens an FP8 checkpoint as it loads
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,7 @@ def make_plan(
 ) -> Plan:
     """`why_general` is what loading found that the tuned runner lacks."""
     on_gpu, window = bool(machine.gpus), model.window(settings)
-    dtype: str = settings.dtype
-    if dtype == "auto" and on_gpu:  # LongT5 overflows float16, and transformers keeps none of it wide
-        dtype = "bfloat16" if machine.bfloat16 else "float32" if model.type == "longt5" else "float16"
-    dtype = "float32" if dtype == "auto" else dtype
+    dtype = choose_dtype(model, settings, machine)
 
     kernels: str = settings.kernels
     if kernels == "auto":
@@ -65,10 +64,11 @@ def make_plan(
     new_tokens = settings.parameters.max_new_tokens or _TYPICAL_NEW_TOKENS
     tokens = min(window.prompt + new_tokens, window.decoder + model.seq2seq * window.prompt)
     token: float = model.cache_numbers * (GENERAL_CACHE_COPIES if why_general else 1)
-    rounds = on_numba and (dtype != "float32" or (settings.quantize in OWN_FORMATS and not model.scheme))
+    rounds = on_numba and (dtype != "float32" or settings.quantize in OWN_FORMATS)
     token *= 2 + 4 / model.head_size if rounds else stored_width(dtype)  # int16 has a scale for each head
     cache = settings.cache_memory or int(tokens * token)
-    weights = _weight_bytes(model, settings.quantize, dtype, on_numba) + settings.adapter_memory
+    widened = bool(why_general and model.scheme and model.scheme.name == "fp8" and not machine.fp8)
+    weights = _weight_bytes(model, settings.quantize, dtype, on_numba, widened) + settings.adapter_memory
     device = f"cuda:{machine.gpu}" if on_gpu else "cpu"
     # Larger steps take more memory themselves, which must not cost the cache its one full window.
     if (
@@ -79,11 +79,7 @@ def make_plan(
         settings = _sized_for(
             settings, (settings.cache_memory or room) / max(min(tokens, REQUEST_TOKENS) * token, 1)
         )
-    # A sum of 16-bit or quantized weights and an update needs float32, unless it is rounded anyway.
-    if on_numba and settings.quantize == "none" and dtype == "float32":
-        merges = not model.scheme and model.numbers["F32"] > model.numbers.total() / 2
-    else:
-        merges = not model.scheme and settings.quantize in ("none", *(OWN_FORMATS if on_numba else ()))
+    merges = _merges_adapter(model, settings.quantize, dtype, on_numba)
     plan = Plan(device, dtype, window, kernels, why_general, weights, cache, settings, model.scheme, merges)
 
     if len(machine.gpus) < 2 or ":" in settings.device:
@@ -96,6 +92,33 @@ def make_plan(
     if why_general:
         return replace(plan, spread=True)
     return make_plan(model, settings, machine, "the model needs several GPUs")
+
+
+def choose_dtype(model: ModelFacts, settings: Settings, machine: Machine) -> str:
+    """The setting's type. "auto" is one that holds the checkpoint's values, unless `quantize` rounds them."""
+    if settings.dtype != "auto":
+        return settings.dtype
+    if not machine.gpus:
+        return "float32"
+    dtype = model.dtype
+    if dtype == "float32" and settings.quantize != "none":
+        dtype = "bfloat16"
+    if dtype == "bfloat16" and not machine.bfloat16:
+        dtype = "float16"
+    if dtype == "float16" and model.type == "longt5":  # it overflows, and transformers keeps none of it wide
+        dtype = "float32"
+    return dtype
+
+
+def _merges_adapter(model: ModelFacts, quantize: str, dtype: str, on_numba: bool) -> bool:
+    """Whether an update can be added to the weights. 16 bits would lose most of a small one."""
+    if model.scheme or dtype != "float32":
+        return False
+    if not on_numba:
+        return quantize == "none"
+    if quantize == "none":  # 16-bit weights stay so, and their sum would take twice the memory
+        return model.numbers["F32"] > model.numbers.total() / 2
+    return quantize in OWN_FORMATS
 
 
 def _sized_for(settings: Settings, requests: float) -> Settings:
@@ -118,11 +141,14 @@ def _why_general(model: ModelFacts, settings: Settings, quantizes_well: bool) ->
     return None
 
 
-def _weight_bytes(model: ModelFacts, quantize: str, dtype: str, on_numba: bool) -> int:
+def _weight_bytes(model: ModelFacts, quantize: str, dtype: str, on_numba: bool, widened: bool = False) -> int:
+    """`widened` says that a checkpoint's 8-bit weights are held in `dtype`."""
     floats = {kind: count for kind, count in model.numbers.items() if kind in _FLOATS}
-    # A group of saved 4-bit weights has a scale and a zero point, in float32.
+    # A group of saved weights has a scale and a zero point, in float32.
     group = (model.scheme and model.scheme.group) or 1024
-    widths = {"Q4": 0.5 + 8 / group, "Q8": _QUANTIZED_BYTES["int8"]}
+    widths = {"Q4": 0.5 + 8 / group, "Q8": max(1 + 8 / group, _QUANTIZED_BYTES["int8"])}
+    if group % _QUANTIZED_RUN or widened:
+        widths = dict.fromkeys(widths, stored_width(dtype))
     others = {kind: count for kind, count in model.numbers.items() if kind not in _FLOATS}
     packed = sum(count * widths.get(kind, stored_width(kind)) for kind, count in others.items())
 
@@ -131,7 +157,7 @@ def _weight_bytes(model: ModelFacts, quantize: str, dtype: str, on_numba: bool) 
         plain = min(plain, sum(count * stored_width(kind) for kind, count in floats.items()) / max(total, 1))
         plain *= 1 if dtype == "float32" else 66 / 64  # with a scale for each group
     narrow = plain if model.scheme else _QUANTIZED_BYTES.get(quantize, plain)
-    if on_numba and quantize in OWN_FORMATS and not model.scheme:
+    if on_numba and quantize in OWN_FORMATS:
         plain = _QUANTIZED_BYTES["int8"]
     exact = min(model.embedding_numbers, total)
     wide = min(model.wide_numbers, total - exact)
@@ -150,8 +176,13 @@ def check_fits(model: ModelFacts, machine: Machine, plan: Plan) -> None:
         kinds = [
             name for name in _QUANTIZED_BYTES if not (model.scheme or (name == "int4" and plan.why_general))
         ]
-        smaller = {name: _weight_bytes(model, name, plan.dtype, False) for name in kinds}
-        remedies = [f'quantize = "{name}" ({_size(size)})' for name, size in smaller.items() if size <= free]
+        dtype = plan.dtype
+        smaller = {}
+        if machine.gpus and dtype == "float32":
+            dtype = "bfloat16" if machine.bfloat16 else "float16"
+            smaller[f'dtype = "{dtype}"'] = _weight_bytes(model, plan.settings.quantize, dtype, False)
+        smaller |= {f'quantize = "{name}"': _weight_bytes(model, name, dtype, False) for name in kinds}
+        remedies = [f"{setting} ({_size(size)})" for setting, size in smaller.items() if size <= free]
         raise LoadError(
             f"The weights need {_size(needed)}, but {_size(free)} of {kind} is free for them. "
             f"Use {' or '.join([*remedies, f'a machine with more {kind}'])}."

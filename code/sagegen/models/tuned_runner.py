@@ -53,7 +53,8 @@ def make_kernels(plan: Plan, settings: Settings, threads: int) -> Kernels:
             ):  # bitsandbytes is faster there
                 raise UnsupportedError(notes[0]) from None
         else:
-            return CpuKernels(threads, "none" if plan.scheme else settings.quantize, plan.dtype)
+            keeps_values = plan.scheme and plan.scheme.bits == 4
+            return CpuKernels(threads, "none" if keeps_values else settings.quantize, plan.dtype)
     kernels = TorchKernels(*arguments)
     kernels.notes += notes
     return kernels
@@ -69,7 +70,7 @@ class TunedRunner(Runner):
         self._kernels = kernels = weights.kernels
         self._model = model = family_of(config.model_type)(config, weights)
         window, device = plan.window, torch.device(plan.device)
-        weights.check_adapters_applied()
+        weights.check_all_used(config)
         self.vocabulary: int = config.get_text_config().vocab_size
         self.notes, self.device = kernels.notes, device
         self._slots, self.linear_shapes = weights.slots, weights.slots.shapes

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,12 +9,15 @@ from torch import Tensor
 from sagegen.kernels.interface import Kernels, Matrix, Norm, Quantized
 from sagegen.kernels.torch.ops import widened
 from sagegen.models.checkpoint import Checkpoint
+from sagegen.models.config import Config
 from sagegen.models.lora import Adapters
 from sagegen.models.lora_slots import LoraSlots
+from sagegen.models.lora_targets import HEADS
 from sagegen.models.plan import Plan
 from sagegen.models.quantization.rounding import quantize
 from sagegen.models.quantization.saved import WEIGHT_NAMES, read_saved
 from sagegen.models.runner import UnsupportedError
+from sagegen.models.unused import check_none_unused
 
 
 class Weights:
@@ -27,6 +29,7 @@ class Weights:
         self._device, self._dtype = torch.device(plan.device), getattr(torch, plan.dtype)
         self.window = plan.window
         self._tables: dict[str, Tensor] = {}
+        self._tied: dict[str, str] = {}  # a saved weight that `first` passed over, and the one that it took
         self.slots = LoraSlots(kernels, self._device)
         for adapter in adapters.all():
             if feature := adapter.beyond_plain_lora():
@@ -37,8 +40,16 @@ class Weights:
 
     def first(self, *modules: str) -> str:
         """The first of these that was saved: a checkpoint keeps one of several tied weights."""
-        found = (name for name in modules for kind in WEIGHT_NAMES if self.has(f"{name}.{kind}"))
-        return next(found, modules[0])
+        saved = [module for module in modules if any(self.has(f"{module}.{kind}") for kind in WEIGHT_NAMES)]
+        if not saved:
+            return modules[0]
+        for other in saved[1:]:
+            self._tied[self._saved(f"{other}.weight")] = self._saved(f"{saved[0]}.weight")
+        return saved[0]
+
+    def skip(self, name: str) -> None:
+        """Notes a tensor that transformers loads and never uses."""
+        self._checkpoint.unread.discard(self._saved(name))
 
     def read(self, name: str, *shape: int) -> Tensor:
         if not self.has(name):
@@ -91,8 +102,11 @@ class Weights:
         shapes = {module: (width, inputs) for module, width in outputs.items()}
         for module, shape in shapes.items():
             order = orders.get(module, slice(None))
-            saved = self._scheme and read_saved(self._checkpoint, self._scheme, module, shape, self._device)
-            part = saved or self._weight(module, shape, wide, transposed)
+            part = None
+            if self._scheme:
+                part = read_saved(self._checkpoint, self._scheme, module, shape, self._device)
+            if part is None:
+                part = self._weight(module, shape, wide, transposed)
             if isinstance(part, Tensor) and not (wide or head or self._quantize == "none"):
                 part = quantize(part.to(self._device), self._quantize)
             parts.append(part[order] if module in orders else part)
@@ -107,10 +121,21 @@ class Weights:
         self.slots.track(matrix, shapes, orders, dtype.itemsize, bundled)
         return matrix
 
-    def check_adapters_applied(self) -> None:
+    def check_all_used(self, config: Config) -> None:
+        """Once the model is built: it must have taken all of the checkpoint and of each adapter."""
+        checkpoint = self._checkpoint
+        for name in checkpoint.unread & self._tied.keys():
+            if not torch.equal(checkpoint.read(name), checkpoint.read(self._tied[name])):
+                raise UnsupportedError(f"its {name} differs from {self._tied[name]}")
+        check_none_unused(checkpoint, config, sorted(checkpoint.unread))
+
+        layers = set(self.slots.shapes)
+        if not any(layer.endswith(HEADS) for layer in layers):  # it is tied, and has the embeddings' name
+            layers.add(HEADS[0])
         for adapter in self._adapters.all():
             if unused := adapter.modules() - self.slots.shapes.keys():
                 raise UnsupportedError(f"an adapter changes {min(unused)}")
+            adapter.check_complete(layers)
 
     def _saved(self, name: str) -> str:
         """Some checkpoints lack the first part of each name, such as one that was saved without its head."""
@@ -129,20 +154,20 @@ class Weights:
 def _fuse(parts: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
     if len(parts) == 1:
         return parts[0]
-    if not (quantized := [part for part in parts if isinstance(part, Quantized)]):
+    quantized = [part for part in parts if isinstance(part, Quantized)]
+    if not quantized:
         return torch.cat([part for part in parts if isinstance(part, Tensor)])
-    first, kinds = quantized[0], {(part.format, part.group) for part in quantized}
-    if (
-        len(quantized) < len(parts)
-        or len(kinds) > 1
-        or any(_order(part) != _order(first) for part in quantized)
-    ):
+    first = quantized[0]
+    kinds = {(part.format, part.group) for part in quantized}
+    same_order = all(_order(part) == _order(first) for part in quantized)
+    if len(quantized) < len(parts) or len(kinds) > 1 or not same_order:
         raise UnsupportedError("layers that are fused were not quantized alike")
-    stacked = (name for name in ("levels", "scales", "zeros") if getattr(first, name) is not None)
-    joined: dict[str, Any] = {
-        name: torch.cat([getattr(part, name) for part in quantized]) for name in stacked
-    }
-    return replace(first, **joined)
+    zeros = None
+    if any(part.zeros is not None for part in quantized):
+        zeros = torch.cat([0 * part.scales if part.zeros is None else part.zeros for part in quantized])
+    levels = torch.cat([part.levels for part in quantized])
+    scales = torch.cat([part.scales for part in quantized])
+    return replace(first, levels=levels, scales=scales, zeros=zeros)
 
 
 def _order(weight: Quantized) -> list[int]:

@@ -22,9 +22,9 @@ _MAX_HEADER = 100_000_000  # safetensors' own limit
 _REMEDY = "Copy or download it again."
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """The files that hold the tensors of the model, or else the adapter, in `folder`. Raises LoadError."""
-    files = take_weights(Folder(folder, str(folder)), (*MODEL_WEIGHTS, *ADAPTER_WEIGHTS))
+def weight_files(folder: Path, choices: tuple[str, ...] = (*MODEL_WEIGHTS, *ADAPTER_WEIGHTS)) -> list[Path]:
+    """The files that hold the tensors of the first of `choices` in `folder`. Raises LoadError."""
+    files = take_weights(Folder(folder, str(folder)), choices)
     return [path for path in files if path.suffix != ".json"]
 
 

@@ -1,5 +1,6 @@
 """Weights laid out in the order that the tiles read them: [parts, panels, inputs, PANEL]."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -12,12 +13,15 @@ from torch.nn.functional import normalize, pad
 from sagegen.kernels.cpu.activations import LENGTH, OFFSET, STAGES, TINY
 from sagegen.kernels.cpu.machine import GROUP, HAS_FLOAT16, PANEL, PART
 from sagegen.kernels.cpu.memory import Arena
-from sagegen.kernels.cpu.tiles import CODE_PEAK, Format
+from sagegen.kernels.cpu.tiles import BYTE_KINDS, CODE_PEAK, Format
 from sagegen.kernels.int4 import round_to_int4
 from sagegen.kernels.interface import LowRank, Quantized
+from sagegen.kernels.torch.forms import dequantize
 
 _HADAMARD = reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * STAGES)
 _SAMPLED_OUTPUTS = 512
+_LONGEST_BYTE_GROUP = 128  # 8-bit weights repeat their scale at least this often
+_SHORTEST_BYTE_GROUP = 16
 _NUMBERS_AT_ONCE = 1 << 18  # bounds the temporary copies, and keeps them in the processor's cache
 
 
@@ -33,7 +37,8 @@ class PackedMatrix:
 
 
 def pack(weight: Tensor | Quantized, bias: Tensor | None, rounding: str, arena: Arena) -> PackedMatrix:
-    """A Tensor is rounded if `rounding` is int16, int8, int4 or pairs."""
+    """A Tensor is rounded if `rounding` is int16, int8, int4 or pairs. Quantized weights keep their
+    values, unless they have 8 bits and `rounding` is int8."""
     outputs, inputs = weight.shape
     chosen = _format_of(weight, rounding)
     depth = chosen.depth(inputs)
@@ -68,13 +73,14 @@ def _gains(weight: Tensor | Quantized) -> Tensor:
 
 
 def _values(weight: Tensor | Quantized) -> Tensor:
-    return weight.float() if isinstance(weight, Tensor) else weight.levels * weight.scales
+    return weight.float() if isinstance(weight, Tensor) else dequantize(weight, torch.float32)
 
 
 def _format_of(weight: Tensor | Quantized, rounding: str) -> Format:
+    if isinstance(weight, Quantized) and weight.bits == 8:
+        return Format("int8") if rounding == "int8" else _byte_format(weight)
     if isinstance(weight, Quantized):
-        if weight.codes is None:
-            return Format("int8")
+        assert weight.codes is not None
         codes = () if weight.format == "int4" else (weight.codes * CODE_PEAK).round().int().tolist()
         return Format("levels", weight.group, tuple(codes))
     if rounding in _WORDS:
@@ -87,8 +93,20 @@ def _format_of(weight: Tensor | Quantized, rounding: str) -> Format:
     return Format("float32")
 
 
+def _byte_format(weight: Quantized) -> Format:
+    """The narrowest format that keeps the values of 8-bit weights."""
+    group = math.gcd(weight.group, _LONGEST_BYTE_GROUP)
+    if group < _SHORTEST_BYTE_GROUP or (weight.format == "fp8" and not HAS_FLOAT16):
+        return Format("float32")
+    return Format("fp8" if weight.format == "fp8" else "bytes", group)
+
+
 def _steps(weight: Tensor | Quantized, chosen: Format) -> Tensor:
     """[outputs, numbers]: what the tile reads of each output, in its order."""
+    if isinstance(weight, Quantized) and chosen.kind in BYTE_KINDS:
+        return _byte_words(weight, chosen.group).flatten(1)
+    if isinstance(weight, Quantized) and chosen.kind == "float32":
+        return _values(weight)
     if isinstance(weight, Quantized):
         assert weight.codes is not None
         levels = torch.stack([weight.levels >> 4, weight.levels & 15], 2).view(*weight.scales.shape, -1)
@@ -99,6 +117,21 @@ def _steps(weight: Tensor | Quantized, chosen: Format) -> Tensor:
     if chosen.rounds:
         return _WORDS[chosen.kind](weight).flatten(1)
     return weight.to(getattr(torch, chosen.kind))
+
+
+def _byte_words(weight: Quantized, group: int) -> Tensor:
+    """int32 [outputs in whole panels, groups, group / 4 + 2]: levels, then the scale and the offset.
+
+    `pack` lays a panel's words side by side. The levels are shuffled so that their bytes end up so.
+    """
+    padding = (0, 0, 0, -len(weight.levels) % PANEL)
+    offsets = torch.zeros_like(weight.scales) if weight.zeros is None else -weight.zeros * weight.scales
+    factors = torch.stack([pad(weight.scales, padding), pad(offsets, padding)], 2)
+    factors = factors.repeat_interleave(weight.group // group, 1)
+
+    by_input = pad(weight.levels, padding).unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()
+    words = by_input.view(len(by_input), -1, 4 * PANEL).view(torch.int32).transpose(1, 2)
+    return torch.cat([words.reshape(len(factors), -1, group // 4), factors.view(torch.int32)], 2)
 
 
 def _int16_words(weight: Tensor) -> Tensor:

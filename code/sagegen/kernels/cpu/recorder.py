@@ -82,7 +82,7 @@ class Recorder:
         if rounds := matrix.format.rounds:
             words = -(-x.width // GROUP) * INPUT_GROUP_BYTES[bits] // 4
             source = self._record(
-                tape.QUANTIZE, x, self._buffer(words, x.selected), variant=bits, weight=matrix.gains
+                tape.QUANTIZE, source, self._buffer(words, x.selected), variant=bits, weight=matrix.gains
             )
         out = add_to or self._buffer(matrix.outputs, x.selected)
         step = INPUT_GROUP_BYTES[bits] if rounds else 4 * matrix.format.step_inputs  # bytes of `source`

@@ -96,8 +96,12 @@ def copy_blocks(cache: Tensor, copies: Tensor) -> None:
 
 
 def dequantize(weight: Quantized, dtype: torch.dtype) -> Tensor:
-    if weight.format == "int8":
-        return torch.mul(weight.levels, weight.scales, out=torch.empty_like(weight.levels, dtype=dtype))
+    if weight.bits == 8:
+        levels = weight.levels.view(torch.float8_e4m3fn) if weight.format == "fp8" else weight.levels
+        groups = levels.to(dtype).view(*weight.scales.shape, -1)  # every level is exact in 16 bits
+        if weight.zeros is not None:
+            groups -= weight.zeros[:, :, None]
+        return groups.mul_(weight.scales[:, :, None]).flatten(1)
     if weight.format == "int4":
         levels = torch.stack([weight.levels >> 4, weight.levels & 15], 2).view(*weight.scales.shape, -1)
         centered = levels.to(dtype).sub_(8 if weight.zeros is None else weight.zeros[:, :, None])

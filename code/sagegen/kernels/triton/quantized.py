@@ -1,4 +1,4 @@
-"""Products with int8 and 4-bit weights.
+"""Products with 8-bit and 4-bit weights.
 
 A program widens a tile of weights as they arrive, and multiplies it with up to 128 rows. When programs are
 too few to fill the card, each takes only a share of the inputs, and the last of a tile's programs to finish
@@ -134,7 +134,7 @@ def dequantize(weight: Quantized, dtype: torch.dtype) -> Tensor:
 
 
 def _has_whole_words(weight: Quantized) -> bool:
-    """The kernels load levels four bytes at a time. Only an int8 matrix can have any left over."""
+    """The kernels load levels four bytes at a time. Only an 8-bit matrix can have any left over."""
     return weight.levels.shape[1] % 4 == 0
 
 
@@ -166,7 +166,7 @@ def _product(
         next_words, next_scales, next_zeros = _read(
             Levels, Scales, Zeros, top, exists, step + 1, stop, INPUTS, FORMAT, GROUP, K, RUN
         )
-        codes = _unpack(words, zeros, Codes, FORMAT, RUN)
+        codes = _unpack(words, zeros, Codes, Zeros, FORMAT, RUN)
         k = step * K + tl.arange(0, K)
         x = tl.load(X + m[:, None] * INPUTS + k[None, :], (m < rows)[:, None] & _inside(k, INPUTS, K), 0.0)
         if M == 1:
@@ -179,7 +179,7 @@ def _product(
         zeros = next_zeros
     if M == 1:
         sums = tl.sum(sums, 1)[:, None]
-    if FORMAT == "int8":
+    if (FORMAT == "int8" or FORMAT == "fp8") and GROUP == INPUTS:
         sums *= tl.load(Scales + n, exists)[:, None]
 
     places = m[None, :] * outputs + n[:, None]
@@ -211,9 +211,9 @@ def _dequantize(
     words, scales, zeros = _read(
         Levels, Scales, Zeros, top, n < outputs, step, step + 1, INPUTS, FORMAT, GROUP, K, RUN
     )
-    if FORMAT == "int8":
+    if (FORMAT == "int8" or FORMAT == "fp8") and GROUP == INPUTS:
         scales = tl.load(Scales + n, n < outputs)[:, None]
-    codes = _unpack(words, zeros, Codes, FORMAT, RUN)
+    codes = _unpack(words, zeros, Codes, Zeros, FORMAT, RUN)
     weights = tl.reshape((codes * scales[:, :, None]).to(Out.dtype.element_ty), [N, K])
     k = step * K + tl.arange(0, K)
     tl.store(Out + n[:, None] * INPUTS + k[None, :], weights, (n < outputs)[:, None] & _inside(k, INPUTS, K))
@@ -227,11 +227,11 @@ def _read(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Loads one step of the outputs from `top` on, unless the step is `stop`.
 
-    Returns the levels as int32 [N, words], and each run's scale and int4's zero point as [N, runs]. int8's
-    scales are left at 1: each covers a whole output, so it can wait until after the sum. What lies outside
+    Returns the levels as int32 [N, words], and each run's scale and zero point as [N, runs]. With 8 bits, a
+    scale that covers a whole output is left at 1, since it can wait until after the sum. What lies outside
     the matrix gives finite weights.
     """
-    A_WORD: tl.constexpr = 4 if FORMAT == "int8" else 8
+    A_WORD: tl.constexpr = 4 if FORMAT == "int8" or FORMAT == "fp8" else 8
     WORDS: tl.constexpr = K // A_WORD
     RUNS: tl.constexpr = K // RUN
     below = tl.arange(0, exists.shape[0])[:, None]  # kept apart from `top`, so that its offsets are constants
@@ -243,12 +243,13 @@ def _read(
     words = _load_singly(pointers, wanted) if RUN == A_WORD else tl.load(pointers, wanted, 0)
 
     scales = tl.full([exists.shape[0], RUNS], 1.0, tl.float32)
-    zeros = tl.full([exists.shape[0], RUNS], 8.0, tl.float32)
-    if FORMAT != "int8":
+    zeros = tl.full([exists.shape[0], RUNS], 8.0 if A_WORD == 8 else 0.0, tl.float32)
+    if A_WORD == 8 or GROUP < INPUTS or Zeros is not None:
         run = step * RUNS + tl.arange(0, RUNS)
         wanted = exists[:, None] & (run < stop * RUNS)[None, :] & _inside(run, INPUTS // RUN, RUNS)
         group = top * (INPUTS // GROUP) + run[None, :] // (GROUP // RUN)
-        scales = _load_singly(Scales + group + below * (INPUTS // GROUP), wanted)
+        if A_WORD == 8 or GROUP < INPUTS:
+            scales = _load_singly(Scales + group + below * (INPUTS // GROUP), wanted)
         if Zeros is not None:
             zeros = _load_singly(Zeros + group + below * (INPUTS // GROUP), wanted)
     return words, scales, zeros
@@ -256,8 +257,9 @@ def _read(
 
 @triton.jit
 def _unpack(
-    words: tl.tensor, zeros: tl.tensor, Codes: tl.tensor, FORMAT: tl.constexpr, RUN: tl.constexpr
-) -> tl.tensor:
+    words: tl.tensor, zeros: tl.tensor, Codes: tl.tensor, Zeros: tl.tensor, FORMAT: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The weights before their scales, in float32 [N, runs, RUN]."""
     N: tl.constexpr = zeros.shape[0]
     RUNS: tl.constexpr = zeros.shape[1]
@@ -266,6 +268,10 @@ def _unpack(
     octets = tl.join(halves, halves >> 8)
     if FORMAT == "int8":
         codes = octets.to(tl.int8).to(tl.float32)
+        if Zeros is not None:
+            codes -= zeros[:, :, None, None]
+    elif FORMAT == "fp8":
+        codes = _from_fp8(octets.to(tl.int8))
     elif FORMAT == "int4":
         firsts = tl.join(_centered(halves, 4, zeros), _centered(halves, 12, zeros))
         seconds = tl.join(_centered(halves, 0, zeros), _centered(halves, 8, zeros))
@@ -273,6 +279,16 @@ def _unpack(
     else:
         codes = _look_up(Codes, tl.join(octets >> 4, octets))
     return tl.reshape(codes, [N, RUNS, RUN])
+
+
+@triton.jit
+def _from_fp8(levels: tl.tensor) -> tl.tensor:
+    """The float8_e4m3fn numbers with these bits, in float32, also on cards that lack the type.
+
+    Moved into a float16's sign, exponent and fraction, the same bits give a number 256 times smaller.
+    """
+    moved = (levels.to(tl.int32) << 7) & 0xBF80
+    return moved.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
 
 
 @triton.jit

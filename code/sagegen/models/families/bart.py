@@ -59,6 +59,7 @@ class Bart:
         ]
         vocabulary, biased = config.vocab_size, weights.has("final_logits_bias")
         bias = weights.read("final_logits_bias", 1, vocabulary)[0] if biased else False
+        weights.skip("model.shared.weight")  # each stack may have a table of its own
         self._head = weights.head(_tied(config, weights, "lm_head"), vocabulary, width, bias)
 
     def encode(self, ops: Ops[Rows]) -> None:

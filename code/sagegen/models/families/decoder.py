@@ -53,6 +53,8 @@ class Decoder:
         head: str = "lm_head", head_bias: bool = False,
     ) -> None:  # fmt: skip
         """`table` names the token embeddings, and `norm` comes before the head."""
+        if not getattr(config, "is_causal", True):
+            raise UnsupportedError("its is_causal is false")
         self.heads, self.cache_layers = layers[0].attention.heads, len(layers)
         self._layers, self._norm = layers, norm
         tied, shape = (

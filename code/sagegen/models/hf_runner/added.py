@@ -4,6 +4,7 @@ peft would rewrite the model's layers in place, with no way back from a failure 
 module that the adapter's config names. A hook is gone without a trace once it is removed.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,8 +17,10 @@ from torch.utils.hooks import RemovableHandle
 from transformers.pytorch_utils import Conv1D
 
 from sagegen.kernels.step import Span
-from sagegen.models.hf_runner.pretrained import Model, adapter_name
+from sagegen.models.hf_runner.peft_adapters import Model, adapter_name
 from sagegen.models.lora import Shape, Updates
+
+_NOT_UPDATED = re.compile(r"\.(experts\.|base_layer|lora_|modules_to_save|original_module)")
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class AdapterHooks:
         return {"adapter_names": [adapter_name(0 if row in self._added else row) for row in self._rows]}
 
     def linear_shapes(self) -> dict[str, Shape]:
-        """Without a mixture's experts, whose rows are not the batch's."""
+        """Without a mixture's experts, whose rows are not the batch's, or the layers inside peft's."""
         shapes = {}
         for name, module in self._base.named_modules():
             layer = getattr(module, "base_layer", module)  # inside peft's
@@ -51,7 +54,7 @@ class AdapterHooks:
                 shapes[name] = layer.out_features, layer.in_features
             elif isinstance(layer, Conv1D):
                 shapes[name] = layer.nf, layer.nx
-        return {name: shape for name, shape in shapes.items() if ".experts." not in name}
+        return {name: shape for name, shape in shapes.items() if not _NOT_UPDATED.search(name)}
 
     def nbytes(self, added: Updates) -> int:
         """What all would take, with one more."""

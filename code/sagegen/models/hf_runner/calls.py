@@ -14,7 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from sagegen.kernels.step import Span
 from sagegen.models.hf_runner.added import AdapterHooks
 from sagegen.models.hf_runner.padded import PaddedBatch, Row, as_cache, gather, tensors_of
-from sagegen.models.hf_runner.pretrained import Model
+from sagegen.models.hf_runner.peft_adapters import Model
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 

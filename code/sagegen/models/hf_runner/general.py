@@ -12,7 +12,7 @@ from sagegen.models.device import free_memory
 from sagegen.models.facts import Window
 from sagegen.models.hf_runner.added import AdapterHooks
 from sagegen.models.hf_runner.calls import BatchedCalls, Calls, Past
-from sagegen.models.hf_runner.pretrained import Model
+from sagegen.models.hf_runner.peft_adapters import Model
 from sagegen.models.lora import Updates
 from sagegen.models.plan import GENERAL_CACHE_COPIES, adapter_room, cache_blocks, check_adapter_fits
 from sagegen.models.runner import NO_MEMORY_FOR_ADAPTER, Capacity, Runner

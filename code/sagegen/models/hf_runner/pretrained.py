@@ -1,6 +1,7 @@
 """Loads a model with transformers, bitsandbytes, accelerate and peft."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,56 +11,92 @@ from transformers.utils import logging as transformers_logging
 
 from sagegen import heap
 from sagegen.errors import LoadError, SagegenError
+from sagegen.models.checkpoint import Checkpoint
 from sagegen.models.config import Config, needs_remote_code
+from sagegen.models.hf_runner.peft_adapters import Model, add_adapters
 from sagegen.models.lora import Adapters
 from sagegen.models.plan import Plan
 from sagegen.models.quantization.rounding import import_bitsandbytes
+from sagegen.models.tensor_names import WRAPPERS
+from sagegen.models.unused import check_none_unused
 from sagegen.sources import Source
-
-Model = Any  # a PreTrainedModel or a PeftModel
-
-
-def adapter_name(number: int) -> str:
-    """peft's name for an adapter number. Users' names may hold characters that a module's cannot."""
-    return f"adapter_{number}" if number else "__base__"
 
 
 def load_pretrained(
-    source: Source, config: Config, adapters: Adapters, plan: Plan, tokenizer_size: int
+    source: Source, config: Config, checkpoint: Checkpoint, adapters: Adapters, plan: Plan
 ) -> Model:
-    options = _quantization(source.settings.quantize, config, plan.dtype)
-    quantized = bool(options or getattr(config, "quantization_config", None))
-    if source.weights == source.adapter:
-        raise LoadError(
-            f"{source.weights} holds both a model and an adapter. Move the adapter to a folder of its own."
-        )
+    quantizing = _quantization(source.settings.quantize, config, plan.dtype)
+    quantized = bool(quantizing or getattr(config, "quantization_config", None))
     if quantized or adapters.all():  # peft imports it too
         import_bitsandbytes()
     transformers_logging.disable_progress_bar()
     auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     try:
-        with _returning_freed_memory() if options else nullcontext():
+        with _returning_freed_memory() if quantizing else nullcontext():
             model, report = auto_class.from_pretrained(
                 source.weights,
                 config=config,
                 dtype=plan.dtype,
                 device_map="balanced" if plan.spread else {"": plan.device},
-                attn_implementation=None,  # a config could name a kernel to download and run
+                attn_implementation=_attention(config),
+                key_mapping=dict.fromkeys(WRAPPERS, "") if checkpoint.has_renamed else None,
                 trust_remote_code=needs_remote_code(source.weights),
                 output_loading_info=True,
-                **options,
+                **quantizing,
             )
-        if missing := sorted(report["missing_keys"]):
-            raise LoadError(
-                f"The weights in {source.weights} lack {len(missing)} of the tensors that "
-                f"{type(model).__name__} needs, such as {missing[0]}."
-            )
-        return _add_adapters(model, adapters, tokenizer_size, merge=not quantized).eval()
+        _check_report(report, model, checkpoint)
+        if config.model_type == "mpt":
+            _follow_mpt_config(model)
+        # In 16 bits, most of a small update would be rounded away.
+        merge = plan.dtype == "float32" and not quantized
+        return add_adapters(model, adapters, merge).eval()
     except SagegenError:
         raise
     except Exception as error:  # these libraries raise many kinds
-        first_line = str(error).strip().partition("\n")[0]
-        raise LoadError(f"{source.name} cannot be loaded: {type(error).__name__}: {first_line}") from error
+        cause = " ".join(line.strip() for line in str(error).strip().splitlines()[:2])
+        raise LoadError(f"{source.name} cannot be loaded: {type(error).__name__}: {cause}") from error
+
+
+def _attention(config: Config) -> str | None:
+    """Never the config's own choice, which could name a kernel to download and run.
+
+    transformers' default, which None stands for, may leave out a soft cap.
+    """
+    parts = (config.get_text_config(), getattr(config, "encoder", None), getattr(config, "decoder", None))
+    has_soft_cap = any(getattr(part, "attn_logit_softcapping", None) for part in parts)
+    return "eager" if has_soft_cap else None
+
+
+def _check_report(report: dict[str, Any], model: Model, checkpoint: Checkpoint) -> None:
+    """transformers gives a missing tensor random values, and drops one that it has no place for."""
+    missing = sorted(report["missing_keys"])
+    unused = sorted(report["unexpected_keys"])
+    # A LoRA that was not merged also renames its base's tensors, and so explains the missing ones.
+    if missing and not any("lora_" in name for name in unused):
+        raise LoadError(
+            f"The weights in {checkpoint.folder} lack {len(missing)} of the tensors that "
+            f"{type(model).__name__} needs, such as {missing[0]}."
+        )
+    check_none_unused(checkpoint, model.config, unused)
+
+
+def _follow_mpt_config(model: Model) -> None:
+    """transformers' MPT passes over options that the model's own code has. Each is applied or refused."""
+    config = model.config
+    ignored = {
+        "attn_config.prefix_lm": config.attn_config.prefix_lm,
+        "logit_scale": config.logit_scale,
+        "norm_type": "layernorm" not in config.norm_type,
+    }
+    for key, is_set in ignored.items():
+        if is_set:
+            raise LoadError(
+                f"This MPT's config sets {key}, which neither sagegen nor transformers implements. "
+                "To serve it without that, with other answers, change the key under [config]."
+            )
+    stack = model.transformer
+    bias_max = config.attn_config.alibi_bias_max
+    stack.build_mpt_alibi_tensor = partial(stack.build_mpt_alibi_tensor, alibi_bias_max=bias_max)
 
 
 def _returning_freed_memory() -> AbstractContextManager[Any]:
@@ -72,11 +109,9 @@ def _returning_freed_memory() -> AbstractContextManager[Any]:
 
 
 def _quantization(quantize: str, config: Config, dtype: str) -> dict[str, Any]:
-    if quantize == "none":
+    if quantize == "none" or getattr(config, "quantization_config", None):
         return {}
     import_bitsandbytes(required_by=quantize)
-    if getattr(config, "quantization_config", None):
-        return {}
     if quantize == "int8":
         return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
     nf4 = BitsAndBytesConfig(
@@ -86,48 +121,3 @@ def _quantization(quantize: str, config: Config, dtype: str) -> dict[str, Any]:
         bnb_4bit_compute_dtype=torch.float16 if dtype == "float16" else torch.bfloat16,
     )
     return {"quantization_config": nf4}
-
-
-def _add_adapters(model: Model, adapters: Adapters, tokenizer_size: int, merge: bool) -> Model:
-    if not adapters.all():
-        return model
-    from peft import PeftModel
-
-    _fit_vocabulary(model, adapters, tokenizer_size)
-    first, *others = adapters.all()
-    model = PeftModel.from_pretrained(model, str(first.folder), adapter_name(1))
-    for number, adapter in enumerate(others, 2):
-        model.load_adapter(str(adapter.folder), adapter_name(number))
-    for number, adapter in enumerate(adapters.all(), 1):
-        layers = [name for name, _ in model.named_parameters() if f".{adapter_name(number)}." in f"{name}."]
-        for module in adapter.modules():  # peft passes over tensors that have no layer
-            if not any(name.startswith(f"base_model.model.{module}.") for name in layers):
-                raise LoadError(
-                    f"The adapter in {adapter.folder} changes {module}, which its base lacks. "
-                    "Set base_model to the model it was trained on."
-                )
-    # Merging into a head that is tied to the embeddings would change those too.
-    touches_head = any(module.endswith("lm_head") for module in first.modules())
-    touches_head |= any("lora_embedding" in name for name in first.checkpoint.shapes)
-    return model.merge_and_unload() if adapters.merged and merge and not touches_head else model
-
-
-def _fit_vocabulary(model: Model, adapters: Adapters, tokenizer_size: int) -> None:
-    """An adapter that was trained with added tokens expects embeddings of that size."""
-    embeddings = model.get_input_embeddings(), model.get_output_embeddings()
-    names = [name for name, module in model.named_modules() if module in embeddings]
-    suffixes = ("weight", "base_layer.weight", "modules_to_save.weight")
-    keys = [f"base_model.model.{name}.{suffix}" for name in names for suffix in suffixes]
-    saved = {
-        adapter.checkpoint.shapes[key][0]
-        for adapter in adapters.all()
-        for key in keys
-        if key in adapter.checkpoint.shapes
-    }
-    if adapters.selectable and saved - {embeddings[0].num_embeddings}:
-        raise LoadError(
-            "An adapter that changes the vocabulary cannot share a base. Serve it alone, as MODEL."
-        )
-    size = saved.pop() if saved else max(tokenizer_size, embeddings[0].num_embeddings)
-    if size != embeddings[0].num_embeddings:
-        model.resize_token_embeddings(size, mean_resizing=False)

@@ -1,6 +1,6 @@
 """Reads a layer that was saved quantized: by bitsandbytes, AWQ, GPTQ or compressed-tensors, or in FP8.
 
-4-bit weights keep their very values. 8-bit ones become int8 with a scale for each output.
+Every weight keeps its value. A layout that the kernels lack is widened to floats.
 """
 
 import math
@@ -9,9 +9,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from sagegen.errors import LoadError
 from sagegen.kernels.interface import QUANTIZED_RUN, Quantized
 from sagegen.models.checkpoint import Checkpoint
-from sagegen.models.quantization.rounding import INT8_PEAK, four_bits, import_bitsandbytes, int4, quantize
+from sagegen.models.quantization.rounding import INT8_PEAK, four_bits, import_bitsandbytes, int4
 from sagegen.models.quantization.schemes import Scheme
 from sagegen.models.runner import UnsupportedError
 
@@ -23,7 +24,7 @@ Read = Callable[[str], Tensor]
 
 def read_saved(
     checkpoint: Checkpoint, scheme: Scheme, module: str, shape: tuple[int, int], device: torch.device
-) -> Quantized | None:
+) -> Quantized | Tensor | None:
     """None for a layer that was saved unquantized."""
     parts = {key.removeprefix(f"{module}.") for key in checkpoint.shapes if key.startswith(f"{module}.")}
 
@@ -35,7 +36,9 @@ def read_saved(
     if "SCB" in parts:
         if "weight_format" in parts and read("weight_format"):
             raise UnsupportedError("its int8 weights were saved in one GPU's own order")
-        weight = Quantized("int8", read("weight"), read("SCB").float()[:, None] / INT8_PEAK)
+        weight: Quantized | Tensor = Quantized(
+            "int8", read("weight"), read("SCB").float()[:, None] / INT8_PEAK
+        )
     elif "weight.absmax" in parts:
         state = {part: read(part) for part in parts if part.startswith("weight.")}
         functional = import_bitsandbytes(required_by="4-bit").functional
@@ -43,11 +46,13 @@ def read_saved(
     elif parts & {"qweight", "weight_scale", "weight_scale_inv"}:
         levels, scales, zeros = _levels(scheme, read, parts, shape)
         checkpoint.check_shape(f"{module}.weight", tuple(levels.shape), shape)
+        if levels.dtype == torch.float8_e4m3fn and (levels.view(torch.int8) & 0x7F).eq(0x7F).any():
+            raise LoadError(f"{module}.weight in {checkpoint.folder} holds NaN. Quantize the model again.")
         groups = next((read(part) for part in ("g_idx", "weight_g_idx") if part in parts), None)
         weight = _convert(scheme, levels, scales, zeros, groups)
     else:
         return None
-    checkpoint.check_shape(f"{module}.weight", weight.shape, shape)
+    checkpoint.check_shape(f"{module}.weight", tuple(weight.shape), shape)
     return weight
 
 
@@ -86,15 +91,42 @@ def _unpack(words: Tensor, bits: int) -> Tensor:
 
 def _convert(
     scheme: Scheme, levels: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor | None
-) -> Quantized:
+) -> Quantized | Tensor:
     """`groups` is each input's, where act-order has shuffled them."""
     inputs = levels.shape[1]
     size = scheme.group if scales.shape[1] > 1 else inputs
     in_turn = torch.arange(inputs, device=levels.device) // size
-    groups = in_turn if groups is None or groups.min() < 0 else groups.long()  # -1 means that none was set
-    order, run = groups.argsort(stable=True), math.gcd(size, inputs)  # the last group may be short
-    if scheme.bits == 8 or run % QUANTIZED_RUN or not torch.equal(groups[order], in_turn):
-        return quantize((levels.float() - zeros[:, groups]) * scales[:, groups], "int8")
-    shuffled = None if torch.equal(groups, in_turn) else order
+    if groups is None or groups.min() < 0:  # -1 means that none was set
+        groups = in_turn
+    groups = groups.long()
+    order = groups.argsort(stable=True)
+    run = math.gcd(size, inputs)  # the last group may be short
+
+    scaled_by_output = scheme.bits == 8 and run == inputs and not zeros.any()
+    has_whole_runs = run % QUANTIZED_RUN == 0 and torch.equal(groups[order], in_turn)
+    is_fp8 = levels.dtype == torch.float8_e4m3fn and not zeros.any()
+    has_known_levels = is_fp8 or not levels.is_floating_point()
+    if not (has_known_levels and (scaled_by_output or has_whole_runs)):
+        return (levels.float() - zeros[:, groups]) * scales[:, groups]
+
+    shuffled = None
+    if not torch.equal(groups, in_turn):
+        shuffled = order
+        levels = levels[:, order]
     kept = in_turn[::run]
-    return int4(levels if shuffled is None else levels[:, order], scales[:, kept], zeros[:, kept], shuffled)
+    if scheme.bits == 4:
+        return int4(levels, scales[:, kept], zeros[:, kept], shuffled)
+    return _eight_bits(levels, scales[:, kept], zeros[:, kept], shuffled)
+
+
+def _eight_bits(levels: Tensor, scales: Tensor, zeros: Tensor, order: Tensor | None) -> Quantized:
+    if levels.dtype == torch.uint8:  # flipping the top bit makes a signed level that is less by 128
+        levels = levels ^ 0x80
+        zeros = zeros - 128
+    return Quantized(
+        "fp8" if levels.is_floating_point() else "int8",
+        levels.view(torch.int8).contiguous(),
+        scales.contiguous(),
+        zeros=zeros.contiguous() if zeros.any() else None,
+        order=order,
+    )

@@ -18,6 +18,10 @@ class Scheme:
     zero_offset: int = 0  # GPTQ's first format stores each zero point less one
     unread: str | None = None  # what the tuned runner does not read in it
 
+    def takes(self, quantize: str) -> bool:
+        """Whether that setting suits it. int8 lets the CPU kernels round any 8-bit weights their own way."""
+        return quantize in ("none", self.name) or (quantize == "int8" and self.bits == 8)
+
     @property
     def needs_package(self) -> bool:
         """Whether transformers would, beyond what a bundle installs."""

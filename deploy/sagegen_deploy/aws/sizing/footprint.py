@@ -44,7 +44,21 @@ class Footprint:
         """Whether float16 could overflow, or is not what the settings ask for."""
         if self.settings.dtype != "auto":
             return self.settings.dtype == "bfloat16"
+        if self.keeps_float32:
+            return False
         return self.settings.quantize == "nf4" or "BF16" in self.model.numbers or "t5" in self.model.type
+
+    @property
+    def keeps_float32(self) -> bool:
+        """Whether a GPU holds it in float32 only because it was saved so."""
+        settings = self.settings
+        return settings.dtype == "auto" and settings.quantize == "none" and self.model.dtype == "float32"
+
+    def in_sixteen_bits(self) -> Self:
+        """As vLLM holds a float32 checkpoint on a GPU, and as a script is taken to."""
+        if not self.keeps_float32:
+            return self
+        return replace(self, settings=self.settings.model_copy(update={"dtype": "float16"}))
 
     @property
     def suits_vllm(self) -> bool:
@@ -63,11 +77,14 @@ class Footprint:
         return min(window.prompt + new_tokens, window.decoder + self.model.seq2seq * window.prompt)
 
     def plan(self, instance: Instance, why_general: str | None = None) -> Plan:
-        machine = Machine(instance.memory, (instance.gpu_memory,) * instance.gpus, instance.bfloat16)
+        gpus = (instance.gpu_memory,) * instance.gpus
+        machine = Machine(instance.memory, gpus, instance.bfloat16, fp8=instance.fp8)
         return make_plan(self.model, self.settings, machine, why_general)
 
     def on(self, instance: Instance, *, own_model: bool = False) -> Needs:
         """Under sagegen's engine. A script's `own_model` loads as transformers does."""
+        if own_model and instance.gpus and self.keeps_float32:
+            return self.in_sixteen_bits().on(instance, own_model=True)
         plan = self.plan(instance, "a script's own model" if own_model else None)
         unlimited = replace(self, settings=self.settings.model_copy(update={"cache_memory": None}))
         window = unlimited.plan(instance, plan.why_general).cache_bytes
@@ -78,7 +95,8 @@ class Footprint:
 
     def on_vllm(self, instance: Instance, degree: int) -> Needs:
         """Split over `degree` GPUs. With fewer key heads than that, each GPU holds a copy of one."""
-        plan = make_plan(self.model, self.settings, Machine(instance.memory, (instance.gpu_memory,)))
+        machine = Machine(instance.memory, (instance.gpu_memory,), fp8=True)  # vLLM never widens FP8
+        plan = make_plan(self.model, self.in_sixteen_bits().settings, machine)
         token = self.model.cache_numbers * stored_width(plan.dtype) * max(1, degree / self._heads[1])
         widths = self._figure("hidden_size", "n_embd") * self._figure("num_hidden_layers", "n_layer")
         weights = plan.weight_bytes + self.lora_ranks * widths * _LORA_BYTES

@@ -50,6 +50,7 @@ class Instance:
     gpus: int = 0
     gpu_memory: int = 0  # of each GPU
     bfloat16: bool = False
+    fp8: bool = False
 
 
 def sagemaker_shape(name: str) -> Any:
@@ -131,7 +132,9 @@ def lookup(name: str) -> Instance | None:
     if family in _GPU_FAMILIES:
         host, each, counts = _GPU_FAMILIES[family]
         bfloat16 = family not in ("g4dn", "p3")
-        return Instance(name, vcpus, int(vcpus * host * GB), counts.get(size, 1), int(each * GB), bfloat16)
+        fp8 = family.startswith(("g6", "p5"))
+        memory = int(vcpus * host * GB)
+        return Instance(name, vcpus, memory, counts.get(size, 1), int(each * GB), bfloat16, fp8)
     if re.fullmatch(r"[cmr]\d[adin]*", family):
         return Instance(name, vcpus, vcpus * _GB_A_VCPU[family[0]] * GB)
     return None

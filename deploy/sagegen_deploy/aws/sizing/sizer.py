@@ -229,6 +229,8 @@ class Sizer:
     def _shrinking(self) -> str:
         if self.vllm:
             return "an AWQ, GPTQ or FP8 checkpoint is smaller"
+        if self.footprint.keeps_float32 and not self.own_model:
+            return "--set dtype=bfloat16 halves the weights, and rounds them"
         smaller = {"none": "int8", "int8": "nf4"}.get(self.footprint.settings.quantize)
         return (
             f"--set quantize={smaller} shrinks the weights"

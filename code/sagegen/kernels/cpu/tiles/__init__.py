@@ -22,12 +22,13 @@ from numba.core.registry import cpu_target
 from sagegen.kernels.cpu.intrinsics import I64, define
 from sagegen.kernels.cpu.machine import AMX_ROWS, CACHE_LINE, GROUP, PANEL, STREAMS, TILE_ROWS, WIDE_ROWS
 from sagegen.kernels.cpu.tiles.amx import amx_tile
-from sagegen.kernels.cpu.tiles.floats import float_sums, level_sums
+from sagegen.kernels.cpu.tiles.floats import byte_sums, float_sums, level_sums
 from sagegen.kernels.cpu.tiles.integers import integer_sums
 from sagegen.kernels.cpu.tiles.paged import paged_float_sums, paged_integer_sums
 from sagegen.kernels.cpu.tiles.vectors import FLOATS, Tile
 
 CODE_PEAK = 2**15 - 1  # a 4-bit level's code is looked up in 16 bits
+BYTE_KINDS = ("bytes", "fp8")
 # The rows and the panels, how many panels lie from one to the next, and then Tile's fields from `x` on.
 SIGNATURE = ir.FunctionType(ir.VoidType(), [I64] * 13)
 Shapes = tuple[tuple[int, int], ...]  # rows and panels
@@ -35,12 +36,13 @@ Shapes = tuple[tuple[int, int], ...]  # rows and panels
 
 @dataclass(frozen=True)
 class Format:
-    """Of a panel. "levels" are 4-bit weights that keep their values: code * scale + offset.
+    """Of a panel. Three kinds are quantized weights that keep their values, as code * scale + offset:
+    "levels" have 4 bits, "bytes" are int8, and "fp8" are float8_e4m3fn.
 
     "pairs" are bfloat16 weights, two inputs to a word, which only AMX multiplies.
     """
 
-    kind: str  # float32, float16, bfloat16, int16, int8, int4, levels or pairs
+    kind: str  # float32, float16, bfloat16, int16, int8, int4, levels, bytes, fp8 or pairs
     group: int = 1  # the levels that share a scale
     codes: tuple[int, ...] = ()  # with none, a level is its own code
     plain: bool = False  # its tile leaves out the processor's own dot products and look-ups
@@ -78,6 +80,8 @@ class Format:
     @property
     def step_bytes(self) -> int:
         """Of a panel of floats or integers, for a step of depth. A group of integers ends with its scales."""
+        if self.kind in BYTE_KINDS:
+            return PANEL * (self.group + 8)
         return PANEL * (GROUP * self.bits // 8 + 4 if self.bits else 4 if self.kind == "float32" else 2)
 
     def depth(self, inputs: int) -> int:
@@ -105,6 +109,8 @@ def write_tile(function: Any, format: Format, shapes: Shapes) -> None:
                 integer_sums(tile, totals, format.bits)
             elif format.kind == "levels":
                 level_sums(tile, totals, format.group, format.codes)
+            elif format.kind in BYTE_KINDS:
+                byte_sums(tile, totals, format.group, format.kind)
             else:
                 float_sums(tile, totals, format.kind)
             tile.finish(totals)

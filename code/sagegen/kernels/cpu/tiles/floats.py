@@ -1,4 +1,4 @@
-"""Tiles that multiply in float32: weights of 32 or 16 bits, and 4-bit ones that keep their values."""
+"""Tiles that multiply in float32: weights of 32 or 16 bits, and quantized ones that keep their values."""
 
 from functools import partial
 
@@ -12,6 +12,7 @@ from sagegen.kernels.cpu.tiles.vectors import (
     F32,
     FLOATS,
     I8,
+    I16,
     INTS,
     SHORTS,
     Tile,
@@ -110,3 +111,41 @@ def level_sums(tile: Tile, totals: list[Value], size: int, table: tuple[int, ...
             for step, codes in enumerate(_codes(tile, table, levels)):
                 weights = tile.multiply_add(builder.sitofp(codes, FLOATS), scales, offsets)
                 _step(tile, totals, tile.at(first, step, 1), [weights])
+
+
+def _read_int8(tile: Tile, address: Value) -> Value:
+    return tile.builder.sitofp(tile.load(ir.VectorType(I8, PANEL), address), FLOATS)
+
+
+def _read_fp8(tile: Tile, address: Value) -> Value:
+    """Moves each number's bits into a float16's sign, exponent and fraction, which divides it by 256."""
+    builder = tile.builder
+    shorts = ir.VectorType(I16, PANEL)
+    extended = builder.sext(tile.load(ir.VectorType(I8, PANEL), address), shorts)
+    moved = builder.and_(builder.shl(extended, shorts([7] * PANEL)), shorts([~0x4000] * PANEL))
+    return builder.fpext(builder.bitcast(moved, ir.VectorType(ir.HalfType(), PANEL)), FLOATS)
+
+
+def byte_sums(tile: Tile, totals: list[Value], size: int, kind: str) -> None:
+    """Here `depth` counts groups: `size` rows of PANEL bytes, then the scales, then the offsets."""
+    builder = tile.builder
+    read = _read_fp8 if kind == "fp8" else _read_int8
+    unit = FLOATS([256.0 if kind == "fp8" else 1.0] * PANEL)
+    turns = size // _UNROLLED
+    distances = tile.weights(lambda distance: distance)  # of each panel from the first
+    ahead_stride = builder.sdiv(tile.ahead_stride, I64(turns))
+
+    with cgutils.for_range(builder, tile.depth) as group:
+        first_panel = tile.at(tile.panel, group.index, tile.step_bytes)
+        ahead = tile.at(tile.ahead, group.index, tile.ahead_stride)
+        starts = [builder.add(first_panel, distance) for distance in distances]
+        scales = [builder.fmul(tile.load(FLOATS, tile.at(start, size, PANEL)), unit) for start in starts]
+        offsets = [tile.load(FLOATS, tile.at(start, size + 4, PANEL)) for start in starts]
+        with tile.loop(turns) as turn:
+            for distance in distances:
+                tile.prefetch(tile.at(ahead, turn, ahead_stride), _UNROLLED * PANEL, distance)
+            for step in range(_UNROLLED):
+                within = tile.at(I64(step), turn, _UNROLLED)
+                codes = [read(tile, tile.at(start, within, PANEL)) for start in starts]
+                weights = list(map(tile.multiply_add, codes, scales, offsets))
+                _step(tile, totals, tile.at(within, group.index, size), weights)
