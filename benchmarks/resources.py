@@ -20,10 +20,11 @@ from triton.runtime import driver
 
 from benchmarks import report, weightless
 from benchmarks.shapes import SHAPES
+from sagegen.kernels.interface import Quantized
 from sagegen.kernels.step import Span, Step
 from sagegen.kernels.torch.layout import BLOCK_SIZE
 from sagegen.kernels.torch.sampling import SAMPLING
-from sagegen.kernels.triton import sampling
+from sagegen.kernels.triton import quantized, sampling
 from sagegen.kernels.triton.target import Target
 
 # The most shared memory of a block in KiB, and the processors of the smallest such card on AWS.
@@ -47,14 +48,44 @@ OTHER_MODELS = {
 }
 
 
-def compile_models(capability, models):
-    """A record for each kernel. `late` marks one that no start-up trial launches, but later steps do."""
+def _pretend_card(capability):
     target = GPUTarget("cuda", capability, 32)
     driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
         )
     )
+
+
+def compile_saved(capability):
+    """A record for each kernel that multiplies the 8-bit weights of a checkpoint that was saved so."""
+    _pretend_card(capability)
+    product = quantized.QuantizedLinear(Target(capability, CARDS[capability][1]), weightless.META)
+    dtype = torch.bfloat16 if capability >= 80 else torch.float16
+    with weightless.META:
+        levels = torch.empty(4096, 4096, dtype=torch.int8)
+        by_group = torch.empty(4096, 32)
+        weights = {
+            "FP8": Quantized("fp8", levels, torch.empty(4096, 1)),
+            "FP8 in blocks": Quantized("fp8", levels, by_group),
+            "int8 in groups": Quantized("int8", levels, by_group, zeros=by_group),
+        }
+    found = {}
+
+    def compile_only(kernel, grid, arguments, keywords):
+        compiled = kernel.run(*arguments, grid=grid, warmup=True, **keywords)
+        found[compiled.hash] = {"model": name, "late": False, **_resources(compiled)}
+
+    with weightless.launching(compile_only):
+        for name, weight in weights.items():  # noqa: B007
+            for rows in quantized.TRIAL_ROWS:
+                product(levels.new_empty(rows, 4096, dtype=dtype), weight, quantized.dequantize)
+    return list(found.values())
+
+
+def compile_models(capability, models):
+    """A record for each kernel. `late` marks one that no start-up trial launches, but later steps do."""
+    _pretend_card(capability)
     found = {}
 
     def compile_only(kernel, grid, arguments, keywords):
@@ -115,9 +146,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("capability", type=int, choices=CARDS, help="as in sm_86")
     parser.add_argument("--others", action="store_true", help="other head sizes and float32, instead")
+    parser.add_argument("--saved", action="store_true", help="products with saved 8-bit weights, instead")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    kernels = compile_models(options.capability, OTHER_MODELS if options.others else MODELS)
+    if options.saved:
+        kernels = compile_saved(options.capability)
+    else:
+        kernels = compile_models(options.capability, OTHER_MODELS if options.others else MODELS)
     if options.json:
         print(json.dumps(kernels))
     else:

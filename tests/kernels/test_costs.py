@@ -61,6 +61,8 @@ def test_every_kernel_compiles_at_start_within_the_card_s_shared_memory_with_no_
     assert uses == {capability >= 80 or version == "3.2"}
     if capability == 75:  # the least shared memory
         compiled(python, capability, "--others")
+    if (version, capability) != IN_CI:
+        compiled(python, capability, "--saved")
 
 
 @pytest.mark.integration

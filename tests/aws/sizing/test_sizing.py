@@ -62,7 +62,9 @@ def sizes(folder, code=None, toolkit=False, **settings):
         (FLAN_BASE, 0.25, "F32", {}, "ml.m7i.large"),  # one request fits ml.c7i.large, but no batch
         (FLAN_BASE, 0.25, "F32", {"device": "cuda"}, "ml.g5.xlarge"),
         (FLAN_BASE, 0.25, "F32", {"cache_memory": "8GB"}, "ml.m7i.xlarge"),
-        (FLAN_BASE, 2.8, "F32", {}, "ml.g5.xlarge"),  # a T4 has no bfloat16
+        (FLAN_BASE, 2.8, "F32", {}, "ml.g5.xlarge"),  # T5 never gets a T4
+        (FLAN_BASE, 8, "F32", {}, "ml.g6e.xlarge"),  # its weights stay float32
+        (FLAN_BASE, 8, "F32", {"dtype": "bfloat16"}, "ml.g5.xlarge"),
         (GPT, 1.5, "F32", {}, "ml.g4dn.xlarge"),
         (GPT, 1.5, "F16", {"device": "cpu", "runner": "general"}, "ml.m7i.2xlarge"),  # widened to float32
         (LLAMA_7B, 1.5, "F16", {"device": "cpu", "cache_memory": "1GB"}, "ml.m7i.large"),  # kept 16-bit
@@ -88,6 +90,11 @@ def test_the_smallest_instance_that_fits(tmp_path, config, billions, kind, setti
     sizing = sizes(hollow(tmp_path, config, billions, kind), **settings).place()
     assert sizing.instance_type == expected
     assert sizing.reason.startswith(f"{expected} is the smallest") and "of weights" in sizing.reason
+
+
+def test_float32_that_does_not_fit_is_told_the_setting_that_rounds_it(tmp_path):
+    with pytest.raises(DeployError, match=r"29\.8 GB of weights.*--set dtype=bfloat16 halves"):
+        sizes(hollow(tmp_path, FLAN_BASE, 8, "F32")).place(["ml.g5.xlarge"])
 
 
 def test_26_gb_for_a_24_gb_gpu_is_refused_before_the_upload(cloud, tmp_path):

@@ -234,6 +234,7 @@ def _read(
     A_WORD: tl.constexpr = 4 if FORMAT == "int8" or FORMAT == "fp8" else 8
     WORDS: tl.constexpr = K // A_WORD
     RUNS: tl.constexpr = K // RUN
+    SCALES_RUNS: tl.constexpr = A_WORD == 8 or GROUP < INPUTS
     below = tl.arange(0, exists.shape[0])[:, None]  # kept apart from `top`, so that its offsets are constants
 
     word = tl.max_contiguous(step * WORDS + tl.arange(0, WORDS), RUN // A_WORD)
@@ -244,11 +245,11 @@ def _read(
 
     scales = tl.full([exists.shape[0], RUNS], 1.0, tl.float32)
     zeros = tl.full([exists.shape[0], RUNS], 8.0 if A_WORD == 8 else 0.0, tl.float32)
-    if A_WORD == 8 or GROUP < INPUTS or Zeros is not None:
+    if SCALES_RUNS or Zeros is not None:
         run = step * RUNS + tl.arange(0, RUNS)
         wanted = exists[:, None] & (run < stop * RUNS)[None, :] & _inside(run, INPUTS // RUN, RUNS)
         group = top * (INPUTS // GROUP) + run[None, :] // (GROUP // RUN)
-        if A_WORD == 8 or GROUP < INPUTS:
+        if SCALES_RUNS:
             scales = _load_singly(Scales + group + below * (INPUTS // GROUP), wanted)
         if Zeros is not None:
             zeros = _load_singly(Zeros + group + below * (INPUTS // GROUP), wanted)

@@ -44,8 +44,6 @@ class Footprint:
         """Whether float16 could overflow, or is not what the settings ask for."""
         if self.settings.dtype != "auto":
             return self.settings.dtype == "bfloat16"
-        if self.keeps_float32:
-            return False
         return self.settings.quantize == "nf4" or "BF16" in self.model.numbers or "t5" in self.model.type
 
     @property
