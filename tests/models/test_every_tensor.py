@@ -136,6 +136,13 @@ def test_a_lora_that_was_trained_on_some_layers_is_whole(options, tiny_llama, tm
     check(tmp_path, judge, "auto")
 
 
+@pytest.mark.parametrize("keys", [{"layers_to_transform": ["1"]}, {"target_modules": "q_proj("}], ids=str)
+def test_targets_that_cannot_be_read_are_refused(keys, lora):
+    configure(lora / "adapter_config.json", **{"target_modules": ["q_proj"], **keys})
+    with pytest.raises(LoadError, match=r"layers_to_transform.*cannot be read"):
+        Rig(lora)
+
+
 def test_a_dora_that_lacks_its_magnitudes_is_refused(tiny_llama, tmp_path):
     rewrite(adapters.save(tmp_path, tiny_llama, use_dora=True), without("magnitude"))
     with pytest.raises(LoadError, match=r"lacks the weights for .*lora_magnitude_vector"):

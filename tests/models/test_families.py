@@ -188,7 +188,7 @@ def test_mpt_takes_its_slopes_from_alibi_bias_max_which_transformers_overlooks(r
     [("prefix_lm", {"attn_config": {"prefix_lm": True}}), ("logit_scale", {"logit_scale": 0.5})],
 )
 def test_an_option_of_mpt_s_that_transformers_passes_over_is_refused(key, overrides, tmp_path):
-    with pytest.raises(LoadError, match=f"{key}, which neither"):
+    with pytest.raises(LoadError, match=f"{key} that neither"):
         Rig(tiny.save(tmp_path, "mpt", **overrides))
 
 

@@ -120,7 +120,7 @@ class Adapter:
         if not config.get("target_modules"):  # peft's default takes the same layers in every block
             config["target_modules"] = list({module.rpartition(".")[2] for module in updated})
         try:
-            missing = [module for module in layers if module not in updated and is_targeted(module, config)]
+            missing = [module for module in layers if is_targeted(module, config) and module not in updated]
         except (re.error, TypeError) as error:
             raise LoadError(
                 f"{self.folder / ADAPTER_CONFIG}: target_modules, exclude_modules, layers_to_transform or "

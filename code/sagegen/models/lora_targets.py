@@ -26,6 +26,8 @@ def is_targeted(module: str, config: Mapping[str, Any]) -> bool:
         return True
     if isinstance(layers, int):
         layers = [layers]
+    if not all(isinstance(number, int) for number in layers):
+        raise TypeError("layers are given as whole numbers")
     return _layer_of(module, config.get("layers_pattern")) in layers
 
 

@@ -127,7 +127,7 @@ def _fit_vocabulary(model: Model, adapters: Adapters) -> bool:
     New rows are NaN, so that any which the adapter does not fill can be found.
     """
     embeddings = _embeddings(model)
-    size = embeddings[0].num_embeddings
+    size: int = embeddings[0].num_embeddings
     names = [name for name, module in model.named_modules() if module in embeddings]
     suffixes = ("weight", "base_layer.weight", "modules_to_save.weight", "token_adapter.base_layer.weight")
     keys = [f"{PEFT_PREFIX}{name}.{suffix}" for name in names for suffix in suffixes]

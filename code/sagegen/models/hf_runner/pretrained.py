@@ -85,13 +85,14 @@ def _follow_mpt_config(model: Model) -> None:
     config = model.config
     ignored = {
         "attn_config.prefix_lm": config.attn_config.prefix_lm,
+        "attn_config.alibi": not config.attn_config.alibi,
         "logit_scale": config.logit_scale,
         "norm_type": "layernorm" not in config.norm_type,
     }
-    for key, is_set in ignored.items():
-        if is_set:
+    for key, is_unimplemented in ignored.items():
+        if is_unimplemented:
             raise LoadError(
-                f"This MPT's config sets {key}, which neither sagegen nor transformers implements. "
+                f"This MPT's config has a value of {key} that neither sagegen nor transformers implements. "
                 "To serve it without that, with other answers, change the key under [config]."
             )
     stack = model.transformer
