@@ -38,7 +38,6 @@ RUN python3 -m pip install \
     annotated-types==0.8.0 \
     anyio==4.16.0 \
     bitsandbytes==0.50.2 \
-    charset-normalizer==3.5.3 \
     click==8.5.1 \
     fastapi==0.168.4 \
     h11==0.16.0 \
