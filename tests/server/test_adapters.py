@@ -142,6 +142,7 @@ def test_the_routes_refuse_with_sagemaker_s_statuses_and_obey_the_key(http, url,
         ({"params": good | {"pin": "perhaps"}}, 400, "pin"),
         ({"content": "["}, 400, "Invalid JSON"),
         ({"json": [good]}, 400, "object"),
+        ({"json": good | {"lora_scale": 0.5}}, 400, "'lora_scale' would have no effect"),
         ({"content": " " * 70_000}, 413, "65,536"),
         ({"json": good | {"name": "demo-a"}}, 409, "served already"),
         ({"json": good | {"src": "owner/on-the-hub"}}, 424, "Give a folder on the server"),
@@ -161,6 +162,8 @@ def test_boto3_reaches_an_adapter_by_its_component(http, url, texts):
     for component, key in (("demo-a", "a"), ("demo", None)):
         response = runtime.invoke_endpoint(InferenceComponentName=component, **call)
         assert json.load(response["Body"]) == {"answer": texts[key]}
+    with pytest.raises(runtime.exceptions.ModelError, match=r"\(404\).*no inference component 'demo-b'"):
+        runtime.invoke_endpoint(InferenceComponentName="demo-b", **call)
     # In a container it is the base's component, whatever an adapter is called.
     base = {"X-Amzn-SageMaker-Inference-Component": "demo-a"}
     assert http.post("/invocations", json={"ask": "Hi"}, headers=base).json() == {"answer": texts[None]}

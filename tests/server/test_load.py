@@ -18,6 +18,8 @@ from sagegen import hooks
 
 def predict_fn(data, model):
     failing, padding = data.pop("failing", None), data.pop("padding", None)
+    if "exit" in data:
+        raise SystemExit(data["exit"])
     if data.pop("kill", False):
         model.close()
     result = model.answer(data)
@@ -105,6 +107,12 @@ def test_a_stream_that_fails_says_so_in_each_dialect(url, http):
     assert [next(parts)["PayloadPart"]["Bytes"][:6] for _ in range(2)] == [b"data: "] * 2
     with pytest.raises(EventStreamError, match=r"ModelStreamError.*ZeroDivisionError"):
         next(parts)
+
+
+def test_an_unforeseen_error_leaves_the_request_s_text_out_of_the_log(url, http):
+    response = http.post("/invocations", json={"ask": "Hi", "exit": "my diagnosis"})
+    assert (response.status_code, "SystemExit" in response.text) == (500, True)
+    assert "SystemExit" in url.log() and "my diagnosis" not in url.log()
 
 
 def test_tokens_arrive_while_the_request_still_runs(http):

@@ -15,9 +15,9 @@ SCRIPT = """
 import gc
 import sys
 
-from sagegen.server import exchange
+from sagegen.server import exchange, limits
 
-exchange._CLIENT_TIMEOUT = 2
+limits.CLIENT_SECONDS = 2
 
 
 def threads_in_requests():
@@ -102,6 +102,20 @@ def test_a_client_that_stops_reading_loses_its_place_and_then_its_connection(url
         connection.sendall(f"{head}\r\n\r\n{body}".encode())
         [line] = wait_for(lambda: [line for line in url.request_lines() if line["request_id"] == "deaf"])
     assert line["status"] == 499
+
+
+def test_half_a_body_is_refused_in_time_on_the_other_routes_too(url):
+    with ExitStack() as stack:
+        links = []
+        for route in ("/tokenize", "/detokenize", "/adapters"):
+            half = f"POST {route} HTTP/1.1\r\nContent-Length: 9\r\n\r\n{{".encode()
+            with socket.create_connection(url.address) as leaving:
+                leaving.sendall(half)
+            links.append(stack.enter_context(socket.create_connection(url.address, timeout=60)))
+            links[-1].sendall(half)
+        for link in links:
+            assert b"The body did not arrive within 2 s." in link.makefile("rb").read()
+    assert "Traceback" not in url.log()
 
 
 def test_a_stream_that_fails_leaves_nothing_behind(http):

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 
 class Url(str):
@@ -16,6 +17,10 @@ class Url(str):
 
     process: subprocess.Popen
     log_file: Path
+
+    @property
+    def address(self):
+        return ("127.0.0.1", urlsplit(self).port)
 
     def log(self):
         return self.log_file.read_text()
@@ -34,8 +39,11 @@ def wait_for(condition, seconds=120):
 
 
 @contextlib.contextmanager
-def running_server(model, *, env=None, code=None, port=None):
-    """Yields the Url once the model is ready, or at once when given a `port` to find it by."""
+def running_server(model, *, env=None, code=None, port=None, open_files=None):
+    """Yields the Url once the model is ready, or at once when given a `port` to find it by.
+
+    `open_files` is the soft and the hard limit on the server's descriptors.
+    """
     command = [
         sys.executable,
         "-m",
@@ -47,6 +55,9 @@ def running_server(model, *, env=None, code=None, port=None):
         str(port or 0),
     ]
     command += ["--code", str(code)] if code else []
+    if open_files:
+        soft, hard = open_files
+        command = ["sh", "-c", f'ulimit -Sn {soft} && ulimit -Hn {hard} && exec "$@"', "sh", *command]
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(
             command, env=os.environ | (env or {}), stdout=log, stderr=subprocess.STDOUT

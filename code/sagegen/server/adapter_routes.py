@@ -1,24 +1,28 @@
 """The routes by which SageMaker attaches an adapter's inference component to its base's container."""
 
-import asyncio
 import logging
+import re
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from sagegen.errors import AdapterError, SagegenError, TooLargeError, UnreadableBodyError, explain, quote
+from sagegen.errors import AdapterError, SagegenError, UnreadableBodyError, explain, quote
 from sagegen.hooks.context import OWN_MODEL
 from sagegen.protocol import media
 from sagegen.protocol.encode import encode
 from sagegen.server.app_state import AppState
+from sagegen.server.bodies import SMALL_BODY_BYTES, read_body
 from sagegen.service.base import Service
 
 logger = logging.getLogger(__name__)
 
 _ALIAS_HEADER = "x-amzn-sagemaker-adapter-alias"  # as in AWS's own containers, only the answer uses it
-_MAX_BODY = 1 << 16
+# Keys that ask for something other than the folder's adapter as it was trained.
+_CHANGES_THE_ADAPTER = re.compile(r"scal|weight|alpha|rank|revision|folder|template|task", re.IGNORECASE)
 _OBJECT = TypeAdapter(dict[str, Any])
 
 
@@ -35,22 +39,26 @@ class Registration(BaseModel):
 
 def adapter_routes(state: AppState) -> APIRouter:
     router = APIRouter(tags=["adapters"])
-    body = {"content": {media.JSON: {"schema": Registration.model_json_schema()}}}
+    thread = ThreadPoolExecutor(1, thread_name_prefix="sagegen-adapters")  # one is added at a time
+    schema = {"content": {media.JSON: {"schema": Registration.model_json_schema()}}}
 
     def service() -> Service:
         if (found := state.ready().service) is None:
             raise AdapterError(OWN_MODEL)
         return found
 
-    @router.post("/adapters", openapi_extra={"requestBody": body})
+    @router.post("/adapters", openapi_extra={"requestBody": schema})
     async def add_adapter(request: Request) -> Response:
         """Loads a LoRA while requests run. A refusal names its cause and changes nothing."""
         try:
-            given = read_registration(request.query_params, await small_body(request, _MAX_BODY))
-            await asyncio.to_thread(service().add_adapter, given.name, given.src)
+            add = service().add_adapter
+            body = await read_body(request, SMALL_BODY_BYTES, state.large_uploads)
+            given = read_registration(request.query_params, body)
+            await state.in_thread(thread, partial(add, given.name, given.src))
         except SagegenError as error:  # SageMaker's caller may never see this answer
             logger.warning("An adapter was refused: %r", str(error))
             raise
+        state.has_had_adapters = True
         return _done(request, given.name, "registered")
 
     @router.delete("/adapters/{name:path}")
@@ -62,20 +70,18 @@ def adapter_routes(state: AppState) -> APIRouter:
     return router
 
 
-async def small_body(request: Request, limit: int) -> bytes:
-    body = b""
-    async for chunk in request.stream():
-        if len(body := body + chunk) > limit:
-            raise TooLargeError(f"The body is over {limit:,} bytes, which is this route's limit.")
-    return body
-
-
 def read_registration(query: Mapping[str, str], body: bytes) -> Registration:
     try:
         fields: dict[str, Any] = _OBJECT.validate_json(body) if body.strip() else {}
         given = Registration.model_validate({**query, **fields})
     except ValidationError as error:
         raise UnreadableBodyError(f"Send name and src, in the query or as JSON. {explain(error)}") from None
+    for key in given.model_extra or ():
+        if _CHANGES_THE_ADAPTER.search(key):
+            raise UnreadableBodyError(
+                f"{quote(key)} would have no effect: an adapter is served as its folder has it. Leave the "
+                "key out, and change the folder."
+            )
     if given.model_extra:
         logger.warning("Ignored unknown keys: %s.", quote(list(given.model_extra)))
     return given

@@ -3,7 +3,6 @@
 import json
 import struct
 import zlib
-from contextlib import suppress
 from dataclasses import dataclass
 
 from sagegen.errors import SagegenError
@@ -12,6 +11,8 @@ from sagegen.protocol.encode import encode, encode_error, error_headers, server_
 
 _EVENT_STREAM = "application/vnd.amazon.eventstream"
 _VARIANT = {"x-amzn-invoked-production-variant": "AllTraffic"}
+# Finds where a JSON value ends. The hook keeps no object, and lets other threads run between two.
+_SCANNER = json.JSONDecoder(object_pairs_hook=lambda pairs: None)
 _STRING_HEADER = 7  # the event stream's code for a header value's type
 
 
@@ -55,10 +56,17 @@ class Generate(Dialect):
     """TGI's `/generate` gives the object, where its `/` gives a list of one."""
 
     def whole(self, reply: Reply) -> Reply:
-        with suppress(ValueError):
-            if isinstance(result := json.loads(reply.body), list) and len(result) == 1:
-                return Reply(reply.status, reply.headers, encode(result[0]).encode())
-        return reply
+        try:
+            text = reply.body.decode().strip()
+            if not text.startswith("["):
+                return reply
+            items = text[1:].lstrip()
+            _, end = _SCANNER.raw_decode(items)
+        except ValueError:  # a script's own output_fn may give anything
+            return reply
+        if items[end:].lstrip() != "]":
+            return reply
+        return Reply(reply.status, reply.headers, f"{items[:end]}\n".encode())
 
 
 class Runtime(Dialect):

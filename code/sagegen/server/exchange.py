@@ -4,9 +4,7 @@ A stream that passes through no hook of a user's gives its thread back at once. 
 """
 
 import asyncio
-import logging
 import re
-import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -15,22 +13,19 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from sagegen.errors import GenerationError, NotReadyError, SagegenError, UnreadableBodyError
+from sagegen.errors import NotFoundError, NotReadyError, SagegenError, quote
+from sagegen.hooks.api_key import check_key
 from sagegen.hooks.context import Context
 from sagegen.hooks.pipeline import HookedModel
 from sagegen.hooks.request_log import log_request
-from sagegen.protocol.limits import check_body_size
+from sagegen.protocol.limits import max_body_bytes
 from sagegen.protocol.parsed import ADAPTER_HEADER
-from sagegen.server.api_key import check_key
 from sagegen.server.app_state import AppState
+from sagegen.server.bodies import read_body
 from sagegen.server.dialects import Dialect, Reply
 from sagegen.service.call import Call
 from sagegen.service.stream import Stream
 
-logger = logging.getLogger(__name__)
-
-_CLIENT_TIMEOUT = 60  # seconds, for a client that has stopped sending or reading
-_SMALL_BODY = 1 << 16  # bytes; the HTTP server buffers as much for any connection
 _CLIENT_LEFT = 499  # nginx's status for it; only the log and the metrics see it
 _ID_HEADERS = ("x-request-id", "x-amzn-sagemaker-inference-id")
 _COMPONENT_HEADER = "x-amzn-sagemaker-inference-component"
@@ -53,23 +48,21 @@ class Exchange(Response):
         self._arrival: asyncio.Future[None] | None = None  # of either, while `_relay` waits for one
         self._stream: Iterator[bytes | None] | None = None  # the stream, while the loop reads it
         self._streaming = False
-        self._writing_since: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
-        status, error_type = _CLIENT_LEFT, None
+        status = _CLIENT_LEFT
+        error_type = None
         self._state.aborters.add(self._abort)
         try:
-            with suppress(ClientDisconnect, TimeoutError):
-                async with asyncio.timeout(None) as self._write_timeout:
-                    self._check_writing()
-                    try:
-                        status = await self._serve(receive)
-                    except SagegenError as error:
-                        status, error_type = error.status, error.error_type
-                        await self._fail(error)
+            with suppress(ClientDisconnect):
+                try:
+                    status = await self._serve(receive)
+                except SagegenError as error:
+                    status = error.status
+                    error_type = error.error_type
+                    await self._fail(error)
         finally:
-            self._next_check.cancel()
             self._outcome = _END  # an error's traceback leads back here, and holds the body
             self._state.aborters.discard(self._abort)
             self._call.cancel()
@@ -81,7 +74,7 @@ class Exchange(Response):
         model = self._state.ready()
         self._call.adapter = self._request.headers.get(ADAPTER_HEADER) or self._component_adapter(model)
         self._state.admission.check()  # a full server reads no body
-        body = await self._read()
+        body = await read_body(self._request, max_body_bytes(), self._state.large_uploads)
         context = Context(model.host, self._call, self._request.headers.mutablecopy())
         self._state.admission.acquire()
         self._call.admitted = True
@@ -94,30 +87,23 @@ class Exchange(Response):
         return context.status
 
     def _component_adapter(self, model: HookedModel) -> str | None:
-        """As SageMaker would name it, on the routes that stand in for its own. Any other is the base's."""
-        if not (model.service and self._route.startswith("/endpoints/")):
-            return None
-        component = self._request.path_params.get("component") or self._request.headers.get(_COMPONENT_HEADER)
-        return component if component in model.service.info.adapters else None
+        """Returns the adapter that an inference component stands for, on the routes that are SageMaker's.
 
-    async def _read(self) -> bytes:
-        if (length := self._request.headers.get("content-length", "")).isdecimal():
-            check_body_size(int(length))
-        body, large = bytearray(), False
-        try:
-            async with asyncio.timeout(_CLIENT_TIMEOUT):
-                async for chunk in self._request.stream():
-                    check_body_size(len(body) + len(chunk))
-                    if not large and len(body) + len(chunk) > _SMALL_BODY:
-                        self._state.large_uploads.acquire()
-                        large = True
-                    body += chunk
-        except TimeoutError:
-            raise UnreadableBodyError(f"The body did not arrive within {_CLIENT_TIMEOUT} s.") from None
-        finally:
-            if large:
-                self._state.large_uploads.release()
-        return bytes(body)
+        The base's component has the endpoint's name or the model's, or any while there has been no adapter.
+        """
+        if not (model.service and self._state.has_had_adapters and self._route.startswith("/endpoints/")):
+            return None
+        in_path = self._request.path_params
+        component = in_path.get("component") or self._request.headers.get(_COMPONENT_HEADER)
+        if not component or component in model.service.info.adapters:
+            return component or None
+        if component in (in_path["name"], self._state.name):
+            return None
+        adapters = ", ".join(model.service.info.adapters) or "none"
+        raise NotFoundError(
+            f"There is no inference component {quote(component)}. The base's has the endpoint's name, "
+            f"{quote(in_path['name'])}. The adapters are: {adapters}."
+        )
 
     def _work(self, model: HookedModel, body: bytes, context: Context) -> None:
         """Runs the hooks in the request's thread, and posts what they give."""
@@ -128,7 +114,7 @@ class Exchange(Response):
             output = model.respond(body, content_type, accept, context, stream=self._dialect.always_streams)
             if isinstance(output, bytes) or not self._dialect.can_stream or context.status != 200:
                 whole = output if isinstance(output, bytes) else b"".join(output)
-                outcome = Reply(context.status, context.response_headers, whole)
+                outcome = self._dialect.whole(Reply(context.status, context.response_headers, whole))
             elif isinstance(output, Stream):
                 self._stream = output.polled(self._wake)
                 self._wake()
@@ -170,10 +156,7 @@ class Exchange(Response):
         self._accept(outcome)
 
     def _explained(self, error: BaseException) -> SagegenError:
-        if isinstance(error, SagegenError):
-            return error
-        logger.error("Request %s failed", self._call.id, exc_info=error)
-        return GenerationError(f"The request failed with {type(error).__name__}; see the server's log.")
+        return self._state.explained(error, f"Request {self._call.id}")
 
     def _post(self, item: object) -> None:
         """`_accept`, from any thread."""
@@ -216,7 +199,7 @@ class Exchange(Response):
             data = b"".join(self._chunks)  # all that has piled up goes out in one write
             self._chunks.clear()
             if isinstance(outcome, Reply):
-                await self._send_whole(self._dialect.whole(outcome))
+                await self._send_whole(outcome)
                 return
             if not self._streaming and (data or not isinstance(outcome, Exception)):
                 await self._start(200, self._dialect.stream_headers(context.response_headers))
@@ -246,17 +229,7 @@ class Exchange(Response):
         await self._deliver({"type": "http.response.body", "body": data, "more_body": not last})
 
     async def _deliver(self, message: Message) -> None:
-        self._writing_since = time.monotonic()
         try:
             await self._send(message)
         except OSError:
             raise ClientDisconnect from None
-        self._writing_since = None
-
-    def _check_writing(self) -> None:
-        """Gives up on a client that has stopped reading. A timer for each write would cost too much."""
-        waited = 0 if self._writing_since is None else time.monotonic() - self._writing_since
-        if waited >= _CLIENT_TIMEOUT:
-            self._write_timeout.reschedule(0)
-        else:
-            self._next_check = self._loop.call_later(_CLIENT_TIMEOUT - waited, self._check_writing)

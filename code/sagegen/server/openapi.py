@@ -18,10 +18,21 @@ _CHAT = {
     },
 }
 _TEXTS = {"type": "array", "items": _TEXT}
+_END_USER = {"type": "string", "description": "Requests that differ in this share no cached prompt."}
+_NOTICES = {
+    "type": "object",
+    "description": "Each returned sequence, each OpenAI choice and a stream's last event may have these.",
+    "properties": {
+        "truncated": _FLAG | {"description": "A time-out, or a length that nobody set, cut the answer."},
+        "warnings": _TEXTS | {"description": "Sentences that say what was lost of the prompt or the answer."},
+    },
+}
+_CHOICES = {"type": "object", "properties": {"choices": {"type": "array", "items": _NOTICES}}}
+_RESULT = {"anyOf": [_NOTICES, _CHOICES, {"type": "array"}]}
 _ERRORS = {
     400: "The body cannot be read.",
     401: "The API key is missing or wrong.",
-    404: 'The adapter header names none, or `model` does not and the setting `unknown_models` is "refuse".',
+    404: "The adapter header, the inference component or `model` names nothing that is served.",
     406: "`Accept` allows no type that can be served.",
     413: "The body is too large.",
     415: "The content type is not supported.",
@@ -38,11 +49,12 @@ def _parameters() -> dict[str, Any]:
 
 
 def _shape(key: str, schema: dict[str, Any], **more: Any) -> dict[str, Any]:
+    end_user = dict.fromkeys(("user", "safety_identifier", "cache_salt"), _END_USER)
     return {
         "title": key,
         "type": "object",
         "required": [key],
-        "properties": {key: schema, "stream": _FLAG, **more},
+        "properties": {key: schema, "stream": _FLAG, **end_user, **more},
     }
 
 
@@ -80,7 +92,10 @@ def describe(*shapes: str) -> dict[str, Any]:
     }
     if len(shapes) > 1:
         content |= {kind: {"schema": _TEXT} for kind in (media.TEXT, media.JSON_LINES, media.CSV, media.TSV)}
-    success = {"description": "The result, or a stream.", "content": {media.JSON: {}, media.EVENT_STREAM: {}}}
+    success = {
+        "description": "The result, or a stream.",
+        "content": {media.JSON: {"schema": _RESULT}, media.EVENT_STREAM: {}},
+    }
     return {
         "requestBody": {"required": True, "content": content},
         "responses": {"200": success, **{str(code): {"description": text} for code, text in _ERRORS.items()}},

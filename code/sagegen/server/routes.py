@@ -9,15 +9,16 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sagegen.errors import NotFoundError, SagegenError, quote
+from sagegen.hooks.api_key import check_key
 from sagegen.protocol import limits, media
 from sagegen.protocol.encode import encode
 from sagegen.server import dialects
 from sagegen.server.adapter_routes import adapter_routes
-from sagegen.server.api_key import check_key
 from sagegen.server.app_state import AppState
 from sagegen.server.exchange import Exchange
 from sagegen.server.openapi import describe
@@ -53,7 +54,7 @@ _GENERATION = (
         ("messages",),
     ),
 )
-_IN_PATH = {"name": "Any name.", "component": "An adapter's name, or any other for the base."}
+_IN_PATH = {"name": "Any name.", "component": "An adapter's name, or the endpoint's for the base."}
 
 
 class MethodError(SagegenError):
@@ -86,6 +87,7 @@ def build_app(state: AppState) -> FastAPI:
     app = FastAPI(title="sagegen", version=__version__, openapi_url=None, redirect_slashes=False)
     app.add_exception_handler(SagegenError, _refuse)
     app.add_exception_handler(HTTPException, _refuse)
+    app.add_exception_handler(ClientDisconnect, _to_nobody)
     for path, dialect, summary, shapes in _GENERATION:
         names = [
             {"name": key, "in": "path", "required": True, "description": text, "schema": {"type": "string"}}
@@ -187,6 +189,11 @@ async def _refuse(request: Request, error: Exception) -> Response:
         error = wrong(f"There is no route {request.method} {quote(path)}. /docs lists the routes.")
     reply = dialects.Dialect(openai_errors=path.startswith("/v1/") or "/openai/v1/" in path).error(error)
     return Response(reply.body, reply.status, reply.headers | headers)
+
+
+async def _to_nobody(request: Request, error: Exception) -> Response:
+    """The client has left in the middle of its body, which is no fault to log."""
+    return Response(status_code=400)
 
 
 def _json(value: Any) -> Response:

@@ -12,8 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import uvicorn
-
 from sagegen import heap
 from sagegen.errors import SagegenError
 from sagegen.hooks.main_thread import MainThread
@@ -21,13 +19,13 @@ from sagegen.hooks.pipeline import HookedModel
 from sagegen.hooks.request_log import show_logs
 from sagegen.hooks.script import find_script
 from sagegen.server.app_state import AppState
-from sagegen.server.http_protocol import HttpProtocol
+from sagegen.server.http_server import HttpServer
+from sagegen.server.limits import make_room_for_connections
 from sagegen.server.routes import build_asgi_app
 
 logger = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 25  # SageMaker's SIGKILL follows its SIGTERM after 30
-_KEEP_ALIVE_SECONDS = 120  # longer than a load balancer's, which would otherwise reuse a closed connection
 
 
 def serve(
@@ -50,24 +48,11 @@ def serve(
         script, main_thread = find_script(model, overrides, code), MainThread()
         facts = replace(script.host, gpu_id=gpu_id, stock_image=stock_image, on_main_thread=main_thread.call)
         script = replace(script, host=facts)
-        with closing(AppState(script.source.name, script.source.settings)) as state:
-            config = uvicorn.Config(
-                build_asgi_app(state),
-                http=HttpProtocol,
-                lifespan="off",
-                ws="none",
-                log_config=None,
-                log_level="warning",
-                access_log=False,
-                proxy_headers=False,
-                server_header=False,
-                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-                timeout_graceful_shutdown=DRAIN_SECONDS + 2,
-            )
-            server = uvicorn.Server(config)
+        max_connections = make_room_for_connections(script.source.settings.max_queue)
+        with closing(AppState(script.source.name, script.source.settings, max_connections)) as state:
+            server = HttpServer(build_asgi_app(state), listener, max_connections, DRAIN_SECONDS + 2)
             # The main thread stays free to load: a script expects to be imported there, and errors surface.
-            thread = threading.Thread(target=server.run, args=([listener],), name="sagegen-http", daemon=True)
-            listener.listen(config.backlog)
+            thread = threading.Thread(target=server.run, name="sagegen-http", daemon=True)
             thread.start()
             signals: list[int] = []
 

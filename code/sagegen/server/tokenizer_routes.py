@@ -1,7 +1,7 @@
 """The tokenizer's routes, in vLLM's shapes, for clients such as lm-evaluation-harness."""
 
-import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, cast
 
 from fastapi import APIRouter, Request, Response
@@ -10,15 +10,18 @@ from sagegen.errors import NotFoundError
 from sagegen.protocol import decode, media
 from sagegen.protocol.encode import encode
 from sagegen.protocol.limits import MEGABYTE
-from sagegen.server.adapter_routes import small_body
 from sagegen.server.app_state import AppState
+from sagegen.server.bodies import read_body
 
 if TYPE_CHECKING:
     from sagegen.service.local import LocalService
 
+_THREADS = 2  # more would take the engine's cores, and each holds a large text's tokens
+
 
 def tokenizer_routes(state: AppState) -> APIRouter:
     router = APIRouter(tags=["tokenizer"])
+    threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="sagegen-tokenizer")
 
     def service() -> "LocalService":
         if (found := state.ready().service) is None:
@@ -29,10 +32,9 @@ def tokenizer_routes(state: AppState) -> APIRouter:
         return {"requestBody": {"content": {media.JSON: {"example": example}}}}
 
     async def answer(request: Request, work: Callable[[Any], Any]) -> Response:
-        body = await small_body(request, MEGABYTE)
-        text = await asyncio.to_thread(
-            lambda: encode(work(decode(body, request.headers.get("content-type"))))
-        )
+        body = await read_body(request, MEGABYTE, state.large_uploads)
+        content_type = request.headers.get("content-type")
+        text = await state.in_thread(threads, lambda: encode(work(decode(body, content_type))))
         return Response(text, media_type=media.JSON)
 
     @router.post("/tokenize", openapi_extra=takes({"prompt": "Hello", "add_special_tokens": False}))

@@ -18,6 +18,7 @@ class UnauthorizedError(RequestError):
 
 
 def check_key(headers: Mapping[str, str], settings: Settings) -> None:
+    """Raises UnauthorizedError unless a header, found by its name in lower case, has the key."""
     if settings.api_key is None:
         return
     scheme, _, token = headers.get("authorization", "").partition(" ")
@@ -27,5 +28,7 @@ def check_key(headers: Mapping[str, str], settings: Settings) -> None:
         *_CUSTOM_ATTRIBUTE.findall(headers.get(attributes.HEADER, "")),
     ]
     key = settings.api_key.get_secret_value().strip().encode()
-    if not any(given and hmac.compare_digest(given.strip().encode("latin-1"), key) for given in offered):
+    if not any(
+        given and hmac.compare_digest(given.strip().encode("latin-1", "replace"), key) for given in offered
+    ):
         raise UnauthorizedError("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
