@@ -7,12 +7,13 @@ import runpy
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 import sagegen
 from sagegen import hooks
-from sagegen.errors import LoadError
+from sagegen.errors import LoadError, SettingsError
 from sagegen.hooks import HookedModel, Hooks
 from sagegen.hooks.context import Context
 from sagegen.protocol import Records
@@ -50,7 +51,8 @@ def output_fn(prediction, accept):
 class ToolkitContext:
     """What the hooks use of the model server's context. tests/toolkits runs the real one."""
 
-    def __init__(self):
+    def __init__(self, request_headers=()):
+        self.request_processor = [SimpleNamespace(get_request_properties=lambda: dict(request_headers))]
         self.system_properties = {"gpu_id": None}
         self.request_ids = {0: "request-1"}
         self.status, self.headers = (200, ""), {}
@@ -67,8 +69,8 @@ def completed(**own):
     return own
 
 
-def invoke(script, model, body, content_type=JSON, accept=JSON):
-    context = ToolkitContext()
+def invoke(script, model, body, content_type=JSON, accept=JSON, headers=()):
+    context = ToolkitContext(headers)
     data = script["input_fn"](body, content_type, context)
     return script["output_fn"](script["predict_fn"](data, model, context), accept, context), context
 
@@ -158,6 +160,50 @@ def test_a_failure_in_the_middle_of_a_stream_is_never_a_200(llama):
     output, context = invoke(completed(predict_fn=predict_fn), llama, '{"ask": "Hi", "stream": true}')
     assert context.status[0] == 500
     assert "KeyError: 'lost'" in json.loads(output)["error"]
+
+
+@pytest.mark.parametrize("log_text", [False, True])
+def test_an_error_s_message_reaches_the_log_only_with_log_text(tmp_path, caplog, log_text):
+    def predict_fn(data, model):
+        try:
+            return int(data["ask"])
+        except ValueError as error:
+            raise KeyError(data["ask"]) from error
+
+    (tmp_path / "sagegen.toml").write_text(f"log_text = {json.dumps(log_text)}")
+    script = completed(model_fn=lambda folder: "mine", predict_fn=predict_fn)
+    model = script["model_fn"](str(tmp_path), ToolkitContext())
+    output, _ = invoke(script, model, '{"ask": "my diagnosis"}')
+    assert "KeyError: 'my diagnosis'" in output
+    assert all(words in caplog.text for words in ("ValueError", "KeyError", 'int(data["ask"])'))
+    assert ("my diagnosis" in caplog.text) == log_text
+
+
+@pytest.mark.parametrize("hook", ["predict_fn", "transform_fn"])
+def test_a_toolkit_s_request_needs_the_api_key_and_no_own_model_ignores_an_adapter(
+    tmp_path, monkeypatch, hook
+):
+    monkeypatch.setenv("SAGEGEN_API_KEY", "sesame")
+    script = completed(model_fn=lambda folder: "mine", **{hook: lambda *given: "answered"})
+    model = script["model_fn"](str(tmp_path), ToolkitContext())
+
+    def status(headers):
+        if hook == "predict_fn":
+            return invoke(script, model, "{}", headers=headers)[1].status[0]
+        context = ToolkitContext(headers)
+        script["transform_fn"](model, "{}", JSON, JSON, context)
+        return context.status[0]
+
+    key = {"X-Amzn-SageMaker-Custom-Attributes": "api_key=sesame"}
+    assert [status(headers) for headers in ({}, {"X-API-Key": "芝麻"}, key)] == [401, 401, 200]
+    assert status(key | {"X-Amzn-SageMaker-Adapter-Identifier": "sql"}) == 422
+
+
+def test_a_handler_that_could_not_check_its_api_key_answers_nobody(tmp_path):
+    code = code_folder(tmp_path / "mine", "model_fn = lambda folder: str.upper")
+    assert HookedModel(tmp_path, code=code).invoke({"inputs": "a"}) == "A"
+    with pytest.raises(SettingsError, match="api_key is set, but this host"):
+        HookedModel(tmp_path, code=code, overrides={"api_key": "sesame"}).invoke({"inputs": "a"})
 
 
 def test_a_response_that_would_kill_the_worker_is_an_error(llama, monkeypatch):

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from sagegen.errors import LoadError
 from sagegen.hooks import HookedModel
+from sagegen.hooks.script import find_script
 from sagegen_deploy.bundle import archive, plan
 from support import ROOT, tiny
 from support.checkpoints import listing, model, put, tensors
@@ -85,11 +86,63 @@ def test_the_same_script_answers_in_every_host_and_none_is_passed_over_in_silenc
         assert hooks["predict_fn"]({"inputs": "Hi"}, hooks["model_fn"](str(bundle))) == expected
 
 
-@pytest.mark.parametrize("options", [{}, {"target": "hf-endpoint", "overrides": {"preset": "instruct"}}])
-def test_a_handler_beside_a_model_that_the_engine_reads_is_named_and_not_run(tmp_path, caplog, options):
-    bundle = plan(model(tmp_path, {"handler.py": handler("old")}), **options)
-    assert f"does not run: sagegen's engine answers. To run it, give --code {tmp_path}." in caplog.text
-    assert not [entry for entry in bundle.entries if b"words.pt" in entry.read()]
+@pytest.mark.parametrize("host", [HookedModel, plan])
+@pytest.mark.parametrize(
+    "script", [{"handler.py": handler("it")}, {"inference.py": inference("it")}], ids=range(2)
+)
+def test_the_engine_does_not_answer_in_place_of_a_script_beside_the_model(tmp_path, host, script):
+    with pytest.raises(LoadError, match=rf"{next(iter(script))} lies beside the model.*--code {tmp_path}\. "):
+        host(model(tmp_path, script))
+
+
+def test_a_preset_or_an_empty_script_chooses_the_engine_over_such_a_handler(tmp_path, caplog):
+    folder = model(tmp_path / "model", {"handler.py": handler("old")})
+    empty = put(tmp_path / "empty", {"inference.py": ""})
+    for options in ({"code": empty}, {"target": "hf-endpoint", "overrides": {"preset": "instruct"}}):
+        caplog.clear()
+        bundle = plan(folder, **options)
+        assert "model/handler.py does not run" in caplog.text
+        assert not [entry for entry in bundle.entries if b"words.pt" in entry.read()]
+
+
+def test_a_demonstration_beside_the_model_is_no_script_and_a_script_runs_when_it_is_given(tmp_path):
+    assert not plan(model(tmp_path / "demo", {"inference.py": "def main(): ..."})).scripts.load
+    folder = model(tmp_path / "model", {"inference.py": inference("it"), "words.pt": "w"})
+    assert HookedModel(folder, code=folder).answer({"inputs": "Hi"}) == ["it", "w", "Hi"]
+
+
+@pytest.mark.parametrize("host", [HookedModel, plan])
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        ("def handler(data, context): ...", "line 1: nothing would call handler, and the file has no hook"),
+        ("from mine import serve", "nothing would call serve"),
+        (handler("it"), "nothing would call EndpointHandler.* goes in a handler.py"),
+        ("def model_fn(at): ...\ndef predict(data, model): ...", "line 2: .* name it predict_fn"),
+        ("def input_fn(body, kind): ...\ndef ouput_fn(result, accept): ...", "name it output_fn"),
+    ],
+    ids=["no hook", "imported", "a class", "no suffix", "a typo"],
+)
+def test_a_function_that_was_meant_as_a_hook_is_not_passed_over(tmp_path, host, script, words):
+    with pytest.raises(LoadError, match=words):
+        host(model(tmp_path / "model"), code=put(tmp_path / "mine", {"inference.py": script}))
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "import logging\nlogging.getLogger('mine').setLevel('INFO')",
+        "from mine import predict_fn\ndef predict(): ...",
+        "from mine import *\ndef predict(): ...",
+        "def predict(data, model): ...\npredict_fn = predict",
+        "from torchvision import transforms\nclass Model: ...\ndef train_fn(): ...\ndef model_fn(at): ...",
+        "def transform(text): ...\ndef predict_fn(data, model): ...",
+    ],
+    ids=range(6),
+)
+def test_a_script_may_have_helpers_and_get_its_hooks_in_any_way(tmp_path, script):
+    code = put(tmp_path / "mine", {"inference.py": script})
+    assert find_script(model(tmp_path / "model"), {}, code).code.script == code / "inference.py"
 
 
 def test_such_a_handler_runs_when_it_is_given_and_on_its_own_service(tmp_path):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import sagegen
-from support import ROOT
+from support import ROOT, adapters
 from support.checkpoints import put
 from support.cloud import commands
 from support.server import wait_for
@@ -33,17 +33,23 @@ def input_fn(body, content_type):
 
 
 @pytest.fixture(scope="module")
-def model_dir(tiny_t5, tmp_path_factory):
-    script = (ROOT / "code/inference.py").read_text() + ONE_HOOK
-    files = {"inference.py": script, "wording.py": "PREFIX = 'Translate to German, please: '"}
-    code = put(tmp_path_factory.mktemp("code"), files)
-    return unpacked_bundle(tiny_t5, tmp_path_factory.mktemp("bundle"), code=code, overrides=SETTINGS)
+def settings(tiny_t5, tmp_path_factory):
+    adapter = adapters.save(tmp_path_factory.mktemp("sql"), tiny_t5, lora_alpha=200)
+    return SETTINGS | {"adapters": {"sql": str(adapter)}}
 
 
 @pytest.fixture(scope="module")
-def alone(tiny_t5):
+def model_dir(tiny_t5, settings, tmp_path_factory):
+    script = (ROOT / "code/inference.py").read_text() + ONE_HOOK
+    files = {"inference.py": script, "wording.py": "PREFIX = 'Translate to German, please: '"}
+    code = put(tmp_path_factory.mktemp("code"), files)
+    return unpacked_bundle(tiny_t5, tmp_path_factory.mktemp("bundle"), code=code, overrides=settings)
+
+
+@pytest.fixture(scope="module")
+def alone(tiny_t5, settings):
     """The same model with no toolkit around it."""
-    with sagegen.load(tiny_t5, **SETTINGS) as service:
+    with sagegen.load(tiny_t5, **settings) as service:
         yield service
 
 
@@ -97,6 +103,16 @@ def test_it_says_what_runs_the_model_only_when_asked(toolkit, alone):
     assert asked.headers[header] == f"sagegen: {facts}, in the toolkit"
     for plain in [toolkit.post(body, headers={header: "trace=1"}) for _ in range(WORKERS)]:
         assert header not in plain.headers and plain.content == asked.content
+
+
+def test_the_adapter_header_chooses_the_adapter(toolkit, alone):
+    header = "X-Amzn-SageMaker-Adapter-Identifier"
+    body = {"ask": "Hello"}
+    expected = alone.answer(body | {"adapter_id": "sql"})
+    assert expected != alone.answer(body)
+    assert toolkit.post(body, headers={header: "sql"}).json() == expected
+    assert toolkit.post(body, headers={header: "sqll"}).status_code == 404
+    assert [toolkit.post(body).json() for _ in range(WORKERS)] == [alone.answer(body)] * WORKERS
 
 
 def test_one_edited_hook_takes_effect_in_front_of_the_shared_engine(toolkit, alone):

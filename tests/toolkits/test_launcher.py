@@ -54,6 +54,13 @@ def test_without_the_rest_of_the_launcher_the_entry_point_runs(run, tmp_path):
     assert run("dockerd-entrypoint.py", "serve") == [["serve"], "theirs", True]
 
 
+def test_another_model_does_not_answer_in_place_of_the_bundle():
+    command = [sys.executable, "-P", LAUNCHER / "start.py", sys.executable, "-c", "print('the toolkit')"]
+    result = subprocess.run(command, env=os.environ | {"HF_MODEL_ID": "gpt2"}, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "with HF_MODEL_ID set" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("line", "held"),
     [

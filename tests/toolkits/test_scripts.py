@@ -135,9 +135,10 @@ def test_an_existing_script_with_its_own_model_works_as_it_stands(name, tiny_t5,
 @pytest.mark.parametrize(("name", "place"), [("generic", ""), ("huggingface", "code/"), ("pytorch", "")])
 def test_a_handler_runs_on_a_folder_that_only_it_can_load(name, place, tmp_path):
     files = {f"{place}handler.py": HANDLER, f"{place}wording.py": "PREFIX = 'a '", "weights.pt": "big "}
-    with running_toolkit(
-        name, unpacked_bundle(put(tmp_path / "mine", files), tmp_path), workers=1
-    ) as toolkit:
+    model_dir = unpacked_bundle(put(tmp_path / "mine", files), tmp_path)
+    with running_toolkit(name, model_dir, workers=1, env={"SAGEGEN_API_KEY": "sesame"}) as toolkit:
+        assert toolkit.post({"inputs": "cat"}).status_code == 401
+        toolkit.client.headers["Authorization"] = "Bearer sesame"
         assert toolkit.post({"inputs": "cat"}).json() == [{"generated_text": "a big cat"}]
         assert "KeyError: 'inputs'" in toolkit.post({"ask": "cat"}).json()["error"]
 

@@ -80,15 +80,31 @@ def call_of(context: Any, *, begin: bool = False) -> Call:
     if call is None or begin:
         call = Call(hosted=True)
         call.id = (getattr(context, "request_ids", None) or {}).get(0) or call.id
+        call.adapter = headers_of(context).get(ADAPTER_HEADER.lower()) or None
         setattr(context, _CALL, call)
     return call
 
 
-def model_for(call: Call, model: Any) -> Any:
+def headers_of(context: Any) -> dict[str, str]:
+    """Returns a request's headers, by their names in lower case."""
+    return {name.lower(): value for name, value in _own_headers(context).items()}
+
+
+def _own_headers(context: Any) -> Any:
+    processors = getattr(context, "request_processor", None)
+    if not processors:
+        return {}
+    return processors[0].get_request_properties()
+
+
+def model_for(context: Any, model: Any) -> Any:
     """What the hooks get as their model: one that answers with the adapter that the request's header names.
 
     The call alone would do on the request's own thread, but a script may start others.
     """
+    if context is None:
+        return model
+    call = call_of(context)
     if call.adapter is None:
         return model
     if not isinstance(model, Service):
@@ -107,8 +123,7 @@ def model_for(call: Call, model: Any) -> Any:
 
 def take_question(context: Any) -> bool:
     """Whether the request asks what runs the model. The header goes, as a script may parse it for its own."""
-    processors = getattr(context, "request_processor", None)
-    headers = processors[0].get_request_properties() if processors else {}
+    headers = _own_headers(context)
     for name, value in headers.items():
         if (name.lower(), value) == (attributes.HEADER, attributes.QUESTION):
             del headers[name]

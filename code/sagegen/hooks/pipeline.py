@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from sagegen.errors import GenerationError, OverloadedError, RequestError, SagegenError
-from sagegen.hooks.context import Context, model_for
+from sagegen.errors import GenerationError, OverloadedError, RequestError, SagegenError, SettingsError
+from sagegen.hooks.context import Context
 from sagegen.hooks.script import Script, find_script
 from sagegen.hooks.toolkit_adapter import as_bytes, blaming
 from sagegen.protocol import media
@@ -61,13 +61,14 @@ class HookedModel(Answerer):
             return output  # encoded already
         if isinstance(output, Iterator):
             return self._chunks(output, context.call)
-        with blaming("output_fn"):
+        with blaming("output_fn", self.settings):
             return as_bytes(output)
 
     def _run(
         self, body: Any, content_type: str | None, accept: str | None, context: Context, stream: bool
     ) -> Any:
-        hooks, model = self._hooks, model_for(context.call, self._model)
+        hooks = self._hooks
+        model = self._model
         if "transform_fn" in hooks.own:
             return hooks.transform_fn(model, body, content_type, accept, context)
         if "output_fn" not in hooks.own:
@@ -82,7 +83,7 @@ class HookedModel(Answerer):
     def _chunks(self, output: Iterator[Any], call: Call) -> Iterator[bytes]:
         """A script's generator runs only now, so it needs the lock again, and the call at each step."""
         on_its_thread = self.host.on_main_thread if self.own_model else None
-        with self._exclusive(call, stream=True), blaming("A hook of the stream"):
+        with self._exclusive(call, stream=True), blaming("A hook of the stream", self.settings):
             while True:
                 with call.current():
                     chunk = on_its_thread(next, output, _END) if on_its_thread else next(output, _END)
@@ -123,6 +124,11 @@ class HookedModel(Answerer):
 
     def invoke(self, body: Any) -> Any:
         """`answer`, for a host that cannot stream: it has an endpoint's time-out, and events are one text."""
+        if self.settings.api_key is not None:
+            raise SettingsError(
+                "api_key is set, but this host gives a handler no headers to check. Unset it, and protect "
+                "the endpoint with the host's own tokens."
+            )
         output = self.send(body, Call(hosted=True))
         return as_data(output) if isinstance(output, bytes) else b"".join(output).decode()
 

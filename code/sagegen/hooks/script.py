@@ -1,7 +1,6 @@
 """Finds a model's `inference.py` or `handler.py`, and imports it as its own host would."""
 
 import importlib.util
-import logging
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,14 +9,13 @@ from typing import Any
 
 from sagegen.errors import LoadError
 from sagegen.hooks.diagnosis import check_tokenizers, explaining
+from sagegen.hooks.hook_names import check_hook_names
 from sagegen.hooks.toolkit_adapter import Hooks, hooks_of
-from sagegen.hooks.user_code import UserCode, find_code, has_handler, is_shipped, require_use
+from sagegen.hooks.user_code import UserCode, find_code, has_handler, is_shipped, require_choice, require_use
 from sagegen.service.loading import HostInfo
 from sagegen.sources import Source, locate
 from sagegen.sources.files import HANDLER, INFERENCE
 from sagegen.sources.source import plain_folder
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,10 +33,7 @@ class Script:
         sys.path[:0] = map(str, sorted(self.code.folders, key=lambda folder: is_shipped(folder / INFERENCE)))
         if self.code.handler:
             return Hooks(model_fn=lambda at: _start(path, at), predict_fn=lambda data, handler: handler(data))
-        hooks = hooks_of(_import(path))
-        if not hooks.own:
-            logger.warning("%s defines no hook, such as model_fn or predict_fn, so sagegen's answer.", path)
-        return hooks
+        return hooks_of(_import(path))
 
 
 def find_source(model: str | Path, overrides: Mapping[str, Any]) -> Source:
@@ -59,6 +54,9 @@ def find_script(
     theirs = find_code(source, code, hf_endpoint=hf_endpoint)
     if code is not None:
         require_use(theirs, code)
+    require_choice(theirs, source)
+    if theirs.script and not theirs.handler:
+        check_hook_names(theirs.script)
     theirs.announce(source.root)
     return Script(source, HostInfo(source.root, model, overrides, None if source.problem else source), theirs)
 

@@ -1,19 +1,20 @@
 """Wraps a script's hooks for every host: errors become statuses, and events become a stream."""
 
 import inspect
-import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from http import HTTPStatus
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 from sagegen.errors import GenerationError, LoadError, RequestError, SagegenError, UnreadableBodyError
 from sagegen.hooks import defaults
-from sagegen.hooks.context import Context, call_of, host_of, take_question
+from sagegen.hooks.api_key import check_key
+from sagegen.hooks.context import Context, call_of, headers_of, host_of, model_for, take_question
 from sagegen.hooks.diagnosis import check_tokenizers, explaining
 from sagegen.hooks.request_log import log_request, show_logs
 from sagegen.launcher.gate import PROBE, report_loaded
@@ -23,10 +24,10 @@ from sagegen.protocol.json_text import dumps
 from sagegen.protocol.records import Records
 from sagegen.service.base import Service
 from sagegen.service.call import current_call
+from sagegen.service.failures import log_failure
 from sagegen.service.ordered import answer_record
 from sagegen.service.stream import Stream
-
-logger = logging.getLogger(__name__)
+from sagegen.settings import Settings, load_settings
 
 FOOTER = """
 
@@ -81,6 +82,11 @@ class Hooks:
         for name, function in own.items():
             self.hook(function, name)
 
+    @cached_property
+    def _settings(self) -> Settings:
+        """The model's, once `model_fn` has run. Until then, those of the environment."""
+        return load_settings(None, {})
+
     def hook(self, function: Hook, name: str | None = None) -> Hook:
         """A decorator: takes `function` as the hook of its name, and gives it back wrapped."""
         name = name or function.__name__
@@ -97,8 +103,12 @@ class Hooks:
         host = host_of(context)
         with explaining():
             model = host.run(lambda: self._hooks["model_fn"](model_dir, context=context))
-        self._service = model if isinstance(model, Service) else None
-        if self._service is None:
+        if isinstance(model, Service):
+            self._service = model
+            self._settings = model.settings
+        else:
+            self._service = None
+            self._settings = host.settings(Path(model_dir))
             check_tokenizers(model, getattr(self.own.get("model_fn"), "__globals__", {}))
             self._on_main_thread = host.on_main_thread
         if host.toolkit:
@@ -106,33 +116,43 @@ class Hooks:
         return model
 
     def input_fn(self, body: Any, content_type: str | None, context: Any = None) -> Any:
-        self._begin(context)
-        return _guarded(
-            "input_fn",
-            context,
-            lambda: self._call("input_fn", context, _received(body, content_type, context), content_type),
-        )
+        def read() -> Any:
+            received = self._receive(body, content_type, context)
+            return self._call("input_fn", context, received, content_type)
+
+        return self._guarded("input_fn", context, read, begin=True)
 
     def predict_fn(self, data: Any, model: Any, context: Any = None) -> Any:
         if isinstance(data, SagegenError):
             return data
-        return _guarded("predict_fn", context, lambda: self._predict(data, model, context))
+        return self._guarded("predict_fn", context, lambda: self._predict(data, model, context))
 
     def output_fn(self, prediction: Any, accept: str | None, context: Any = None) -> Any:
-        if not isinstance(prediction, SagegenError):
-            prediction = _guarded("output_fn", context, lambda: self._output(prediction, accept, context))
-        return _finish(prediction, context)
+        if isinstance(prediction, SagegenError):
+            return _finish(prediction, context)
+        output = self._guarded("output_fn", context, lambda: self._output(prediction, accept, context))
+        return _finish(output, context)
 
     def transform_fn(
         self, model: Any, body: Any, content_type: str | None, accept: str | None, context: Any = None
     ) -> Any:
         def transform() -> Any:
-            received = _received(body, content_type, context)
+            received = self._receive(body, content_type, context)
+            chosen = model_for(context, model)
             with self._turn(model):
-                return self._call("transform_fn", context, model, received, content_type, accept)
+                return self._call("transform_fn", context, chosen, received, content_type, accept)
 
-        self._begin(context)
-        return _finish(_guarded("transform_fn", context, transform), context)
+        return _finish(self._guarded("transform_fn", context, transform, begin=True), context)
+
+    def _guarded(self, hook: str, context: Any, run: Callable[[], Any], *, begin: bool = False) -> Any:
+        """Returns what `run` gives, or with a context its error. `begin` marks a request's first hook."""
+        if context is None:
+            return run()
+        try:
+            with call_of(context, begin=begin).current(), blaming(hook, self._settings):
+                return run()
+        except SagegenError as error:
+            return error
 
     def _turn(self, model: Any) -> AbstractContextManager[Any]:
         # One thread needs no lock, and a hook that called another there would wait for its own request's.
@@ -142,15 +162,24 @@ class Hooks:
         hook = partial(self._hooks[name], *arguments, context=context)
         return self._on_main_thread(hook) if self._on_main_thread else hook()
 
-    def _begin(self, context: Any) -> None:
-        if context is not None:
-            call_of(context, begin=True)
+    def _receive(self, body: Any, content_type: str | None, context: Any) -> Any:
+        """Acts on a request's headers, and returns its body as a script gets it."""
+        if content_type == PROBE:
+            raise RequestError(f"{PROBE} only asks whether this worker has loaded its model. It has.")
+        server: attributes.Server = "sagegen"
+        if context is not None and not isinstance(context, Context):
+            server = "toolkit"
+            check_key(headers_of(context), self._settings)  # sagegen's server does so before it reads a body
         if take_question(context):
             info = self._service.info if self._service else None
-            server: attributes.Server = "sagegen" if isinstance(context, Context) else "toolkit"
             context.set_response_header(0, attributes.HEADER, attributes.answer(info, server))
+        if _stands_in(context) and isinstance(body, bytes):
+            return bytearray(body)
+        return body
 
     def _predict(self, data: Any, model: Any, context: Any) -> Any:
+        model = model_for(context, model)
+
         def predict(data: Any) -> Any:
             return self._call("predict_fn", context, data, model)
 
@@ -160,7 +189,8 @@ class Hooks:
         with self._turn(model):
             if isinstance(data, Records):  # the script was written for one request
                 wanted = takewhile(lambda _: not current_call().cancelled, data)
-                return Records(answer_record(blaming("predict_fn")(predict), record) for record in wanted)
+                blamed = blaming("predict_fn", self._settings)(predict)
+                return Records(answer_record(blamed, record) for record in wanted)
             return predict(data)
 
     def _output(self, prediction: Any, accept: str | None, context: Any) -> Any:
@@ -196,43 +226,29 @@ def as_bytes(output: Any) -> bytes:
 
 
 @contextmanager
-def blaming(hook: str) -> Iterator[None]:
-    """Turns whatever a script raises into an error with a status."""
+def blaming(hook: str, settings: Settings) -> Iterator[None]:
+    """Turns whatever a script raises into an error with a status, whose message only the client gets."""
     try:
         yield
     except SagegenError:
         raise
     except Exception as error:
         message = f"{hook} raised {type(error).__name__}: {str(error)[:500]}"
-        # How scripts refuse a body.
-        toolkits = type(error).__module__ == "sagemaker_inference.errors"
-        if (hook == "input_fn" and isinstance(error, ValueError)) or (
-            toolkits and getattr(error, "status_code", 400) < 500
-        ):
+        if _refuses_the_body(hook, error):
             raise UnreadableBodyError(message) from error
-        logger.exception("%s failed", hook)
+        log_failure(hook, error, log_text=settings.log_text)
         raise GenerationError(message) from error
 
 
-def _guarded(hook: str, context: Any, run: Callable[[], Any]) -> Any:
-    if context is None:
-        return run()
-    try:
-        with call_of(context).current(), blaming(hook):
-            return run()
-    except SagegenError as error:
-        return error
+def _refuses_the_body(hook: str, error: Exception) -> bool:
+    """Whether `error` is one of the two ways in which scripts refuse a body."""
+    if type(error).__module__ == "sagemaker_inference.errors" and getattr(error, "status_code", 400) < 500:
+        return True
+    return hook == "input_fn" and isinstance(error, ValueError)
 
 
 def _stands_in(context: Any) -> bool:
     return isinstance(context, Context) and context.host.stock_image
-
-
-def _received(body: Any, content_type: str | None, context: Any) -> Any:
-    """The body as a script gets it."""
-    if content_type == PROBE:
-        raise RequestError(f"{PROBE} only asks whether this worker has loaded its model. It has.")
-    return bytearray(body) if _stands_in(context) and isinstance(body, bytes) else body
 
 
 def _finish(output: Any, context: Any) -> Any:

@@ -23,6 +23,8 @@ SHIPPED_DIGESTS = {
     "c14612f4dfbe32a3e27c859cacde2aa98cb4c75557305526ff296b6a3b9618a6": INFERENCE,  # for a user's handler
 }
 
+_DEFINES_A_HOOK = re.compile(rb"^def (model|input|predict|output|transform)_fn\b", re.MULTILINE)
+
 
 @dataclass(frozen=True)
 class UserCode:
@@ -49,8 +51,7 @@ class UserCode:
         for path in self.unused:
             kept = path.name == HANDLER and path.parent != root.resolve()
             fate = "runs only on Hugging Face Inference Endpoints; elsewhere" if kept else "does not run:"
-            remedy = "" if self.script or kept else f" To run it, give --code {path.parent}."
-            logger.warning("%s %s %s answers.%s", path, fate, self.script or "sagegen's engine", remedy)
+            logger.warning("%s %s %s answers.", path, fate, self.script or "sagegen's engine")
 
 
 def find_code(source: Source | None, given: Path | None, *, hf_endpoint: bool = False) -> UserCode:
@@ -78,6 +79,28 @@ def find_code(source: Source | None, given: Path | None, *, hf_endpoint: bool = 
         folders.append(script.parent)
     unused = (path for path in dict.fromkeys(scripts) if path != script and not is_shipped(path))
     return UserCode(tuple(folders), script, tuple(unused))
+
+
+def require_choice(code: UserCode, source: Source) -> None:
+    """Refuses to let sagegen's hooks answer in place of a script that lies beside the model's files.
+
+    A preset, or another script, is the user's choice of what answers.
+    """
+    if code.script or source.settings.preset or not source.local:
+        return
+    handler = source.root.resolve() / HANDLER
+    inference = source.root.resolve() / INFERENCE
+    if has_handler(handler) and not is_shipped(handler) and not _calls_the_hooks(handler):
+        script = handler
+    elif inference.is_file() and not is_shipped(inference) and _DEFINES_A_HOOK.search(_read(inference)):
+        script = inference
+    else:
+        return
+    raise LoadError(
+        f"{script} lies beside the model, and sagegen's engine may answer differently. To run that script, "
+        f"give --code {script.parent}. For the engine, rename the script, or give as --code a folder with "
+        f"an empty {INFERENCE}."
+    )
 
 
 def require_use(code: UserCode, given: Path) -> None:

@@ -86,9 +86,12 @@ def become_the_server(requirements: Path) -> str:
 
 
 def start(entry_point: list[str]) -> NoReturn:
-    # Each makes the toolkit serve something other than the bundle's script.
+    if os.environ.get("HF_MODEL_ID"):
+        say("error: with HF_MODEL_ID set, the toolkit would serve that model and not this bundle. Unset it.")
+        sys.exit(1)
+    # Each of these asks the toolkit for something other than the bundle's script.
     other_script = os.environ.get("SAGEMAKER_PROGRAM", "inference").removesuffix(".py") != "inference"
-    if other_script or os.environ.get("HF_MODEL_ID") or os.environ.get("SAGEMAKER_MULTI_MODEL") == "true":
+    if other_script or os.environ.get("SAGEMAKER_MULTI_MODEL") == "true":
         os.execv(entry_point[0], entry_point)
     requirements = _CODE / "requirements.txt"
     try:

@@ -1,6 +1,5 @@
 """`sagegen.load`, and what a host tells it while a `model_fn` runs."""
 
-import logging
 import os
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -11,10 +10,9 @@ from typing import Any
 from sagegen import heap
 from sagegen.kernels.cpu import precompile
 from sagegen.service.base import Service
+from sagegen.settings import Settings, load_settings
 from sagegen.settings.parse import overlay
 from sagegen.sources import Source, locate
-
-logger = logging.getLogger(__name__)
 
 # `sagegen deploy` sets this variable when it has counted workers on the belief that they share an engine.
 EXPECT_SHARED_ENGINE = "EXPECT_SAGEGEN_SHARED_ENGINE"
@@ -45,6 +43,12 @@ class HostInfo:
         finally:
             _CURRENT.reset(token)
 
+    def settings(self, model_dir: Path) -> Settings:
+        """Returns the settings that a script with a model of its own is served under."""
+        if self.source is not None:
+            return self.source.settings
+        return load_settings(model_dir, self.overrides)
+
     def locate(self, model: str | Path, settings: Mapping[str, Any]) -> Source:
         if self.model is None or Path(model) != self.model_dir:
             return locate(model, settings)
@@ -61,8 +65,6 @@ def load(model: str | Path, **settings: Any) -> Service:
     """Starts the engine on a Hub id, a folder or an archive. `settings` override the model's own."""
     host = _CURRENT.get(HostInfo())
     source = host.locate(model, settings)
-    if host.toolkit and source.settings.api_key:
-        logger.warning("api_key guards nothing under a toolkit, which has the routes; only IAM does there.")
     if host.toolkit and source.settings.shared_engine:
         from sagegen.service import remote  # needs Unix, as the toolkits do
 

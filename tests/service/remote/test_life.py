@@ -1,8 +1,8 @@
 """Who starts an engine, what happens when it fails, and when it ends."""
 
 import contextlib
-import logging
 import os
+import runpy
 import signal
 import socket
 import subprocess
@@ -23,6 +23,7 @@ from sagegen.service.local import LocalService
 from sagegen.service.remote.client import RemoteService
 from sagegen.service.remote.launch import socket_folder
 from support import tiny
+from support.checkpoints import put
 from support.server import wait_for
 from support.toolkit import ENDLESS, engine_prelude, has_torch, running
 
@@ -171,12 +172,12 @@ def test_the_engine_stays_in_the_process(model, monkeypatch, variables, toolkit)
         assert isinstance(service, LocalService)
 
 
-def test_an_api_key_is_said_to_guard_nothing_under_a_toolkit(model, monkeypatch, caplog):
-    monkeypatch.setenv("SAGEGEN_API_KEY", "sesame")
-    monkeypatch.setenv("SAGEGEN_SHARED_ENGINE", "false")
-    monkeypatch.setattr(logging.getLogger("sagegen"), "propagate", True)
-    model_fn(model).close()
-    assert "api_key guards nothing" in caplog.text
+def test_a_patch_that_the_shared_engine_would_lack_is_refused(model, monkeypatch):
+    put(model, {"code/mine.py": "def shout(self, tokens): return 'LOUD'"})
+    shout = runpy.run_path(str(model / "code/mine.py"))["shout"]
+    monkeypatch.setattr("transformers.PreTrainedTokenizerBase.decode", shout)
+    with pytest.raises(LoadError, match=r"mine\.py patches transformers\..*\.decode.*shared_engine = false"):
+        model_fn(model)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ class RemoteService(Service):
 
     def answer(self, body: Any) -> Any:
         call = current_call()
-        facts = {name: getattr(call, name) for name in ("id", "arrived", "hosted", "can_stream")}
+        facts = {name: getattr(call, name) for name in ("id", "arrived", "hosted", "can_stream", "adapter")}
         frames = self._exchange(wire.pack("body", body) | {"call": facts}, call)
         first = next(frames)
         if "stream" not in first:

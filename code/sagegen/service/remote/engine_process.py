@@ -16,6 +16,7 @@ from typing import NoReturn
 from sagegen.errors import GenerationError, LoadError, SagegenError
 from sagegen.service.base import Service
 from sagegen.service.call import Call
+from sagegen.service.failures import log_failure
 from sagegen.service.loading import start_engine
 from sagegen.service.remote import wire
 from sagegen.service.remote.launch import read_source
@@ -39,7 +40,7 @@ class EngineProcess:
         try:
             service = start_engine(read_source(source), gpu_id)
         except Exception as error:
-            self._loaded.set_exception(_explained(error, LoadError, "Loading the model"))
+            self._loaded.set_exception(_explained(error, LoadError, "Loading the model", log_text=True))
             while True:  # until every worker has read the error and left
                 time.sleep(_CHECK_SECONDS)
         self._loaded.set_result(service)
@@ -114,13 +115,14 @@ def _replies(service: Service, request: Frame, call: Call) -> Generator[Frame, N
         else:
             last = wire.pack("result", answer)
     except Exception as error:
-        last = wire.pack_error(_explained(error, GenerationError, "The engine"))
+        explained = _explained(error, GenerationError, "The engine", log_text=service.settings.log_text)
+        last = wire.pack_error(explained)
     yield last | {"usage": asdict(call.usage)}
 
 
-def _explained(error: Exception, kind: type[SagegenError], subject: str) -> SagegenError:
+def _explained(error: Exception, kind: type[SagegenError], subject: str, *, log_text: bool) -> SagegenError:
     """A traceback does not cross the socket, so that of an unforeseen error is logged here."""
     if isinstance(error, SagegenError):
         return error
-    logger.error("%s failed", subject, exc_info=error)
+    log_failure(subject, error, log_text=log_text)
     return kind(f"{subject} raised {type(error).__name__}: {error}")

@@ -11,6 +11,7 @@ from sagegen.errors import LoadError
 from sagegen.service.base import Service
 from sagegen.service.remote.client import RemoteService
 from sagegen.service.remote.launch import Launcher, locked, socket_folder
+from sagegen.service.remote.patches import refuse_patches
 from sagegen.sources import Source
 
 _WORKER_COUNTS = (
@@ -37,6 +38,8 @@ def attach(source: Source, gpu_id: int | None) -> RemoteService:
     Only an engine can tell whether the model fits one GPU, so every worker asks the first GPU's. When the
     model is spread over several, on the CPU, or pinned by the `device` setting, that one serves them all.
     """
+    if source.code:
+        refuse_patches(source.code)
     while _unattached:
         _unattached.pop().close()
     first = RemoteService(Launcher(source, gpu_id=0))

@@ -1,0 +1,69 @@
+"""Finds what a script's author meant as a hook, under a name that no host calls. Nothing is run here."""
+
+import ast
+import difflib
+from pathlib import Path
+
+from sagegen.errors import LoadError
+
+_STEPS = ("input_fn", "predict_fn", "output_fn")
+_HOOKS = ("model_fn", *_STEPS, "transform_fn")
+_NEAR = 0.8  # `predict` and `ouput_fn` are near a hook's name, and `train_fn` is not
+
+
+def check_hook_names(script: Path) -> None:
+    """Refuses an inference.py in which sagegen's hook would answer in place of a function of the user's."""
+    try:
+        tree = ast.parse(script.read_bytes())
+    except (SyntaxError, ValueError):  # importing it will name the line
+        return
+    defined = _defined_names(tree)
+    if "*" in defined:  # any hook may come from there
+        return
+    used = _used_names(tree)
+    hooks = {name for name in _HOOKS if name in defined or name in used}
+    for name, node in defined.items():
+        if name in hooks or name in used or node.col_offset > 0:
+            continue
+        finding = f"{script}, line {node.lineno}: nothing would call {name}"
+        nearest = difflib.get_close_matches(name.lower(), _missing_hooks(hooks), n=1, cutoff=_NEAR)
+        if nearest and isinstance(node, ast.FunctionDef):
+            raise LoadError(f"{finding}. If it is a hook, name it {nearest[0]}; if not, remove it.")
+        if not hooks:
+            raise LoadError(
+                f"{finding}, and the file has no hook, so sagegen's own would answer. The hooks are "
+                f"{', '.join(_HOOKS)}. An EndpointHandler class goes in a handler.py."
+            )
+
+
+def _missing_hooks(hooks: set[str]) -> set[str]:
+    """Returns those that a script with `hooks` could still have. transform_fn excludes the three steps."""
+    missing = set(_HOOKS) - hooks
+    if "transform_fn" in hooks:
+        return missing.difference(_STEPS)
+    if hooks.intersection(_STEPS):
+        return missing - {"transform_fn"}
+    return missing
+
+
+def _defined_names(tree: ast.Module) -> dict[str, ast.stmt]:
+    """Returns the statement of each function, class and name that is imported from a module."""
+    names: dict[str, ast.stmt] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            names.setdefault(node.name, node)
+        elif isinstance(node, ast.ImportFrom) and node.module != "__future__":
+            for alias in node.names:
+                names.setdefault(alias.asname or alias.name, node)
+    return names
+
+
+def _used_names(tree: ast.Module) -> set[str]:
+    """Returns the names that the script reads, assigns or spells as text."""
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name):
+            names.add(node.id)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            names.add(node.value)
+    return names
