@@ -6,13 +6,19 @@ The model is a random two-layer Llama, so that its own work hides none of the se
 import argparse
 import gc
 import json
+import math
 import re
+import socket
 import sys
 import tempfile
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
@@ -22,12 +28,48 @@ from benchmarks.loads import MODELS
 from benchmarks.report import table
 from sagegen import parameters
 from sagegen.protocol import limits
+from sagegen.server import limits as server_limits
 
-MOST_RATIO, MOST_PING = 12, 0.2
+MOST_RATIO = 12  # of time and of memory, over those of a tenth the size
+MOST_SECONDS = 30
+MOST_MEMORY = 500e6
+MOST_PING = 0.2
 LEAST_MEMORY = 2e6  # a smaller growth is the allocator's noise, and counts as this
+LEAST_SECONDS = 0.02  # likewise
 ROUNDS = 3
+CROWD_PAUSE = 0.001  # after each connection
 SHORT = {"max_new_tokens": 2}
 CUT = SHORT | {"truncate": 64}
+WIDE = SHORT | {"num_beams": parameters.MAX_BEAMS, "top_n_tokens": parameters.MAX_TOP_TOKENS}
+UNREAD = {"ask": "Hi", "stream": True, "id": "x" * 1000, "top_n_tokens": 20, "max_new_tokens": 16}
+CROWD = server_limits.SPARE_CONNECTIONS * 5 // 4  # more than the server keeps
+SETTINGS = {
+    "cache_memory": "16MB",
+    "request_timeout": 600,
+    "unknown_keys": "warn",
+    "unknown_models": "refuse",
+}
+
+
+@dataclass(frozen=True)
+class Post:
+    """A body for another route than /invocations."""
+
+    route: str
+    body: dict
+
+
+@dataclass(frozen=True)
+class Crowd:
+    """Connections that each send `data` and then stall. What is timed is a short request after them."""
+
+    count: int
+    data: str
+
+
+def raw_post(route, body, missing_bytes=0):
+    content = json.dumps(body)
+    return f"POST {route} HTTP/1.1\r\nContent-Length: {len(content) + missing_bytes}\r\n\r\n{content}"
 
 
 def schema(fields):
@@ -47,11 +89,15 @@ def chat(messages, content):
     ]
 
 
+def scored(tokens):
+    return {"details": True, "top_n_tokens": 20, "max_new_tokens": tokens}
+
+
 def records(count, more=lambda _: {}):
     return [{"ask": "Hi", **SHORT, **more(number)} for number in range(count)]
 
 
-# name: (the limit, the body for a size). A pair is a content type and text.
+# name: (the limit, the body for a size). A pair is a content type and text. A name may begin with "refused".
 CASES = {
     "bytes: one prompt": (limits.MAX_BODY_BYTES - 99, lambda n: {"ask": "word " * (n // 5), **CUT}),
     "bytes: token ids": (
@@ -101,6 +147,30 @@ CASES = {
         limits.MAX_WORK,
         lambda n: records(n, lambda at: {"grammar": schema(5), "eos_token_id": at}),
     ),
+    "salted prompts": (limits.MAX_WORK, lambda n: records(n, lambda at: {"cache_salt": f"user {at}"})),
+    "bytes: a salt": (limits.MAX_BODY_BYTES - 99, lambda n: {"ask": "Hi", "user": "x" * n, **SHORT}),
+    "cut answers": (100, lambda n: {"inputs": ["Hi"] * n}),
+    "end tokens with beams": (
+        getattr(parameters, "MAX_BEAM_END_TOKENS", 16),
+        lambda n: {"inputs": "a", "eos_token_id": list(range(n)), **WIDE},
+    ),
+    "log-probabilities on /generate": (
+        limits.MAX_BODY_BYTES // limits.BYTES_A_DETAIL,
+        lambda n: Post("/generate", {"inputs": ["Hi"], "n": 48, "do_sample": True, **scored(n // (48 * 21))}),
+    ),
+    "bytes: /tokenize": (limits.MEGABYTE - 99, lambda n: Post("/tokenize", {"prompt": "1" * n})),
+    "bytes: /detokenize": (limits.MEGABYTE - 99, lambda n: Post("/detokenize", {"tokens": [99] * (n // 4)})),
+    "idle connections": (CROWD, lambda n: Crowd(n, "")),
+    "half-sent heads": (CROWD, lambda n: Crowd(n, "POST / HTTP/1.1\r\n" + "Name: value\r\n" * 20)),
+    "half-sent bodies": (CROWD, lambda n: Crowd(n, raw_post("/tokenize", {}, missing_bytes=1))),
+    "unread streams": (100, lambda n: Crowd(n, raw_post("/", UNREAD))),
+    "refused: end tokens with beams": (
+        parameters.MAX_LISTED_TOKENS,
+        lambda n: {"inputs": "a", "eos_token_id": list(range(n)), **WIDE},
+    ),
+    "refused: unknown models": (limits.MAX_WORK, lambda n: records(n, lambda at: {"model": f"sql-{at}"})),
+    "refused: near-miss keys": (limits.MAX_WORK, lambda n: records(n, lambda _: {"max_new_token": 4})),
+    "refused: lone surrogates": (limits.MAX_WORK, lambda n: records(n, lambda _: {"logit_bias": "\ud800"})),
     "refused: bad words": (
         parameters.MAX_LISTED_TOKENS,
         lambda n: {"ask": "Hi", "bad_words_ids": phrases(n, -1)},
@@ -115,77 +185,128 @@ def tiny_model(folder):
     tokenizer.save_pretrained(folder)
 
 
-def send(client, body, refused):
-    """The request's seconds, and those of the slowest /ping meanwhile."""
-    kind, text = body if isinstance(body, tuple) else ("application/json", json.dumps(body))
+def timed_post(client, route, body, refused):
+    """Returns a function that sends the body, which is encoded already, and returns the seconds."""
+    if isinstance(body, tuple):
+        content_type, text = body
+    else:
+        content_type = "application/json"
+        text = json.dumps(body)
 
-    def post():
+    def timed():
         started = time.perf_counter()
-        response = client.post("/invocations", content=text, headers={"content-type": kind})
+        response = client.post(route, content=text, headers={"content-type": content_type})
         seconds = time.perf_counter() - started
-        if (b'"error_type"' in response.content) != refused:
+        if (b'"error_type"' in response.content) != refused or response.is_server_error:
             raise RuntimeError(f"{response.status_code}: {response.text[:300]}")
         return seconds
 
+    return timed
+
+
+def post_in_a_crowd(client, crowd):
+    """Returns the seconds of a short request, while the crowd's connections are open."""
+    address = urlsplit(str(client.base_url))
+    with ExitStack() as links:
+        for _ in range(crowd.count):
+            link = links.enter_context(socket.create_connection((address.hostname, address.port)))
+            link.sendall(crowd.data.encode())
+            time.sleep(CROWD_PAUSE)
+        return timed_post(client, "/invocations", {"ask": "Hi", **SHORT}, refused=False)()
+
+
+def send(client, body, refused):
+    """Returns the request's seconds, and those of the slowest /ping meanwhile."""
+    if isinstance(body, Crowd):
+        work = partial(post_in_a_crowd, client, body)
+    elif isinstance(body, Post):
+        work = timed_post(client, body.route, body.body, refused)
+    else:
+        work = timed_post(client, "/invocations", body, refused)
     pings = []
     with ThreadPoolExecutor(1) as pool:
-        answer = pool.submit(post)
+        answer = pool.submit(work)
         while not pings or not answer.done():
             pings.append(client.get("/ping").raise_for_status().elapsed.total_seconds())
             time.sleep(0.01)
         return answer.result(), max(pings)
 
 
+@dataclass(frozen=True)
+class Figures:
+    seconds: float
+    memory: float  # the growth of the server's peak, in bytes
+    ping: float
+
+
 def measure(model, name):
-    """A new server for each, since a process keeps much of the memory that it frees."""
-    (limit, body), refused = CASES[name], name.startswith("refused")
+    """Returns the figures for a tenth of the limit, and for the limit.
+
+    Each case has a new server, since a process keeps much of the memory that it frees.
+    """
+    limit, body = CASES[name]
+    refused = name.startswith("refused")
+    settings = SETTINGS | {"prefix_cache": "salt" in name}
+    no_keep_alive = httpx.Limits(max_keepalive_connections=0)  # so that each /ping needs a descriptor
     with (
-        server(model, prefix_cache=False, cache_memory="16MB", request_timeout=600, unknown_keys="warn") as (
-            process,
-            post,
-        ),
-        httpx.Client(base_url=post.url, timeout=600) as client,
+        server(model, **settings) as (process, post),
+        httpx.Client(base_url=post.url, timeout=600, limits=no_keep_alive) as client,
     ):
 
         def memory(key):
-            return 1024 * int(
-                re.search(rf"{key}:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
-            )
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            return 1024 * int(re.search(rf"{key}:\s*(\d+)", status)[1])
 
         post({"ask": "Hi", "grammar": schema(1), **SHORT})  # the first grammar indexes the vocabulary
         Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
-        before, figures = memory("VmRSS"), []
-        for size in (-(-limit // 10), limit):
+        before = memory("VmRSS")
+        figures = []
+        for size in (math.ceil(limit / 10), limit):
             seconds, pings = zip(*(send(client, body(size), refused) for _ in range(ROUNDS)), strict=True)
-            figures.append((min(seconds), max(memory("VmHWM") - before, LEAST_MEMORY), max(pings)))
-    (small_time, small_memory, small_ping), (seconds, peak, ping) = figures
-    return seconds, seconds / small_time, peak, peak / small_memory, max(ping, small_ping)
+            growth = max(memory("VmHWM") - before, LEAST_MEMORY)
+            figures.append(Figures(min(seconds), growth, max(pings)))
+    return figures
+
+
+def over_their_bounds(small, large):
+    """Returns a phrase for each figure that is."""
+    bounds = {
+        f"over {MOST_SECONDS} s": large.seconds > MOST_SECONDS,
+        f"over {MOST_MEMORY / 1e6:.0f} MB": large.memory > MOST_MEMORY,
+        f"over {MOST_RATIO} times a tenth's time": large.seconds
+        > MOST_RATIO * max(small.seconds, LEAST_SECONDS),
+        f"over {MOST_RATIO} times a tenth's memory": large.memory > MOST_RATIO * small.memory,
+        f"/ping over {MOST_PING} s": max(small.ping, large.ping) > MOST_PING,
+    }
+    return [phrase for phrase, is_over in bounds.items() if is_over]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", action="append", choices=CASES, help="may be repeated")
-    rows, missed = [], []
+    names = parser.parse_args().case or CASES
+    server_limits.make_room_for_connections(CROWD)  # this process holds their other ends
     gc.disable()  # a collection in this process would count as a slow /ping
+    rows = []
+    missed = []
     with tempfile.TemporaryDirectory() as model:
         tiny_model(model)
-        for name in parser.parse_args().case or CASES:
-            seconds, times, peak, peaks, ping = measure(model, name)
-            rows.append(
-                [
-                    name,
-                    f"{seconds:.2f}",
-                    f"{times:.1f}",
-                    f"{peak / 1e6:.0f}",
-                    f"{peaks:.1f}",
-                    f"{ping * 1e3:.0f}",
-                ]
-            )
-            print(*rows[-1], file=sys.stderr)
-            missed += [name] if max(times, peaks) > MOST_RATIO or ping > MOST_PING else []
+        for name in names:
+            small, large = measure(model, name)
+            row = [
+                name,
+                f"{large.seconds:.2f}",
+                f"{large.seconds / max(small.seconds, LEAST_SECONDS):.1f}",
+                f"{large.memory / 1e6:.0f}",
+                f"{large.memory / small.memory:.1f}",
+                f"{max(small.ping, large.ping) * 1e3:.0f}",
+            ]
+            print(*row, file=sys.stderr)
+            rows.append(row)
+            missed += [f"{name}: {phrase}" for phrase in over_their_bounds(small, large)]
     table(["at the limit of", "seconds", "over a tenth's", "MB", "over a tenth's", "slowest /ping, ms"], rows)
     if missed:
-        sys.exit(f"Over {MOST_RATIO} times, or /ping over {MOST_PING} s: {', '.join(missed)}")
+        sys.exit("\n".join(missed))
 
 
 if __name__ == "__main__":

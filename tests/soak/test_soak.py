@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import support
+from support import adapters
 from support.server import running_server, wait_for
 from support.toolkit import engine_prelude, running_toolkit, unpacked_bundle
 from support.toolkit_traffic import Traffic
@@ -23,6 +24,14 @@ CASES = 150
 GROWTH = 0.05
 # A cache's pages are touched as they are first used, so it is small enough for the warm-up to use them all.
 SMALL_CACHE = {"SAGEGEN_CACHE_MEMORY": "4MB"}
+# With these, stalled connections both run out of time and use up the descriptors.
+OPEN_FILES = 128
+SERVER_SCRIPT = """
+import toolkit_faults
+from sagegen.server import limits
+
+limits.CLIENT_SECONDS = limits.KEEP_ALIVE_SECONDS = 30
+"""
 
 
 @pytest.fixture
@@ -59,15 +68,21 @@ def conclude(title, traffic, count, log, started, memory):
         print(
             f"  {name}: {warm / 1e6:.1f} MB when warm, {last / 1e6:.1f} MB at the end, {last / warm - 1:+.1%}"
         )
+    for link in traffic.stalled:
+        link.close()
     assert sum(traffic.ended.values()) == count
     assert traffic.retried["overloaded"] and crowded
     assert all(last < warm * (1 + GROWTH) for warm, last in memory.values())
 
 
-def test_the_server(tiny_llama, code, client):
-    (code / "inference.py").write_text("import toolkit_faults\n")
+def test_the_server(tiny_llama, code, client, tmp_path):
+    (code / "inference.py").write_text(SERVER_SCRIPT)
     env = SMALL_CACHE | {"SAGEGEN_MAX_BATCH_SIZE": "8", "SAGEGEN_MAX_QUEUE": "8"}
-    with running_server(tiny_llama, env=env, code=code) as url:
+    with running_server(tiny_llama, env=env, code=code, open_files=(OPEN_FILES, OPEN_FILES)) as url:
+        # A server that has had an adapter refuses a model's name that it does not know.
+        adapter = {"name": "sql", "src": str(adapters.save(tmp_path / "sql", tiny_llama))}
+        client.post(f"{url}/adapters", json=adapter).raise_for_status()
+        client.delete(f"{url}/adapters/sql").raise_for_status()
         server, traffic, started = [psutil.Process(url.process.pid)], Traffic(url, client), time.monotonic()
         traffic.run_alone(CASES)
         waves(traffic, TENTH, calm=8)
@@ -79,6 +94,7 @@ def test_the_server(tiny_llama, code, client):
             return list(map(float, re.findall(gauges, client.get(f"{url}/metrics").text, re.M)))
 
         wait_for(lambda: held() == [0] * 4)
+        wait_for(lambda: [each.status for each in server[0].net_connections("tcp")] == [psutil.CONN_LISTEN])
         assert client.get(f"{url}/ping").status_code == 200
         conclude(
             "sagegen serve, Llama",
@@ -92,7 +108,11 @@ def test_the_server(tiny_llama, code, client):
 
 def test_the_toolkit_with_a_killed_engine(tiny_t5, code, client, tmp_path):
     model_dir = unpacked_bundle(tiny_t5, tmp_path, code=engine_prelude(code, "import toolkit_faults"))
-    env = SMALL_CACHE | {"SAGEGEN_MAX_BATCH_SIZE": "4", "SAGEGEN_MAX_QUEUE": "2"}
+    env = SMALL_CACHE | {
+        "SAGEGEN_MAX_BATCH_SIZE": "4",
+        "SAGEGEN_MAX_QUEUE": "2",
+        "SAGEGEN_UNKNOWN_MODELS": "refuse",
+    }
     with running_toolkit("generic", model_dir, workers=8, env=env) as toolkit:
         workers, traffic, started = toolkit.workers(), Traffic(toolkit.url, client), time.monotonic()
         traffic.run_alone(CASES)

@@ -8,13 +8,15 @@ import random
 import socket
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import httpx
 
-_WORDS = "river city doctor market winter road letter garden school bridge island 好 é 🙂".split()  # noqa: SIM905
+_WORDS = "river city doctor market winter road letter garden school bridge island".split()  # noqa: SIM905
+_ODD_WORDS = ("好", "é", "🙂", "")  # T5 lacks two of them
+_MOST_STALLED = 300
 _TIE = 1e-3  # between the best two log-probabilities; closer than this, a batch's rounding may decide
 _MOST_ATTEMPTS = 2000
 _BAD_BODIES = (
@@ -24,6 +26,12 @@ _BAD_BODIES = (
     (b"\x89PNG\x00", "image/png", 415),
     (b'{"inputs": 7}', "application/json", 422),
     (b'{"inputs": "a", "max_new_token": 3}', "application/json", 422),
+    (b'{"inputs": "a", "adapter": "sql"}', "application/json", 422),
+    (b'{"inputs": "a", "options": {"max_new_tokens": 2}}', "application/json", 422),
+    (rb'{"inputs": "\ud800"}', "application/json", 422),
+    (rb'{"inputs": "a", "logit_bias": "\ud800"}', "application/json", 422),
+    (rb'{"inputs": "a", "\ud800": 1}', "application/json", 422),
+    (b'{"inputs": "a", "model": "sql-v2"}', "application/json", 404),
     (b'{"inputs": "a", "num_beams": 1000000}', "application/json", 422),
     (json.dumps({"inputs": "word " * 20000}).encode(), "application/json", 422),
     (json.dumps({"ask": "a", "bad_words_ids": [[-1] * 64] * 512}).encode(), "application/json", 422),
@@ -32,8 +40,21 @@ _BAD_BODIES = (
     (b"id;question\n1;Hello\n2;\n3;World\n", "text/csv", 400),
     (b'id\tinputs\n1\t"Big\n2\tmiddle\n3\tsize 6"\n', "text/tab-separated-values", 400),
 )
+_HALF_SENT = (
+    b"",
+    b"POST /invocations HTTP/1.1\r\nHo",
+    b"POST /invocations HTTP/1.0\r\nContent-Length: 9\r\n\r\n{",
+    b"POST /invocations HTTP/1.1\r\nContent-Length: 9\r\n\r\n{",
+    b"POST /tokenize HTTP/1.1\r\nContent-Length: 9\r\n\r\n{",
+    b"POST /adapters HTTP/1.1\r\nContent-Length: 9\r\n\r\n{",
+    b"POST /nowhere HTTP/1.1\r\nContent-Length: 9\r\n\r\n{",
+)
+MANY_END_TOKENS = {
+    "inputs": "a", "max_new_tokens": 2, "num_beams": 32, "top_n_tokens": 20, "eos_token_id": [*range(4096)],
+}  # fmt: skip
 _MIX = {
-    "greedy": 31, "stream": 10, "records": 6, "sampled": 5, "beams": 3,
+    "salted": 4, "lone_surrogate": 1, "cut_answer": 0.3, "many_end_tokens": 0.7, "half_sent": 3, "unread": 1,
+    "greedy": 21, "stream": 10, "records": 6, "sampled": 5, "beams": 3,
     "control_tokens": 4, "cut_chat": 4, "special_tokens": 4, "table": 3, "grammars": 2, "bad_words": 2,
     "bad_body": 12, "disconnect": 8, "out_of_memory": 3, "not_finite": 3,
 }  # fmt: skip
@@ -42,7 +63,11 @@ _MIX = {
 @dataclass(frozen=True)
 class Case:
     body: dict
-    text: str  # what it got when it ran alone
+    answer: dict  # what it got when it ran alone: its text, and any warning of characters that were lost
+
+    @property
+    def text(self):
+        return self.answer["answer"]
 
 
 class Traffic:
@@ -51,6 +76,7 @@ class Traffic:
         self._numbers, self._lock = itertools.count(), threading.Lock()
         self._cases, self._chat_tokens = [], []
         self.engine_may_die = False
+        self.stalled = deque()  # the latest connections that have been left open
         self.ended = Counter()  # requests, by kind
         self.retried = Counter()  # attempts, by cause
 
@@ -60,9 +86,11 @@ class Traffic:
         for _ in range(count):
             body = {"ask": _prompt(chance), "max_new_tokens": chance.randint(4, 16)}
             answer = self._post(json=body | {"top_n_tokens": 2}).raise_for_status().json()
-            gaps = [best["logprob"] - second["logprob"] for best, second in answer["details"]["top_tokens"]]
+            gaps = [
+                best["logprob"] - second["logprob"] for best, second in answer.pop("details")["top_tokens"]
+            ]
             if min(gaps) > _TIE:
-                self._cases.append(Case(body, answer["answer"]))
+                self._cases.append(Case(body, answer))
         self._chat_tokens = [self._chat(0, [_spelling(count)]) for count in range(10)]
         # Or one request's text could pass for another's.
         assert len({case.text for case in self._cases}) > 0.7 * count
@@ -85,7 +113,50 @@ class Traffic:
 
     def _greedy(self, number, chance):
         case = chance.choice(self._cases)
-        assert self._post(json=case.body | {"id": number}).json() == {"id": number, "answer": case.text}
+        assert self._post(json=case.body | {"id": number}).json() == case.answer | {"id": number}
+
+    def _salted(self, number, chance):
+        """Few salts, so that some prompts are found in the cache and some are kept apart."""
+        case = chance.choice(self._cases)
+        salt = {chance.choice(("cache_salt", "user", "safety_identifier")): f"user {chance.randrange(3)}"}
+        assert self._post(json=case.body | salt).json() == case.answer
+
+    def _lone_surrogate(self, number, chance):
+        """It fails its own record alone."""
+        case = chance.choice(self._cases)
+        key = chance.choice(("ask", "logit_bias", "stop"))
+        content = json.dumps([case.body | {key: "\ud800"}, case.body])
+        response = self._post(content=content, headers={"content-type": "application/json"})
+        bad, good = response.json()
+        assert (bad["error_type"], good) == ("validation", case.answer), response.text
+
+    def _cut_answer(self, number, chance):
+        """The request sets no length, so the answer says if the default one cut it."""
+        answer = self._post(json={"ask": "The river", "details": True}).json()
+        assert answer.get("truncated", False) == (answer["details"]["finish_reason"] == "length"), answer
+
+    def _many_end_tokens(self, number, chance):
+        response = self._post(json=MANY_END_TOKENS)
+        assert response.status_code in (200, 422), response.text
+
+    def _half_sent(self, number, chance):
+        self._stall(chance.choice(_HALF_SENT))
+
+    def _unread(self, number, chance):
+        body = {"ask": _prompt(chance), "max_new_tokens": 16, "stream": True, "top_n_tokens": 20}
+        content = json.dumps(body | {"id": "x" * 1000})
+        self._stall(f"POST /invocations HTTP/1.1\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode())
+
+    def _stall(self, data):
+        """Sends `data` on a connection that it then neither reads nor closes."""
+        link = socket.socket()
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        link.connect((self._url.host, self._url.port))
+        link.sendall(data)
+        with self._lock:
+            self.stalled.append(link)
+            if len(self.stalled) > _MOST_STALLED:
+                self.stalled.popleft().close()
 
     def _stream(self, number, chance):
         case = chance.choice(self._cases)
@@ -101,7 +172,7 @@ class Traffic:
         content = "".join(json.dumps(case.body | {"id": number}) + "\n" for case in cases) + "{broken\n"
         response = self._post(content=content, headers={"content-type": "application/jsonlines"})
         *lines, broken = map(json.loads, response.text.splitlines())
-        assert lines == [{"id": number, "answer": case.text} for case in cases], response.text
+        assert lines == [case.answer | {"id": number} for case in cases], response.text
         assert broken["error_type"] == "unreadable_body"
 
     def _sampled(self, number, chance):
@@ -113,16 +184,16 @@ class Traffic:
     def _unforeseen(self, number, chance, **parameters):
         body = {"ask": _prompt(chance), "id": number, "max_new_tokens": 6, **parameters}
         answer = self._post(json=body).json()
-        assert answer.keys() == {"id", "answer"} and answer["id"] == number, answer
+        assert answer.keys() - {"warnings"} == {"id", "answer"} and answer["id"] == number, answer
 
     def _chat(self, number, messages, **more):
         answer = self._post(json={"messages": messages, "id": number, "max_tokens": 2, **more}).json()
-        assert answer.get("id") == number and answer["model"] != more.get("model"), answer
+        assert answer.get("id") == number, answer
         return answer["usage"]["prompt_tokens"]
 
     def _control_tokens(self, number, chance):
         count = chance.randint(1, 9)
-        assert self._chat(number, [_spelling(count)], model="sql-v2") == self._chat_tokens[count]
+        assert self._chat(number, [_spelling(count)]) == self._chat_tokens[count]
 
     def _cut_chat(self, number, chance):
         turns = [{"role": role, "content": _prompt(chance)} for role in ("user", "assistant") * 3 + ("user",)]
@@ -141,7 +212,7 @@ class Traffic:
         csv.writer(text, delimiter=chance.choice(",;\t")).writerows([("id", "ask", "max_new_tokens"), *rows])
         response = self._post(content=text.getvalue(), headers={"content-type": "text/csv"})
         lines = list(map(json.loads, response.text.splitlines()))
-        assert lines == [{"id": str(number), "answer": case.text} for case in cases], response.text
+        assert lines == [case.answer | {"id": str(number)} for case in cases], response.text
 
     def _grammars(self, number, chance):
         """Each record has a pattern and an end token of its own, which is no digit."""
@@ -223,4 +294,7 @@ def _spelling(count):
 
 
 def _prompt(chance):
-    return " ".join(chance.choices(_WORDS, k=chance.randint(3, 60)))
+    """Under a tenth of its letters are odd, so that no model refuses it."""
+    words = chance.choices(_WORDS, k=chance.randint(3, 60))
+    words.insert(chance.randrange(len(words)), chance.choice(_ODD_WORDS))
+    return " ".join(words)
