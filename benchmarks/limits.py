@@ -151,7 +151,7 @@ CASES = {
     "bytes: a salt": (limits.MAX_BODY_BYTES - 99, lambda n: {"ask": "Hi", "user": "x" * n, **SHORT}),
     "cut answers": (100, lambda n: {"inputs": ["Hi"] * n}),
     "end tokens with beams": (
-        getattr(parameters, "MAX_BEAM_END_TOKENS", 16),
+        parameters.MAX_BEAM_END_TOKENS,
         lambda n: {"inputs": "a", "eos_token_id": list(range(n)), **WIDE},
     ),
     "log-probabilities on /generate": (

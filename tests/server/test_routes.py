@@ -116,6 +116,27 @@ def test_an_openai_stream_has_the_scores_and_usage_of_the_whole(http):
         assert all(-math.inf < score["logprob"] < 0 and len(score["top_logprobs"]) == 2 for score in scores)
 
 
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/generate", {"inputs": "Hi"}),
+        ("/generate_stream", {"inputs": "Hi"}),
+        ("/endpoints/demo/invocations", {"ask": "Hi"}),
+        ("/v1/completions", {"prompt": "Hi"}),
+        ("/v1/chat/completions", {"messages": CHAT, "stream": True}),
+    ],
+)
+def test_every_route_says_that_an_answer_was_cut(http, route, body):
+    response = http.post(route, json=body | {"max_time": 0.05, "min_tokens": 2000, "max_tokens": 2000})
+    if response.headers["content-type"] == "text/event-stream":
+        *_, last = (event for event in events(response) if event != "[DONE]")
+    else:
+        last = response.json()
+    [answer] = last.get("choices", [last])
+    assert answer["truncated"] is True
+    assert "The time ran out" in answer["warnings"][-1]
+
+
 def test_a_spreadsheet_gives_one_line_a_row(http, text):
     table = "Café questions;\r\n;\r\nID;Ask \r\n7;Hi\r\n8;\r\n".encode("cp1252")
     response = http.post("/invocations", content=table, headers={"content-type": "text/csv"})

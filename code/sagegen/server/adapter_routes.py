@@ -58,7 +58,6 @@ def adapter_routes(state: AppState) -> APIRouter:
         except SagegenError as error:  # SageMaker's caller may never see this answer
             logger.warning("An adapter was refused: %r", str(error))
             raise
-        state.has_had_adapters = True
         return _done(request, given.name, "registered")
 
     @router.delete("/adapters/{name:path}")

@@ -38,7 +38,6 @@ class AppState:
         self.admission = Admission(0, 0)
         # Requests to the tokenizer's and the adapters' routes that wait for a thread, or run in one.
         self.side_work = Admission(max_connections // 8, 0)
-        self.has_had_adapters = False
         self.metrics = Metrics(lambda: self.service, lambda: self.admission.in_flight)
         self._cloudwatch: EmbeddedMetrics | None = None
         self._model: HookedModel | None = None
@@ -48,7 +47,6 @@ class AppState:
         self.admission = Admission(model.concurrency, max_queue)
         # Bodies that are still arriving hold no place, so that slow senders cannot shut others out.
         self.large_uploads = Admission(model.concurrency, max_queue)
-        self.has_had_adapters = bool(model.service and model.service.info.adapters)
         # Hooks block, so they run in threads. With one for every place, no request waits for a thread.
         self.thread_pool = ThreadPoolExecutor(self.admission.limit, thread_name_prefix="sagegen-request")
         if model.service and (endpoint := os.environ.get(start.METRICS, "").strip()):

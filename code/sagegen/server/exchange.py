@@ -91,18 +91,19 @@ class Exchange(Response):
 
         The base's component has the endpoint's name or the model's, or any while there has been no adapter.
         """
-        if not (model.service and self._state.has_had_adapters and self._route.startswith("/endpoints/")):
+        if not (model.service and self._route.startswith("/endpoints/")):
             return None
-        in_path = self._request.path_params
-        component = in_path.get("component") or self._request.headers.get(_COMPONENT_HEADER)
-        if not component or component in model.service.info.adapters:
-            return component or None
-        if component in (in_path["name"], self._state.name):
+        info = model.service.info
+        endpoint = self._request.path_params["name"]
+        component = self._request.path_params.get("component") or self._request.headers.get(_COMPONENT_HEADER)
+        if component in info.adapters:
+            return component
+        is_the_base = not component or component in (endpoint, info.name, model.settings.endpoint_name)
+        if is_the_base or not (info.adapters or info.has_had_adapters):
             return None
-        adapters = ", ".join(model.service.info.adapters) or "none"
         raise NotFoundError(
             f"There is no inference component {quote(component)}. The base's has the endpoint's name, "
-            f"{quote(in_path['name'])}. The adapters are: {adapters}."
+            f"{quote(endpoint)}. The adapters are: {', '.join(info.adapters) or 'none'}."
         )
 
     def _work(self, model: HookedModel, body: bytes, context: Context) -> None:
