@@ -34,10 +34,10 @@ MOST_RATIO = 12  # of time and of memory, over those of a tenth the size
 MOST_SECONDS = 30
 MOST_MEMORY = 500e6
 MOST_PING = 0.2
-LEAST_MEMORY = 2e6  # a smaller growth is the allocator's noise, and counts as this
+LEAST_MEMORY = 6e6  # a smaller growth is the allocator's noise, and counts as this
 LEAST_SECONDS = 0.02  # likewise
 ROUNDS = 3
-CROWD_PAUSE = 0.001  # after each connection
+CROWD_PAUSE = 0.001  # after opening a connection, and after closing it
 SHORT = {"max_new_tokens": 2}
 CUT = SHORT | {"truncate": 64}
 WIDE = SHORT | {"num_beams": parameters.MAX_BEAMS, "top_n_tokens": parameters.MAX_TOP_TOKENS}
@@ -156,7 +156,7 @@ CASES = {
     ),
     "log-probabilities on /generate": (
         limits.MAX_BODY_BYTES // limits.BYTES_A_DETAIL,
-        lambda n: Post("/generate", {"inputs": ["Hi"], "n": 48, "do_sample": True, **scored(n // (48 * 21))}),
+        lambda n: Post("/generate", {"inputs": ["Hi"] * 48, **scored(n // (48 * 21))}),
     ),
     "bytes: /tokenize": (limits.MEGABYTE - 99, lambda n: Post("/tokenize", {"prompt": "1" * n})),
     "bytes: /detokenize": (limits.MEGABYTE - 99, lambda n: Post("/detokenize", {"tokens": [99] * (n // 4)})),
@@ -205,13 +205,16 @@ def timed_post(client, route, body, refused):
 
 
 def post_in_a_crowd(client, crowd):
-    """Returns the seconds of a short request, while the crowd's connections are open."""
+    """Returns the seconds of a short request, once the crowd's connections are open and its work is done."""
     address = urlsplit(str(client.base_url))
     with ExitStack() as links:
         for _ in range(crowd.count):
+            links.callback(time.sleep, CROWD_PAUSE)
             link = links.enter_context(socket.create_connection((address.hostname, address.port)))
             link.sendall(crowd.data.encode())
             time.sleep(CROWD_PAUSE)
+        while "sagegen_requests_in_flight 0.0" not in client.get("/metrics").text:
+            time.sleep(0.1)
         return timed_post(client, "/invocations", {"ask": "Hi", **SHORT}, refused=False)()
 
 

@@ -1,6 +1,7 @@
 """How a route wraps what the hooks gave: as plain HTTP, or as SageMaker's runtime API would pass it on."""
 
 import json
+import re
 import struct
 import zlib
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ _EVENT_STREAM = "application/vnd.amazon.eventstream"
 _VARIANT = {"x-amzn-invoked-production-variant": "AllTraffic"}
 # Finds where a JSON value ends. The hook keeps no object, and lets other threads run between two.
 _SCANNER = json.JSONDecoder(object_pairs_hook=lambda pairs: None)
+_OPENS_A_LIST = re.compile(rb"\s*\[\s*")
+_CLOSES_A_LIST = re.compile(rb"\s*\]\s*")
 _STRING_HEADER = 7  # the event stream's code for a header value's type
 
 
@@ -56,17 +59,16 @@ class Generate(Dialect):
     """TGI's `/generate` gives the object, where its `/` gives a list of one."""
 
     def whole(self, reply: Reply) -> Reply:
-        try:
-            text = reply.body.decode().strip()
-            if not text.startswith("["):
-                return reply
-            items = text[1:].lstrip()
-            _, end = _SCANNER.raw_decode(items)
+        opening = _OPENS_A_LIST.match(reply.body)
+        if not opening:
+            return reply
+        try:  # in Latin-1 each byte is a character, so the end is a place in the body
+            _, end = _SCANNER.raw_decode(reply.body.decode("latin-1"), opening.end())
         except ValueError:  # a script's own output_fn may give anything
             return reply
-        if items[end:].lstrip() != "]":
+        if not _CLOSES_A_LIST.fullmatch(reply.body, end):
             return reply
-        return Reply(reply.status, reply.headers, f"{items[:end]}\n".encode())
+        return Reply(reply.status, reply.headers, reply.body[opening.end() : end] + b"\n")
 
 
 class Runtime(Dialect):
