@@ -28,6 +28,7 @@ class Defaults:
     decoder_start: int | None  # None for a causal model
     task: str | None = None  # the setting's, with the languages that the config gives a bare "translation"
     prefix: str = ""
+    task_prefixes: Mapping[str, str] = field(default_factory=dict)  # of each task that the config lists
     overrides: Mapping[str, Any] = field(default_factory=dict)  # the task's and [config]'s, over any file
 
     def of_adapter(self, folder: Path, settings: Settings) -> "Defaults":
@@ -61,7 +62,8 @@ def generation_defaults(folder: Path, config: Any, settings: Settings) -> Defaul
         names = ("decoder_start_token_id", "bos_token_id")
         options = (stored.get(name, getattr(config, name, None)) for name in names)
         start = _checked_start(next((token for token in options if token is not None), None), folder)
-    return Defaults(_parameters(stored, file, task, settings), start, task, prefix, overrides)
+    parameters = _parameters(stored, file, task, settings)
+    return Defaults(parameters, start, task, prefix, _task_prefixes(config), overrides)
 
 
 def _without_nulls(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,9 +117,13 @@ def _task_defaults(config: Any, task: str | None) -> tuple[str | None, str, dict
     prefix = parameters.pop("prefix", getattr(config, "prefix", None)) or ""
     if not isinstance(prefix, str):
         raise LoadError(f"The config's prefix for {task} must be text; got {quote(prefix)}.")
-    if tables and task not in (*tables, "text2text-generation"):
-        logger.warning(
-            "The config has task_specific_params for %s, but none for %s.", ", ".join(tables), task
-        )
     logger.info("The task is %s, with the prefix %r.", task, prefix)
     return task, prefix, parameters
+
+
+def _task_prefixes(config: Any) -> dict[str, str]:
+    """The prefix of each task that a seq2seq model's config lists."""
+    tables = getattr(config, "task_specific_params", None)
+    if not config.is_encoder_decoder or not isinstance(tables, dict):
+        return {}
+    return {task: str(table.get("prefix") or "") for task, table in tables.items() if isinstance(table, dict)}
