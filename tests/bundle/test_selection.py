@@ -173,12 +173,12 @@ def test_a_file_beside_the_engines_model_is_packed_when_a_hook_names_it(tmp_path
 
 def test_a_link_out_of_the_folder_is_followed_only_to_what_is_needed(tmp_path):
     far = put(tmp_path / "far", dict.fromkeys(["diary.txt", "shared/words.py", "photos/a.png", "a.pt"], ""))
-    code = put(tmp_path / "code", {"inference.py": "from shared import words", "near.txt": ""})
+    code = put(tmp_path / "code", {"inference.py": "import shared.words", "near.txt": ""})
     for path in far.iterdir():
         (code / path.name).symlink_to(path)
     (code / "alias.txt").symlink_to("near.txt")
     (far / "shared/back").symlink_to(code)
-    assert from_code(tmp_path, {"inference.py": "from shared import words"}) == {
+    assert from_code(tmp_path, {"inference.py": "import shared.words"}) == {
         "shared/words.py", "a.pt", "near.txt", "alias.txt",
     }  # fmt: skip
 

@@ -56,6 +56,7 @@ def url(tiny_llama, tmp_path_factory):
     env = {
         "SAGEGEN_PARAMETERS_MAX_NEW_TOKENS": "5",
         "SAGEGEN_API_KEY": "sesame",
+        "SAGEGEN_ENDPOINT_NAME": "demo",
         "PUBLISH_SAGEGEN_METRICS": "demo",
     }
     with running_server(tiny_llama, env=env, code=code) as url:
