@@ -64,7 +64,7 @@ def test_files_that_only_sound_like_leftovers_are_packed(tmp_path):
         ("open(HERE / 'data' / 'labels.csv')", ["data/labels.csv"]),
         ("open(f'{here}/data/words_{language}.csv')", ["data/words_de.csv"]),
         ("os.listdir('data')", ["data/labels.csv", "data/words_de.csv"]),
-        ("from tools.reading import labels", ["data/labels.csv"]),
+        ("from tools.reading import labels\nprint(labels)", ["data/labels.csv"]),
         ("yaml.safe_load(open('paths.yaml'))", ["data/labels.csv"]),
         ("def train(): open('data/train.csv')\nif __name__ == '__main__': train()", []),
         ("def read(): open('data/labels.csv')\ndef input_fn(body, kind): read()", ["data/labels.csv"]),
