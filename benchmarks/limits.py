@@ -42,7 +42,7 @@ SHORT = {"max_new_tokens": 2}
 CUT = SHORT | {"truncate": 64}
 WIDE = SHORT | {"num_beams": parameters.MAX_BEAMS, "top_n_tokens": parameters.MAX_TOP_TOKENS}
 UNREAD = {"ask": "Hi", "stream": True, "id": "x" * 1000, "top_n_tokens": 20, "max_new_tokens": 16}
-CROWD = server_limits.SPARE_CONNECTIONS * 5 // 4  # more than the server keeps
+CROWD = server_limits.SPARE_CONNECTIONS * 3 // 2  # more than the server keeps
 SETTINGS = {
     "cache_memory": "16MB",
     "request_timeout": 600,

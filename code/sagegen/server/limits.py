@@ -10,7 +10,7 @@ MAX_HEADERS = 256  # each costs far more memory than its text
 MAX_PIPELINED = 64  # requests on one connection that have no answer yet
 MAX_UNSENT_BYTES = 256 << 20  # of all responses together; past it, a client has HURRIED_SECONDS to read on
 HURRIED_SECONDS = 2
-SPARE_CONNECTIONS = 2048  # beside two for each place in the queue
+SPARE_CONNECTIONS = 1024  # beside two for each place in the queue
 
 
 def make_room_for_connections(max_queue: int) -> int:
