@@ -130,6 +130,7 @@ class ModelInfo:
     cache_tokens: int
     adapters: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # why a fast path is off
+    added_adapters: tuple[str, ...] = ()  # a digest of each one's name and files
     has_had_adapters: bool = False  # one was added while it ran, and may be gone again
 
     def __str__(self) -> str:

@@ -14,8 +14,9 @@ from sagegen.errors import NotReadyError, RequestError, SettingsError, quote
 from sagegen.hooks.fingerprint import digest_of
 from sagegen.hooks.pipeline import as_data
 from sagegen.parameters import ALIASES, normalize_key
-from sagegen.service.base import Answerer, text_key
+from sagegen.service.base import Answerer
 from sagegen.service.ordered import answer_in_order
+from sagegen.service.texts import text_key
 from sagegen.settings import load_settings
 from sagegen_deploy.aws.client import DeployError, explained
 from sagegen_deploy.aws.client.exceptions import ignoring, is_denied

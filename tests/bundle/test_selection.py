@@ -214,6 +214,5 @@ def test_a_folder_that_is_called_vendored_is_the_users_own_outside_a_bundle(tmp_
 def test_settings_that_would_not_apply_are_refused(tmp_path):
     with pytest.raises(LoadError, match=r"sagegen\.toml would not apply"):
         from_code(tmp_path, {"sagegen.toml": "threads = 2"})
-    assert from_code(tmp_path, {".sagegenignore": "/sagegen.toml"}) == set()
     folder = model(tmp_path / "both", {"inference.py": "", "sagegen.toml": "threads = 2"})
     assert plan(folder, code=folder).source.settings.threads == 2

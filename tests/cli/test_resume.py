@@ -14,6 +14,7 @@ import pytest
 from sagegen.hooks.fingerprint import Fingerprint
 from sagegen.hooks.script import find_script
 from support.checkpoints import model, put, tensors
+from support.server import running_server
 
 SCRIPT = """
 import os
@@ -246,3 +247,17 @@ def test_a_model_that_changes_during_the_run_stops_it(sagegen):
         server.at["three"] = "update"
         assert sagegen("generate", server.url, *ROWS, "--allow-model-change").status == 0
         assert column("generated_text") == ["v1", "v1", "v2"]
+
+
+@pytest.mark.integration
+def test_a_restarted_server_is_the_same_model_unless_its_weights_changed(sagegen, tmp_path):
+    def answer(*flags, **variables):
+        with running_server(tmp_path / "model", code=tmp_path / "code", env=variables) as url:
+            return sagegen("generate", url, *ROWS, *flags)
+
+    assert answer(RUN="first", FAILING="two").status == 1
+    put(tmp_path, {"model/model.safetensors": tensors(8)})
+    assert "the weights changed" in answer("--resume").err
+    model(tmp_path / "model")
+    assert answer("--resume").status == 0
+    assert column("generated_text") == ["first", "second", "first"] and column("warnings") == ["", "", ""]

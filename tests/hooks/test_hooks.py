@@ -60,6 +60,9 @@ class ToolkitContext:
     def set_response_status(self, code=200, phrase="", idx=0):
         self.status = (code, phrase)
 
+    def get_response_headers(self, idx):
+        return self.headers
+
     def set_response_header(self, idx, key, value):
         self.headers[key] = value
 
@@ -204,6 +207,14 @@ def test_a_handler_that_could_not_check_its_api_key_answers_nobody(tmp_path):
     assert HookedModel(tmp_path, code=code).invoke({"inputs": "a"}) == "A"
     with pytest.raises(SettingsError, match="api_key is set, but this host"):
         HookedModel(tmp_path, code=code, overrides={"api_key": "sesame"}).invoke({"inputs": "a"})
+
+
+@pytest.mark.filterwarnings("ignore::sagegen.AnswerWarning")
+def test_a_header_tells_of_the_warnings_that_a_hook_s_bare_text_lacks(llama):
+    script = completed(predict_fn=lambda data, model: model.generate("word " * 9, **data))
+    assert invoke(script, llama, "{}")[1].headers == {}
+    [told] = invoke(script, llama, '{"truncate": 2}')[1].headers.values()
+    assert told == "sagegen-warning=An answer was cut, or a prompt lost text."
 
 
 def test_a_response_that_would_kill_the_worker_is_an_error(llama, monkeypatch):

@@ -55,6 +55,9 @@ class Context:
     def get_all_request_header(self, idx: int) -> Mapping[str, str]:
         return self.request_headers
 
+    def get_response_headers(self, idx: int) -> Mapping[str, str]:
+        return self.response_headers
+
     def set_response_status(self, code: int = 200, phrase: str = "", idx: int = 0) -> None:
         self.status = code
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from sagegen.errors import GenerationError, OverloadedError, RequestError, SagegenError, SettingsError
 from sagegen.hooks.context import Context
+from sagegen.hooks.fingerprint import Fingerprint
 from sagegen.hooks.script import Script, find_script
 from sagegen.hooks.toolkit_adapter import as_bytes, blaming
 from sagegen.protocol import media
@@ -29,6 +30,7 @@ class HookedModel(Answerer):
     ) -> None:
         script = model if isinstance(model, Script) else find_script(model, overrides, code)
         self.host = script.host
+        self.fingerprint = Fingerprint(script)
         self._hooks = script.import_hooks()
         self._model = self._hooks.model_fn(str(self.host.model_dir), Context(self.host))
         self.service = self._model if isinstance(self._model, Service) else None

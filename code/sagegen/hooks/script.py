@@ -11,7 +11,15 @@ from sagegen.errors import LoadError
 from sagegen.hooks.diagnosis import check_tokenizers, explaining
 from sagegen.hooks.hook_names import check_hook_names
 from sagegen.hooks.toolkit_adapter import Hooks, hooks_of
-from sagegen.hooks.user_code import UserCode, find_code, has_handler, is_shipped, require_choice, require_use
+from sagegen.hooks.user_code import (
+    UserCode,
+    find_code,
+    has_handler,
+    is_shipped,
+    refuse_stray_settings,
+    require_choice,
+    require_use,
+)
 from sagegen.service.loading import HostInfo
 from sagegen.sources import Source, locate
 from sagegen.sources.files import HANDLER, INFERENCE
@@ -54,6 +62,7 @@ def find_script(
     theirs = find_code(source, code, hf_endpoint=hf_endpoint)
     if code is not None:
         require_use(theirs, code)
+        refuse_stray_settings(source, code)
     require_choice(theirs, source)
     if theirs.script and not theirs.handler:
         check_hook_names(theirs.script)

@@ -39,6 +39,7 @@ _complete_hooks(globals())
 
 _ARGUMENTS = {"model_fn": 1, "input_fn": 2, "predict_fn": 2, "output_fn": 2, "transform_fn": 4}
 _STEPS = ("input_fn", "predict_fn", "output_fn")
+_UNTOLD_WARNINGS = "sagegen-warning=An answer was cut, or a prompt lost text."
 
 Hook = Callable[..., Any]
 
@@ -255,6 +256,8 @@ def _finish(output: Any, context: Any) -> Any:
     """Ends a toolkit's request. Our own hosts take the output or the error as it is."""
     if context is None and isinstance(output, SagegenError):
         raise output
+    if context is not None and call_of(context).untold_warnings:
+        _tell_of_warnings(context)
     if _stands_in(context) and isinstance(output, tuple):
         return list(output)  # that toolkit sends even (body, content type) as an array, and clients parse it
     if context is None or isinstance(context, Context):
@@ -273,6 +276,12 @@ def _finish(output: Any, context: Any) -> Any:
     for name, value in error_headers(output).items():
         context.set_response_header(0, name, value)
     return encode_error(output)
+
+
+def _tell_of_warnings(context: Any) -> None:
+    """The body is the script's, so this takes the one header that SageMaker passes on, if it is free."""
+    if attributes.HEADER not in map(str.lower, context.get_response_headers(0)):
+        context.set_response_header(0, attributes.HEADER, _UNTOLD_WARNINGS)
 
 
 def _max_toolkit_response() -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sagegen.errors import LoadError
+from sagegen.settings import SETTINGS_FILE
 from sagegen.sources import Source
 from sagegen.sources.files import HANDLER, INFERENCE, REQUIREMENTS
 from sagegen.sources.folder import Folder
@@ -101,6 +102,16 @@ def require_choice(code: UserCode, source: Source) -> None:
         f"give --code {script.parent}. For the engine, rename the script, or give as --code a folder with "
         f"an empty {INFERENCE}."
     )
+
+
+def refuse_stray_settings(source: Source, given: Path) -> None:
+    """Refuses a sagegen.toml in --code, which its author would take to apply."""
+    stray = given / SETTINGS_FILE
+    if stray.is_file() and stray.resolve() != (source.root / SETTINGS_FILE).resolve():
+        raise LoadError(
+            f"{stray} would not apply: settings are read from the model's folder, not from --code. Move it "
+            "there, or give its keys with --set and rename it."
+        )
 
 
 def require_use(code: UserCode, given: Path) -> None:

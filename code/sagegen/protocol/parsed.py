@@ -46,7 +46,9 @@ class ParsedBody(ABC):
     tasks: list[Task]
     echoes = False  # each sequence's text begins with its prompt
 
-    def __init__(self, fields: Fields, settings: Settings, info: ModelInfo, adapter: str | None) -> None:
+    def __init__(
+        self, fields: Fields, settings: Settings, info: ModelInfo, adapter: str | None, endpoint: str | None
+    ) -> None:
         self.settings, self.info, self._adapter = settings, info, adapter
         self.stream = bool(fields.flag("stream"))
         self.id = fields.take("id")
@@ -58,14 +60,14 @@ class ParsedBody(ABC):
         self.model = fields.take("model")
         if not isinstance(self.model, str | None):
             raise RequestError(f"model: must be text; got {quote(self.model)}.")
-        self._check_model()
+        self._check_model(settings.endpoint_name or endpoint)
         self._cache_salt = _cache_salt(fields)
         self._read(fields)
         if self.stream and self.tasks[0].parameters.decoder_input_details:
             raise RequestError("stream: a stream cannot score the prompt or spell its ids; leave it out.")
         self.ignored = list(fields.left)
 
-    def _check_model(self) -> None:
+    def _check_model(self, endpoint: str | None) -> None:
         """Refuses a `model` that is not served, where the base could be mistaken for an adapter.
 
         Elsewhere there is one model to answer, and clients put any word there, such as "dummy".
@@ -75,7 +77,7 @@ class ParsedBody(ABC):
             rule = "refuse" if self.info.adapters or self.info.has_had_adapters else "ignore"
         if not self.model or rule == "ignore":
             return
-        served = [name for name in (self.info.name, self.settings.endpoint_name, *self.info.adapters) if name]
+        served = [name for name in (self.info.name, endpoint, *self.info.adapters) if name]
         if self.model not in served:
             raise NotFoundError(
                 f"model: {quote(self.model)} is not served here. Leave it out, or send one of "

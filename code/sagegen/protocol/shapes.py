@@ -27,8 +27,13 @@ def expand(body: Any, settings: Settings) -> Any:
     return {"ask": settings.default_prompt} if body == {} and settings.default_prompt is not None else body
 
 
-def parse(body: Any, settings: Settings, info: ModelInfo, adapter: str | None = None) -> ParsedBody:
-    """Validates one body or record, which stays unchanged. `adapter` is the header's. Raises RequestError."""
+def parse(
+    body: Any, settings: Settings, info: ModelInfo, adapter: str | None = None, endpoint: str | None = None
+) -> ParsedBody:
+    """Validates one body or record, which stays unchanged. Raises RequestError.
+
+    `adapter` is the header's, and `endpoint` the name in the request's path.
+    """
     body = expand(body, settings)
     if not isinstance(body, Mapping):
         raise RequestError(f'A request must be an object such as {{"inputs": "Hello"}}; got {quote(body)}.')
@@ -42,4 +47,4 @@ def parse(body: Any, settings: Settings, info: ModelInfo, adapter: str | None = 
         near = (f" It has {quote(key)}.{hint}" for key in fields.left if (hint := suggest(key, _SHAPES)))
         *others, last = _SHAPES
         raise RequestError(f"The request needs a prompt in {', '.join(others)} or {last}.{next(near, '')}")
-    return _SHAPES[found[0]](fields, settings, info, adapter)
+    return _SHAPES[found[0]](fields, settings, info, adapter, endpoint)

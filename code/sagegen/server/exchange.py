@@ -39,6 +39,7 @@ class Exchange(Response):
         super().__init__()
         self._request, self._route, self._dialect, self._state = request, route, dialect, state
         self._call = Call(hosted=True, can_stream=dialect.can_stream)
+        self._call.endpoint = request.path_params.get("name")
         ids = (request.headers.get(name, "") for name in _ID_HEADERS)
         self._call.id = next(filter(_SAFE_ID.fullmatch, ids), self._call.id)
         self._loop = asyncio.get_running_loop()

@@ -1,5 +1,6 @@
 """The routes. All are coroutines that never wait for the model, so `/ping` answers under any load."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -15,6 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sagegen.errors import NotFoundError, SagegenError, quote
 from sagegen.hooks.api_key import check_key
+from sagegen.hooks.fingerprint import digest_of
 from sagegen.protocol import limits, media
 from sagegen.protocol.encode import encode
 from sagegen.server import dialects
@@ -138,6 +140,14 @@ def _facts(app: FastAPI, state: AppState) -> APIRouter:
         return _json(
             {"model_id": state.name, "version": __version__, **engine, "max_queue": state.settings.max_queue}
         )
+
+    @router.get("/fingerprint")
+    async def fingerprint() -> Response:
+        """Digests of all that decides the answers. The first request reads the weights."""
+        model = state.ready()
+        parts = await asyncio.to_thread(lambda: model.fingerprint.parts)
+        added = state.service.info.added_adapters if state.service else ()
+        return _json(parts | {"added adapters": digest_of(added)})
 
     @router.get("/execution-parameters")
     async def execution_parameters() -> Response:

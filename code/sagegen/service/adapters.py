@@ -1,5 +1,6 @@
 """The adapters that requests can name, and how one is added or removed while they run."""
 
+import hashlib
 import itertools
 import logging
 import re
@@ -28,6 +29,8 @@ from sagegen.models.loader import LoadedModel
 from sagegen.models.lora import Adapter, Updates
 from sagegen.models.plan import check_adapter_fits
 from sagegen.service.profiles import Profile, Profiles
+from sagegen.sources.folder import Folder
+from sagegen.sources.weight_files import adapter_files
 from sagegen.types import ModelInfo
 
 logger = logging.getLogger(__name__)
@@ -41,6 +44,7 @@ class Served:
     number: int  # the runner's, which a later adapter may get
     profile: Profile
     serial: int = 0  # never given twice; 0 for those that came with the model
+    digest: str = ""  # of an added one's name and files
     holders: int = 1  # its name, and each job that uses it. It is unloaded when none is left
 
 
@@ -95,9 +99,10 @@ class ServedAdapters:
             if name in self._table or name == self._model.info.name:
                 raise ConflictError(f"{quote(name)} is served already. Remove it first, or use another name.")
             updates, profile = self._read(folder)
+            digest = _digest(name, folder)
             number = self._between_steps(partial(self._model.runner.add_adapter, updates)).result()
             with self._lock:
-                self._replace({**self._table, name: Served(number, profile, next(self._serials))})
+                self._replace({**self._table, name: Served(number, profile, next(self._serials), digest)})
         logger.info("Added the adapter %s from %r.", name, str(folder))
 
     def remove(self, name: str) -> None:
@@ -131,7 +136,9 @@ class ServedAdapters:
         self._table = table
         names = tuple(name for name in table if name is not None)
         notes = tuple(self._model.runner.notes)
-        self._publish(replace(self._model.info, adapters=names, notes=notes, has_had_adapters=True))
+        added = tuple(sorted(adapter.digest for adapter in table.values() if adapter.digest))
+        info = replace(self._model.info, adapters=names, notes=notes)
+        self._publish(replace(info, added_adapters=added, has_had_adapters=True))
 
     def _release(self, held: list[Served]) -> None:
         with self._lock:
@@ -139,6 +146,15 @@ class ServedAdapters:
                 adapter.holders -= 1
                 if not adapter.holders:
                     self._between_steps(partial(self._model.runner.remove_adapter, adapter.number))
+
+
+def _digest(name: str, folder: Path) -> str:
+    """Tells an adapter from another that had its name before."""
+    digest = hashlib.sha256(name.encode())
+    for path in adapter_files(Folder(folder, str(folder))):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
 
 
 def find_adapter(name: str | None, table: Table) -> Served:

@@ -51,7 +51,10 @@ class Call:
     can_stream: bool = False  # the host sends events as they come
     admitted: bool = False  # the host has counted it, so the service does not
     adapter: str | None = None  # named in SageMaker's header, for all that the request generates
+    endpoint: str | None = None  # the name in the path of a request to `sagegen serve`
     usage: Usage = field(default_factory=Usage)
+    untold_warnings: list[str] = field(default_factory=list)  # of answers that a hook took as bare text
+    untold_truncation: bool = False  # one of those answers was cut short
     _cancellation: Future[None] = field(default_factory=Future)
 
     @property

@@ -66,7 +66,7 @@ class LocalService(Service):
         if isinstance(body, list):
             lines = self._answer_records(body, call)
             return Records(lines) if isinstance(body, Records) else lines
-        parsed = parse(body, self.settings, self.info, call.adapter)
+        parsed = parse(body, self.settings, self.info, call.adapter, call.endpoint)
         review([parsed])
         job = self.submit(parsed.tasks, call, stream=parsed.stream)
         events = all_or_nothing(accounted(job, call, self.settings), job)
@@ -86,7 +86,7 @@ class LocalService(Service):
         for record in records:
             call.check(self.settings)
             try:
-                parsed = parse(record, self.settings, self.info, call.adapter)
+                parsed = parse(record, self.settings, self.info, call.adapter, call.endpoint)
                 if parsed.stream:
                     raise RequestError(STREAMING_RECORD)
             except RequestError as error:
@@ -211,8 +211,11 @@ class LocalService(Service):
         """A real generation with the settings' parameters: it compiles the kernels and proves the model."""
         first = 0 if pipeline_of(self.settings.task) == "translation" else None  # in place of a tgt_lang
         parameters = Parameters(max_new_tokens=2, truncation=True, forced_bos_token_id=first)
+        # Any word will do, but one that the tokenizer loses would be refused.
+        spellings = map(self._vocabulary.spell, range(len(self._vocabulary)))
+        word = next((text.strip() for text in spellings if text.strip().isalnum()), "Hello")
         try:
-            for event in self.submit([Task("Hello", parameters)]):
+            for event in self.submit([Task(word, parameters)]):
                 if isinstance(event, Failure):
                     raise event.error
         except Exception as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 from sagegen.errors import NotReadyError, OverloadedError, RequestError, SagegenError
 from sagegen.protocol.records import STREAMING_RECORD, is_unreadable, line_for
-from sagegen.protocol.shortfalls import tells_of_timeout
+from sagegen.protocol.shortfalls import tells_of_timeout, warnings_of
 from sagegen.service.call import Call, current_call
 
 _LOOKAHEAD = 8  # batches that may finish behind one slow record before the engine runs dry
@@ -60,6 +60,16 @@ def answer_record(answer: Callable[[Any], Any], record: Any) -> Line:
     return line_for(record, result)
 
 
+def _with_untold_warnings(line: Line, call: Call) -> Line:
+    """Adds what a script's hook was told of its answers, and did not pass on."""
+    if not call.untold_warnings or "error" in line:
+        return line
+    line = line | {"warnings": list(dict.fromkeys(warnings_of(line) + call.untold_warnings))}
+    if call.untold_truncation:
+        line["truncated"] = True
+    return line
+
+
 def _answer_with_retry(answer: Callable[[Any], Any], record: Any, call: Call) -> Line:
     """A file has no client to try again, so a full queue means waiting. Repeated time-outs fail a record."""
     pause = _FIRST_PAUSE_SECONDS
@@ -68,7 +78,7 @@ def _answer_with_retry(answer: Callable[[Any], Any], record: Any, call: Call) ->
         while True:
             call.arrived = time.monotonic()
             try:
-                return answer_record(answer, record)
+                return _with_untold_warnings(answer_record(answer, record), call)
             except OverloadedError as error:
                 if call.cancelled:
                     raise

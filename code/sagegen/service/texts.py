@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sagegen.errors import AnswerWarning, RequestError
-from sagegen.protocol.shortfalls import warnings_of
+from sagegen.protocol.shortfalls import is_truncated, warnings_of
 from sagegen.service.call import current_call
 from sagegen.settings.task import TEXT_KEYS
 
@@ -42,7 +42,12 @@ def text_pieces(events: Iterable[dict[str, Any]]) -> Iterator[str]:
 def warn_of(result: object, stacklevel: int) -> None:
     """Gives an AnswerWarning for each of a response's warnings. `stacklevel` counts from the caller."""
     sentences = warnings_of(result)
-    if sentences and current_call().hosted:  # there it goes into the log, and they may quote the prompt
+    if not sentences:
+        return
+    call = current_call()
+    call.untold_warnings += sentences
+    call.untold_truncation |= is_truncated(result)
+    if call.hosted:  # there it goes into the log, and they may quote the prompt
         sentences = [_IN_A_HOOK]
     for sentence in sentences:
         warnings.warn(sentence, AnswerWarning, stacklevel=stacklevel + 1)

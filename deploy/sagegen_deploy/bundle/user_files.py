@@ -6,7 +6,6 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sagegen.errors import LoadError
 from sagegen.hooks.user_code import UserCode, is_shipped
 from sagegen.settings import SETTINGS_FILE
 from sagegen.sources import Source
@@ -109,14 +108,7 @@ def _given_code(source: Source, given: Path, mentions: Mentions, bundled: Sequen
     skip = [*filter(None, parts), *bundled, source.root / SETTINGS_FILE, given / "model.tar.gz"]
     skip += [path for path in source.root.iterdir() if file_kinds.is_weights(path.name)]
     skip += source.root.glob("checkpoint-*")
-    listing = select(given, "code", mentions, skip=skip)
-    if listing.left_out.get(SETTINGS_FILE) == file_kinds.CREDENTIALS.label:
-        raise LoadError(
-            f"{given / SETTINGS_FILE} would not apply: settings are read from the model's folder, not from "
-            "--code. Move it there, or give its keys with --set. If it is not meant for this model, add the "
-            f"line `/{SETTINGS_FILE}` to {given / IGNORE_FILE}."
-        )
-    return listing
+    return select(given, "code", mentions, skip=skip)
 
 
 def _chosen_before(root: Path) -> list[file_kinds.Kind]:
