@@ -20,3 +20,11 @@ def deploy(cloud, tmp_path):  # noqa: F811
         return commands.run("deploy", model, "--name", name, "--role", ROLE, *flags, status=status)
 
     return run
+
+
+@pytest.fixture
+def no_containers(cloud, monkeypatch):  # noqa: F811
+    """Deployments start nothing and send no request: for tests of what is stored, kept and deleted."""
+    monkeypatch.setattr(cloud.sagemaker, "launch", lambda *_: "a container")
+    for name in ("try_model", "try_adapters"):
+        monkeypatch.setattr(f"sagegen_deploy.aws.endpoint.create_or_update.{name}", lambda *_: False)

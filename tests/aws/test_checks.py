@@ -82,6 +82,31 @@ def test_a_hub_token_is_refused_without_being_repeated(deploy, variable):
     assert TOKEN not in deploy("v1", "--env", variable, status=1).err
 
 
+@pytest.mark.parametrize(
+    ("flag", "name", "secret"),
+    [
+        ("--env", "DB_PASS", "hunter2"),
+        ("--env", "SIGNING_KEY", "hunter2"),
+        ("--env", "PIP_INDEX_URL", "https://me:hunter2@pypi.example/simple"),
+        ("--env", "NOTE", "ghp_" + "a1B2" * 9),
+        ("--tag", "note", "AKIA" + "A1B2" * 4),
+        ("--tag", "note", TOKEN),
+    ],
+)
+def test_other_secrets_are_refused_without_being_repeated(deploy, flag, name, secret):
+    said = deploy("v1", flag, f"{name}={secret}", "--dry-run", status=1).err
+    assert "looks like a secret" in said and secret not in said
+
+
+def test_a_variable_that_only_sounds_like_a_secret_is_taken(deploy):
+    variables = (
+        "MAX_NEW_TOKENS=64", "USE_AUTH_TOKEN=false", "DB_SECRET=arn:aws:secretsmanager:us-east-1:1:secret:db",
+        "GOOGLE_APPLICATION_CREDENTIALS=/opt/ml/key.json", "TASK=ask-about-everything-in-the-whole-world",
+    )  # fmt: skip
+    printed = deploy("v1", *(word for each in variables for word in ("--env", each)), "--dry-run").out
+    assert all(each.partition("=")[2] in printed for each in variables)
+
+
 def test_a_hub_token_in_the_shell_goes_nowhere(cloud, deploy, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     result = deploy()

@@ -32,7 +32,9 @@ def plain_story(cloud, deploy):
         ("delete", "other"),
     ):
         run(*command)
-    cloud.client("s3").create_multipart_upload(Bucket=BUCKET, Key="sagegen/bundles/demo/killed")
+    cloud.client("s3").create_multipart_upload(
+        Bucket=BUCKET, Key="sagegen/bundles/demo/0123456789ab/model.tar.gz"
+    )
     assert "Kept" not in run("delete", "demo").err
     assert cloud.everything() == []
 

@@ -45,7 +45,7 @@ def test_from_a_model_to_an_endpoint_and_back_to_nothing(cloud, tiny_t5):
 
 
 def test_the_python_handle(cloud, tiny_t5):
-    with sagegen_deploy.deploy(tiny_t5, name="demo", role=ROLE) as endpoint:
+    with sagegen_deploy.deploy(tiny_t5, name="demo", role=ROLE, unknown_models="refuse") as endpoint:
         text = endpoint.predict(PROMPT, max_new_tokens=12)
         pieces = list(endpoint.stream(PROMPT, max_new_tokens=12))
         assert len(pieces) > 1 and "".join(pieces) == text
@@ -54,6 +54,9 @@ def test_the_python_handle(cloud, tiny_t5):
         assert endpoint.predict({"ask": PROMPT}, max_new_tokens=12) == {"answer": text}
         chat = [{"role": "user", "content": PROMPT}]
         assert endpoint.predict(chat, max_new_tokens=5) == "".join(endpoint.stream(chat, max_new_tokens=5))
+        assert endpoint.predict({"inputs": PROMPT, "model": "demo", "max_new_tokens": 12}) == [
+            {"generated_text": text}
+        ]
         assert endpoint.status()["status"] == "InService"
         with pytest.raises(sagegen.RequestError, match="temperature"):
             endpoint.predict(PROMPT, temperature=-1)
@@ -69,6 +72,17 @@ def test_invoke_reaches_a_local_server_without_asking_aws(cloud, tmp_path, monke
         monkeypatch.setenv("AWS_ENDPOINT_URL_SAGEMAKER_RUNTIME", url)
         assert run("invoke", "any", "--body", '{"inputs": "hi"}').json == [{"generated_text": "v1 hi"}]
     assert cloud.calls == []
+
+
+def test_a_cut_answer_warns_in_python_and_on_stderr(cloud, tiny_llama, monkeypatch):
+    never_ends = ("invoke", "any", "Hello", "-p", "ignore_eos=true")
+    with running_server(tiny_llama, env={"SAGEGEN_KERNELS": "torch"}) as url:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_SAGEMAKER_RUNTIME", url)
+        for flags in ((), ("--stream",), ("--json",), ("--json", "--stream"), ("-p", "details=true")):
+            assert run(*never_ends, *flags).err.count("Warning: The answer was cut") == 1
+        assert run(*never_ends, "-p", "max_new_tokens=3").err == ""
+        with pytest.warns(sagegen.AnswerWarning, match="was cut"):
+            assert isinstance(sagegen_deploy.Endpoint("any").predict("Hello", ignore_eos=True), str)
 
 
 def test_deploying_imports_neither_torch_nor_an_sdk(cloud, tiny_t5):

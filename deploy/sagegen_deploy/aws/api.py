@@ -13,16 +13,22 @@ from sagegen_deploy.aws.predictor import Endpoint
 __all__ = ["BatchResult", "DeployError", "Endpoint", "deploy", "transform"]
 
 
-def deploy(model: str | Path, name: str, **options: Any) -> Endpoint:
+def deploy(model: str | Path | None = None, name: str | None = None, **options: Any) -> Endpoint:
     """Creates or updates the endpoint `name`, and returns once it has answered a request.
 
     `options` are the command's flags with underscores (`instance_type="ml.g5.xlarge"`, `max_instances=4`,
     `tags={...}`), and settings as `sagegen.load` takes them (`preset="instruct"`). Raises DeployError, which
     says what is left and how to remove it.
+
+    With no `model`, only what the options name changes. With one, an update that would remove an adapter, a
+    setting or the like is refused, unless `allow_removal` is true.
     """
+    if name is None:
+        raise DeployError('Give the endpoint\'s name, as in deploy(model, name="demo").')
     with explained():
-        Deployment.new({"model": model, "name": name, **_with_settings(options)}).run()
-    return Endpoint(name, region=options.get("region"), profile=options.get("profile"))
+        deployment = Deployment.new({"model": model, "name": name, **_with_settings(options)})
+        deployment.run()
+    return Endpoint.of(deployment)
 
 
 def transform(model: str | Path, input: str | Path, output: str | Path, **options: Any) -> BatchResult:

@@ -9,13 +9,12 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from sagegen.errors import explain, quote, suggest
 from sagegen.text.charsets import codec_name
 from sagegen_deploy.aws.client import DeployError, naming
+from sagegen_deploy.aws.client.secrets import holds_a_credential, looks_secret
 
 Mode = Literal["realtime", "serverless", "async"]
 InputFormat = Literal["jsonl", "csv", "text"]
 SERVERLESS_MEMORY = (1024, 2048, 3072, 4096, 5120, 6144)
 _MAX_TAGS = 45  # AWS allows 50, and sagegen needs a few
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)$", re.IGNORECASE)
-_HUB_TOKEN = re.compile(r"hf_[A-Za-z0-9]{20,}")
 TENSOR_PARALLEL = "SM_VLLM_TENSOR_PARALLEL_SIZE"
 _TAG_TEXT = r"[\w .:/=+@-]"
 
@@ -39,6 +38,9 @@ def _bucket(name: str) -> str:
 
 def _tags(tags: dict[str, str]) -> dict[str, str]:
     for key, value in tags.items():
+        # DeployError, since pydantic's own message would quote the values.
+        if holds_a_credential(key) or holds_a_credential(value):
+            raise DeployError("A --tag looks like a secret, and anyone who may list tags could read it.")
         if key.lower().startswith(("aws:", "sagegen:")):
             raise ValueError(f"the prefix of {quote(key)} is reserved")
         if not re.fullmatch(_TAG_TEXT + "{1,128}", key) or not re.fullmatch(_TAG_TEXT + "{0,256}", value):
@@ -52,15 +54,13 @@ def _tags(tags: dict[str, str]) -> dict[str, str]:
 def _environment(variables: dict[str, str]) -> dict[str, str]:
     """Raises DeployError, since pydantic's own message would quote the values."""
     for name, value in variables.items():
-        if _HUB_TOKEN.search(name):
-            raise DeployError(
-                "--env was given a Hub token. The weights are in the bundle, so none is needed."
-            )
+        if holds_a_credential(name):
+            raise DeployError("--env was given a secret as a name. The container needs no Hub token.")
         if not re.fullmatch(r"[a-zA-Z_]\w{0,1023}", name, re.ASCII) or len(value.encode()) > 1024:
             raise DeployError(
                 f"--env {quote(name)} must be a variable's name with at most 1,024 bytes of value."
             )
-        if _SECRET_NAME.search(name) or _HUB_TOKEN.search(value):
+        if looks_secret(name, value):
             raise DeployError(
                 f"--env {name} looks like a secret, and anyone who may describe the model could read it. "
                 "The weights are in the bundle, so no Hub token is needed; keep others in Secrets Manager."
@@ -111,6 +111,10 @@ class ModelOptions(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
+            if any(
+                finding["loc"][:1] == ("env",) for finding in error.errors()
+            ):  # whose value it would quote
+                raise DeployError('env takes names and values as text, such as {"LEVEL": "1"}.') from None
             raise DeployError(explain(error)) from None
 
     @model_validator(mode="after")
@@ -150,6 +154,8 @@ class EndpointOptions(ModelOptions):
     rolling: bool | None = None
     alarms: bool | None = None
     adopt: bool = False
+    allow_removal: bool = False
+    unset_env: list[str] = []
     test_body: Any = None
 
     @model_validator(mode="after")
@@ -168,6 +174,9 @@ class EndpointOptions(ModelOptions):
             raise ValueError(
                 f"{self.gradual} waits on alarms between its steps, so it cannot go with --no-alarms"
             )
+        for name in self.unset_env:
+            if name in self.env:
+                raise ValueError(f"--env and --unset-env both name {quote(name)}; give only one of them")
         if len(set(self.subnets)) == 1:
             raise ValueError(
                 "An endpoint needs subnets in two availability zones, even for one instance. "

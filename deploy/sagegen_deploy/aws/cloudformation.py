@@ -4,13 +4,15 @@ A resource's properties are its call's parameters. A model and a config are name
 stack update makes the new ones, moves the endpoint to them, and then deletes the old ones.
 """
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from sagegen.errors import quote
-from sagegen_deploy.aws.client import ApiCall, DeployError, Json
+from sagegen_deploy.aws.client import ApiCall, DeployError, Json, naming
 
+_DESCRIPTION = "A SageMaker endpoint, written by `sagegen deploy --export cloudformation`."
 _TYPES = {
     "CreateModel": "AWS::SageMaker::Model",
     "CreateEndpointConfig": "AWS::SageMaker::EndpointConfig",
@@ -101,12 +103,31 @@ def template(calls: Sequence[ApiCall]) -> Json:
             **({"DependsOn": after} if after else {}),
             "Properties": resource.properties,
         }
-    return {
+    written = {
         "AWSTemplateFormatVersion": "2010-09-09",
-        "Description": "A SageMaker endpoint, written by `sagegen deploy --export cloudformation`.",
+        "Description": _DESCRIPTION,
         "Resources": declared,
         "Outputs": {f"{kind}Name": {"Value": name} for kind, name in resources if kind in _CALLED},
     }
+    return written | {"Metadata": _seal(written)}
+
+
+def exported_endpoint(content: bytes) -> str | None:
+    """The endpoint's name, if `content` is a template that sagegen wrote and nobody has edited."""
+    try:
+        written = dict(json.loads(content))
+        seal = written.pop("Metadata", None)  # which earlier releases did not write
+        is_unedited = seal in (None, _seal(written))
+        if written["Description"] == _DESCRIPTION and is_unedited:
+            return str(written["Outputs"]["EndpointName"]["Value"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+    return None
+
+
+def _seal(written: Json) -> Json:
+    """By which a later export sees that the template has been edited."""
+    return {"SagegenFingerprint": naming.fingerprint(written)}
 
 
 def _properties(call: ApiCall) -> Json:

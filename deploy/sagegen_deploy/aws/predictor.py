@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from sagegen.service.base import body_for, text_key, text_pieces
+from sagegen.service.texts import text_key, text_pieces, texts_of
+
+from sagegen.service.base import body_for
 from sagegen_deploy.aws.arguments import check_name
 from sagegen_deploy.aws.client import Account, DeployError, Json, explained
 from sagegen_deploy.aws.client.exceptions import ignoring, is_denied
@@ -26,14 +29,23 @@ Messages = Sequence[Mapping[str, str]]
 class Endpoint:
     """A SageMaker endpoint that serves a sagegen bundle, in any mode.
 
-    A request that the endpoint refuses raises `sagegen.RequestError`. Used in a `with` statement, the
-    endpoint is deleted at its end.
+    A request that the endpoint refuses raises `sagegen.RequestError`. The end of a `with` statement
+    deletes the endpoint only if the handle is from the `deploy` call that created it.
     """
 
     def __init__(self, name: str, *, region: str | None = None, profile: str | None = None) -> None:
         self.name = check_name(name)
         self._account = Account(region, profile)
         self.region = self._account.region
+        self._created_at: datetime | None = None  # of the endpoint, if this handle's deployment created it
+
+    @classmethod
+    def of(cls, deployment: Deployment) -> Self:
+        """The handle to the endpoint of a deployment that has run."""
+        options = deployment.options
+        endpoint = cls(options.name, region=options.region, profile=options.profile)
+        endpoint._created_at = deployment.created_at
+        return endpoint
 
     def __repr__(self) -> str:
         return f"Endpoint({self.name!r}, region={self.region!r})"
@@ -42,12 +54,18 @@ class Endpoint:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.delete()
+        if self._created_at is None:
+            return
+        with explained():
+            found = self._account.describe("Endpoint", self.name)
+        if not found or found["CreationTime"] == self._created_at:  # else someone has created another
+            self.delete()
 
     def predict(self, inputs: str | Sequence[str] | Messages | Mapping[str, Any], **parameters: Any) -> Any:
         """The new text for a prompt or a chat; a list for several prompts or sequences.
 
         A dict is a whole body, in any shape that the endpoint takes, and gets its JSON answer as it is.
+        Otherwise, an answer that a limit cut short, or a prompt that lost text, gives an AnswerWarning.
         """
         body = body_for(inputs, parameters)
         answer = self._route_for(body).send(body).body
@@ -57,9 +75,15 @@ class Endpoint:
             return answer.decode()
         if isinstance(inputs, Mapping):
             return result
-        texts = _texts(result)
+        sequences = [result] if isinstance(result, dict) else result  # a script may answer with one object
+        if _has_only_texts(sequences):
+            return texts_of(sequences, inputs)
         one_prompt = isinstance(inputs, str) or isinstance(inputs[0], Mapping)
-        return texts[0] if one_prompt and isinstance(texts, list) and len(texts) == 1 else texts
+        if not isinstance(result, list):
+            return result
+        if one_prompt:
+            return _unwrapped(result)
+        return [_unwrapped(group) for group in result]  # a causal model gives each prompt a list
 
     def stream(self, inputs: str | Messages, **parameters: Any) -> Iterator[str]:
         """The new text, piece by piece. From the toolkit, serverless or async, they all come at the end."""
@@ -85,9 +109,9 @@ class Endpoint:
             return status_of(self._account, self.name)
 
     def delete(self) -> None:
-        """Deletes the endpoint and all that sagegen made for it."""
+        """Deletes the endpoint and all that sagegen made for it, and says what was kept."""
         with explained():
-            delete_all(self._account, self.name)
+            delete_all(self._account, self.name).report_kept()
 
     def rollback(self, to: str | None = None, *, test_body: Any = None) -> None:
         """Goes back to the version before this one, or to the one whose id `status` gives."""
@@ -156,11 +180,19 @@ class Endpoint:
         return route
 
 
-def _texts(result: Any) -> Any:
-    if isinstance(result, list):
-        texts = [_texts(item) for item in result]
-        # A causal model gives each prompt a list, even of one sequence.
-        return [text[0] if isinstance(text, list) and len(text) == 1 else text for text in texts]
-    if isinstance(result, dict) and "details" not in result:
-        return result.get(text_key(result), result)
-    return result
+def _unwrapped(sequences: object) -> object:
+    """The sequence itself, where there is only one."""
+    if isinstance(sequences, list) and len(sequences) == 1:
+        return sequences[0]
+    return sequences
+
+
+def _has_only_texts(result: object) -> bool:
+    """False when the caller asked for details, or a script answers in a form of its own."""
+    if not isinstance(result, list) or not result:
+        return False
+    for item in result:
+        is_text = isinstance(item, dict) and text_key(item) in item and "details" not in item
+        if not is_text and not _has_only_texts(item):
+            return False
+    return True

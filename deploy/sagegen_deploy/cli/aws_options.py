@@ -58,6 +58,15 @@ class EndpointFlags:
     alarms: Annotated[
         bool | None, updates(help="Roll back when requests fail.", show_default="where permitted")
     ]
+    allow_removal: Annotated[
+        bool | None,
+        updates(
+            "--allow-removal", help="Remove the adapters, settings and the like that are not given again."
+        ),
+    ]
+    unset_env: Annotated[
+        list[str] | None, updates(metavar="KEY", help="Remove a variable that --env set. Repeatable.")
+    ]
     memory: Annotated[
         int | None, capacity(metavar="MB", help="Serverless memory.", show_default="the least that fits")
     ]

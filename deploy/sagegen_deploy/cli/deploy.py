@@ -17,8 +17,15 @@ if TYPE_CHECKING:
 
 @aws.with_flags(aws.EndpointFlags, aws.ModelFlags)
 def deploy(
-    model: options.Model,
     name: Annotated[str, typer.Option("--name", metavar="NAME", help="The endpoint to create or update.")],
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[MODEL]",
+            help="A Hub id, a folder, an archive, or an s3:// archive or prefix.",
+            show_default="what the endpoint serves",
+        ),
+    ] = None,
     dry_run: aws.DryRun = False,
     adopt: Annotated[
         bool,
@@ -33,12 +40,17 @@ def deploy(
         Path | None,
         typer.Option("--output", "-o", help="Where --export writes.", show_default="NAME.template.json"),
     ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Let --export replace a file that sagegen did not write.")
+    ] = False,
     as_json: options.Json = False,
     **flags: Any,
 ) -> None:
     """Create or update an endpoint, and prove it with a request.
 
-    An update keeps the endpoint's capacity, role, bucket and security, unless a flag changes them.
+    With no MODEL, only what the flags name changes.
+
+    With MODEL, an update keeps capacity, tags and security, and stops if it would remove anything else.
     """
     from sagegen_deploy.aws.client import explained
     from sagegen_deploy.aws.endpoint.create_or_update import Deployment
@@ -47,12 +59,15 @@ def deploy(
     given = aws.model_options(flags) | {"model": model, "name": name, "adopt": adopt, "test_body": body}
     if output and not export:
         raise SettingsError("--output names the file of --export. Give that too, or leave it out.")
+    if force and not export:
+        raise SettingsError("--force is for the file of --export. An update takes --allow-removal.")
     with explained():
         if export:
-            _export(given, output or Path(f"{name}.template.json"), dry_run, as_json)
+            _export(given, output or Path(f"{name}.template.json"), dry_run, force, as_json)
             return
         deployment = Deployment.new(given, dry_run=dry_run)
-        if _carry_out(deployment, dry_run, as_json):
+        _run_or_print(deployment, dry_run, as_json)
+        if model is not None and not dry_run and not as_json:
             print(_snippet(deployment))
 
 
@@ -73,7 +88,7 @@ def rollback(
 
     body = aws.json_value("--test-body", test_body)
     with endpoints.account_for(name, region, profile) as account:
-        _carry_out(Deployment.rollback(account, name, to, body), dry_run, as_json)
+        _run_or_print(Deployment.rollback(account, name, to, body), dry_run, as_json)
 
 
 def delete(
@@ -98,20 +113,19 @@ def delete(
         print(f"Deleted {what}")
     if not done.deleted:
         console.print(f"sagegen has nothing under the name {name} in {account.region}.")
-    for what in done.kept:
-        console.print(f"Kept {what}")
+    done.report_kept()
 
 
-def _export(given: dict[str, Any], path: Path, dry_run: bool, as_json: bool) -> None:
+def _export(given: dict[str, Any], path: Path, dry_run: bool, force: bool, as_json: bool) -> None:
     from sagegen_deploy.aws.endpoint.export import Export
 
-    export = Export(given, path, dry_run=dry_run)
+    export = Export(given, path, dry_run=dry_run, force=force)
     if dry_run:
         options.print_json(export.template)
         return
     export.run()
     if as_json:
-        options.print_json({"path": path.absolute(), "bundle": export.model.data.uri})
+        options.print_json({"path": path.absolute(), "bundle": export.model.uri})
     else:
         print(path)
 
@@ -128,14 +142,13 @@ def _snippet(deployment: "Deployment") -> str:
     return snippet(route, deployment.options.test_body, chat=chat)
 
 
-def _carry_out(deployment: "Deployment", dry_run: bool, as_json: bool) -> bool:
-    """Whether stdout is still empty."""
+def _run_or_print(deployment: "Deployment", dry_run: bool, as_json: bool) -> None:
+    """Runs the deployment, or prints the calls that it would make."""
     from sagegen_deploy.aws.status import status_of
 
     if dry_run:
         print_calls(deployment.model, deployment.calls(), as_json)
-        return False
+        return
     outcome = deployment.run()
     if as_json:
         options.print_json({"outcome": outcome, **status_of(deployment.account, deployment.options.name)})
-    return not as_json

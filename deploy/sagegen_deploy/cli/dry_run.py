@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 
@@ -16,14 +16,15 @@ if TYPE_CHECKING:
 
 def print_calls(model: "SageMakerModel | None", calls: list["ApiCall"], as_json: bool) -> None:
     """Prints what would be uploaded, and the calls that would be made."""
-    if model:
+    if model and model.uploads:
         console.print(
-            f"The bundle, {decimal(model.bundle.size)}, would go to {model.data.uri} unless it is there."
+            f"The bundle, {decimal(model.bundle.size)}, would go to {model.uri} unless it is there."
         )
     if model and model.own_image:
         console.print(f"The image would be built and pushed as {model.image} unless it is there.")
     if model and model.access.offline:
         console.print("With --role and --bucket given, AWS was not asked what exists already.")
+    calls = [dataclasses.replace(call, params=_without_secrets(call.params)) for call in calls]
     if as_json:
         options.print_json([dataclasses.asdict(call) for call in calls])
         return
@@ -31,3 +32,17 @@ def print_calls(model: "SageMakerModel | None", calls: list["ApiCall"], as_json:
         print(f"{call.service} {call.operation} {json.dumps(call.params, indent=2)}")
     if not calls:
         console.print("No call is needed.")
+
+
+def _without_secrets(params: dict[str, Any]) -> dict[str, Any]:
+    """--env refuses a secret, but an update may carry one over that an earlier release let through."""
+    from sagegen_deploy.aws.client.secrets import looks_secret
+
+    container = params.get("PrimaryContainer")
+    if container is None:
+        return params
+    variables = dict(container["Environment"])
+    for name, value in variables.items():
+        if looks_secret(name, value):
+            variables[name] = "(hidden)"
+    return params | {"PrimaryContainer": container | {"Environment": variables}}

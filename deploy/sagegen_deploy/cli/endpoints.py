@@ -1,14 +1,16 @@
 """The commands that call an endpoint or look at it. Each imports boto3 only when it runs."""
 
 import json
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from sagegen.service.texts import warnings_in
 
-from sagegen.errors import RequestError
+from sagegen.errors import AnswerWarning, RequestError
 from sagegen.service.base import body_for
 from sagegen_deploy.cli import aws_options as aws
 from sagegen_deploy.cli import options
@@ -17,6 +19,7 @@ from sagegen_deploy.terminal import console, harmless
 
 if TYPE_CHECKING:
     from sagegen_deploy.aws.client import Account
+    from sagegen_deploy.aws.predictor import Endpoint
 
 
 def invoke(
@@ -50,18 +53,36 @@ def invoke(
         raise RequestError("--body is the whole request, so it goes without PROMPT and --chat.")
     elif not isinstance(inputs := aws.json_value("--body", body), dict):
         raise RequestError('--body takes a JSON object, such as {"inputs": "Hello"}.')
-    as_sent = as_json or body is not None
-    if stream and as_sent:
-        for event in endpoint.events(body_for(inputs, given)):
-            print(json.dumps(event), flush=True)
-    elif stream:
-        print_pieces(endpoint.stream(inputs, **given))
-    elif as_sent:
-        options.print_json(endpoint.predict(body_for(inputs, given)))
-    elif isinstance(answer := endpoint.predict(inputs, **given), str):
-        print_pieces([answer])
-    else:
-        options.print_json(answer)
+    if as_json or body is not None:
+        _print_response(endpoint, body_for(inputs, given), stream)
+        return
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", AnswerWarning)
+        if stream:
+            print_pieces(endpoint.stream(inputs, **given))
+        elif isinstance(answer := endpoint.predict(inputs, **given), str):
+            print_pieces([answer])
+        else:
+            options.print_json(answer)
+            _print_warnings(warnings_in(answer))
+    _print_warnings(str(each.message) for each in caught if each.category is AnswerWarning)
+
+
+def _print_response(endpoint: "Endpoint", body: dict[str, Any], stream: bool) -> None:
+    """Prints the answer, or each event, as the endpoint sent it."""
+    if not stream:
+        result = endpoint.predict(body)
+        options.print_json(result)
+        _print_warnings(warnings_in(result))
+        return
+    for event in endpoint.events(body):
+        print(json.dumps(event), flush=True)
+        _print_warnings(warnings_in(event))
+
+
+def _print_warnings(sentences: Iterable[str]) -> None:
+    for sentence in sentences:
+        console.print(f"Warning: {harmless(sentence)}", style="yellow")
 
 
 def list_(

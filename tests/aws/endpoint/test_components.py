@@ -136,13 +136,13 @@ def test_adapters_come_and_go_with_no_redeploy(cloud, tiny_llama, tiny_t5, tmp_p
 
         cloud.component("demo").instances = 0
         assert ask("sql") == expected(second)
-        update = ("deploy", tiny_llama, "--name", "demo", "--set", "max_queue=9")
+        update = ("deploy", "--name", "demo", "--set", "max_queue=9")
         assert "the adapter sql was answered" in run(*update).err
         assert ask("sql") == expected(second) and endpoint.status()["added_adapters"] == ["sql"]
 
         assert "would hide the one" in run(*update, "--adapter", f"sql={first}", status=1).err
         cloud.endpoint("demo").status = "Failed"
-        assert "to restore: sagegen adapter add demo sql s3://" in run(*update, "--dry-run").err
+        assert "to restore: sagegen adapter add demo sql s3://" in run(*update, status=1).err
         cloud.endpoint("demo").status = "InService"
 
         endpoint.add_adapter("last", first)

@@ -39,7 +39,18 @@ def test_it_is_updated_rolled_back_and_deleted(cloud, tmp_path, scaled):
     (version,) = status.json["versions"]
     assert version["adapters"] == ["tuned"] and version["settings"]["parameters.max_new_tokens"] == 6
 
-    said = run("deploy", echo(tmp_path, "v2"), "--name", "demo").err
+    for flags in (("--env", "A=b"), ("--instance-type", "ml.m5.xlarge")):
+        run("deploy", "--name", "demo", *flags)
+        container = cloud.params("CreateModel")["PrimaryContainer"]
+        assert container["ModelDataUrl"] == bundle and container["Environment"]["A"] == "b"
+        assert "SAGEGEN_ENDPOINT_NAME" not in container["Environment"] and answer() == before
+    run("rollback", "demo", "--to", version["id"])
+    repackaged = run("deploy", "--name", "demo", "--set", "max_queue=9", "--dry-run").err
+    assert "setting max_queue: 9" in repackaged and "REMOVED" not in repackaged.partition("version ")[0]
+
+    update = ("deploy", echo(tmp_path, "v2"), "--name", "demo")
+    assert "adapter tuned\n" in run(*update, status=1).err
+    said = run(*update, "--allow-removal").err
     assert "adapter tuned: REMOVED" in said and "pricing:GetProducts" in said and answer() == "v2 hi"
     assert ("This update has no alarms" in said and "cloudwatch:" in said) != scaled
 
@@ -49,5 +60,6 @@ def test_it_is_updated_rolled_back_and_deleted(cloud, tmp_path, scaled):
     assert not scaled or cloud.params("PutScalingPolicy") == RELEASE["calls"][-1]["params"]
     run("logs", "demo")
     run("list")
-    run("delete", "demo")
-    assert cloud.everything() == []
+    # That policy may not ask how old a log group is, so it cannot tell sagegen's from a user's.
+    assert "logs:DescribeLogGroups" in run("delete", "demo").err
+    assert cloud.everything() == ["log /aws/sagemaker/Endpoints/demo"]

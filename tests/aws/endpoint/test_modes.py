@@ -7,6 +7,7 @@ import pytest
 import sagegen
 import sagegen_deploy
 from sagegen.launcher.start import METRICS
+from sagegen_deploy.aws.model.environment import ENDPOINT_NAME, WORKERS
 from sagegen_deploy.bundle import requirements
 from support.cloud import ACCOUNT, BUCKET, ROLE
 from support.cloud.commands import run
@@ -22,7 +23,7 @@ def test_real_time_scales_on_concurrent_requests(cloud, tiny_t5):
     flags = ("--min-instances", 2, "--max-instances", 6, "--env", "GREETING=hello", "--dry-run", "--json")
     result = run("deploy", tiny_t5, "--name", "demo", "--role", ROLE, *flags)
     variables = result.planned("CreateModel")["PrimaryContainer"]["Environment"]
-    assert variables.keys() == {"GREETING", METRICS, "PYTHONPATH", "SAGEMAKER_MODEL_SERVER_WORKERS"}
+    assert variables.keys() == {"GREETING", METRICS, "PYTHONPATH", ENDPOINT_NAME, WORKERS}
     variant = result.planned("CreateEndpointConfig")["ProductionVariants"][0]
     assert (variant["InitialInstanceCount"], variant["RoutingConfig"]["RoutingStrategy"]) == (
         2,
@@ -147,7 +148,7 @@ def test_streaming_builds_and_pushes_one_image_for_all_endpoints(cloud, deploy, 
     deploy("v1", "--streaming", name="one")
     image = container(cloud)["Image"]
     assert image.startswith(f"{ACCOUNT}.dkr.ecr.us-east-1.amazonaws.com/sagemaker-sagegen:one.cpu-")
-    assert container(cloud)["Environment"] == {METRICS: "one"}
+    assert container(cloud)["Environment"] == {METRICS: "one", ENDPOINT_NAME: "one"}
     verbs = [json.loads(line)[0] for line in docker_calls.read_text().splitlines()]
     assert [verb for verb in verbs if verb not in ("info", "buildx")] == ["build", "login", "push"]
 

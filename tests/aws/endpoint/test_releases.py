@@ -49,7 +49,7 @@ def test_three_versions_are_kept_and_each_rollback_goes_one_further_back(cloud, 
     assert answer() == "v4 hi" and versions() == listed
 
     cloud.calls.clear()
-    deploy("v2")  # which is still there
+    deploy("v2", "--allow-removal")  # which is still there
     assert not {"CreateModel", "PutObject"} & set(cloud.changes(s3=True))
     assert [each["model"][-2:] for each in versions()] == ["v2", "v4", "v3"]
     run("delete", "demo")
@@ -78,7 +78,7 @@ def test_an_update_names_what_it_drops_and_tests_each_adapter(cloud, tiny_llama,
         "name": "sql", "status": "InService", "component": None,
     }  # fmt: skip
 
-    said = run(*flags, "--adapter", poems, "--max-instances", 2, "--dry-run").err
+    said = run(*flags, "--adapter", poems, "--max-instances", 2, "--allow-removal", "--dry-run").err
     assert [line.strip() for line in said.partition("This changes in demo:\n")[2].splitlines()[:4]] == [
         "setting max_queue: removed (it was 9)",
         "variable A: REMOVED",

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from sagegen.service.texts import warnings_in
 
 import sagegen
 from sagegen.errors import GenerationError, RequestError
@@ -70,7 +71,8 @@ def test_an_endpoint_moves_to_vllm_answers_as_before_and_comes_back(
     cloud, deploy, tiny_llama, adapter, engine
 ):
     deploy("v1", "--server", "toolkit")
-    command = ("deploy", tiny_llama, "--name", "demo", "--adapter", f"sql={adapter}", "--uncompressed")
+    flags = ("--adapter", f"sql={adapter}", "--uncompressed", "--allow-removal")
+    command = ("deploy", tiny_llama, "--name", "demo", *flags)
     assert "needs a GPU" in run(*command, "--engine", "vllm", status=1).err
     done = run(*command, "--engine", "vllm", "--instance-type", "ml.g5.12xlarge")
     said = done.err
@@ -194,6 +196,52 @@ def test_what_cannot_carry_over_is_refused_by_name(cloud, tmp_path):
     assert cloud.changes(s3=True) == []
 
 
+def test_defaults_that_vllm_would_pass_over_are_refused(cloud, tmp_path, no_containers):
+    base = {"chat_template.jinja": "base", "generation_config.json": {"eos_token_id": [1, 2], "top_k": 5}}
+    model = hollow(tmp_path / "model", base)
+    own = {"chat_template.jinja": "own", "generation_config.json": {"eos_token_id": 3, "top_k": 5}}
+    same = checkpoints.adapter(tmp_path / "same", None, base)
+    other = checkpoints.adapter(tmp_path / "other", None, own)
+    run("deploy", model, *ON_VLLM, "--component", "--adapter", f"same={same}")
+    for command in (
+        ("deploy", "--name", "demo", "--adapter", f"x={other}"),
+        ("adapter", "add", "demo", "x", other),
+    ):
+        said = run(*command, status=1).err
+        assert "whose chat template is not the model's" in said and "has its own eos_token_id\n" in said
+    beams = hollow(tmp_path / "beams", {"generation_config.json": {"num_beams": 4, "min_length": 0}})
+    assert "  num_beams in the model's generation_config" in run("deploy", beams, *ON_VLLM, status=1).err
+
+
+@pytest.mark.parametrize(
+    ("body", "reason", "is_cut"),
+    [
+        ({"inputs": "a"}, "length", True),
+        ({"inputs": CHAT}, "length", True),
+        ({"prompt": "a"}, "length", True),
+        ({"messages": CHAT}, "length", True),
+        ({"inputs": "a"}, "stop", False),
+        ({"inputs": "a", **SHORT}, "length", False),
+        ({"messages": CHAT, "max_completion_tokens": 5}, "length", False),
+    ],
+)
+def test_an_answer_that_a_default_cut_says_so(body, reason, is_cut):
+    raw = json.dumps({"choices": [{"index": 0, "text": "so far", "finish_reason": reason}]}).encode()
+    whole = Translation(body).answer(raw)
+    event = next(Translation(body | {"stream": True}).stream([b"data: " + raw])).removeprefix(b"data:")
+    for result in map(json.loads, (whole, event)):
+        assert bool(warnings_in(result)) == ('"truncated": true' in json.dumps(result)) == is_cut
+    with pytest.raises(GenerationError, match="broke the answer off"):
+        Translation(body).answer(raw.replace(reason.encode(), b"abort"))
+
+
+def test_a_chat_has_no_default_length_and_end_users_share_no_cache():
+    assert "max_tokens" not in Translation({"inputs": CHAT}).request
+    for body in ({"inputs": "a"}, {"messages": CHAT}):
+        users = ({"user": "ann"}, {"user": "bo"}, {"safety_identifier": "cy"}, {"cache_salt": "d"}, {})
+        assert len({Translation(body | user).request.get("cache_salt") for user in users}) == len(users)
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -204,6 +252,9 @@ def test_what_cannot_carry_over_is_refused_by_name(cloud, tmp_path):
         ({"inputs": [CHAT, CHAT]}, "one chat a request"),
         ({"messages": CHAT, "max_new_tokens": 2}, "vLLM would ignore it.*Write max_tokens"),
         ({"prompt": "a", "parameters": {}}, "parameters: vLLM would ignore it"),
+        ({"prompt": "a", "max_token": 2}, "Did you mean 'max_tokens'"),
+        ({"messages": CHAT, "adapter": "sql"}, "Did you mean 'adapter_id'"),
+        ({"messages": CHAT, "options": {"max_new_tokens": 2}}, "options: vLLM would ignore it"),
         ({"Prompt": "a"}, "in lower case"),
         ([{"inputs": "a"}], "must be an object"),
     ],

@@ -121,6 +121,7 @@ class Server:
         choices = [
             {
                 "index": index,
+                "finish_reason": self._reason(rows[index], body),
                 **({"message": {"role": "assistant", "content": text}} if chat else {"text": text}),
             }
             for index, text in enumerate(texts)
@@ -131,7 +132,9 @@ class Server:
         tokens = self.tokenizer(prompt, return_tensors="pt").input_ids[
             :, -body.get("truncate_prompt_tokens", 0) :
         ]
-        most, window = body.get("max_tokens", 16), self.model.config.max_position_embeddings
+        window = self.model.config.max_position_embeddings
+        room = (self.flags.max_model_len or window) - tokens.shape[1]
+        most = body.get("max_tokens", room if "messages" in body else 16)
         if tokens.shape[1] + most > (self.flags.max_model_len or window):
             raise Refused(400, f"This model's maximum context length is {window} tokens.")
         temperature = body.get("temperature", 1.0)
@@ -152,6 +155,10 @@ class Server:
         text = self.tokenizer.decode(tokens, skip_special_tokens=True)
         return text[: min((text.index(stop) for stop in body.get("stop", []) if stop in text), default=None)]
 
+    def _reason(self, tokens, body):
+        stopped = self._text(tokens, body) != self._text(tokens, {})
+        return "stop" if stopped or tokens[-1] == self.tokenizer.eos_token_id else "length"
+
     def _events(self, rows, chat, body):
         """The sequences take turns, and a chat's first event has only the role."""
         choices, sent = [{"index": 0, "delta": {"role": "assistant", "content": ""}}] * chat, [""] * len(rows)
@@ -161,7 +168,7 @@ class Server:
                 text = text if last else text.rstrip("\ufffd")
                 new, sent[index] = text[len(sent[index]) :], text
                 choices.append(
-                    {"index": index, "finish_reason": "length" if last else None}
+                    {"index": index, "finish_reason": self._reason(row, body) if last else None}
                     | ({"delta": {"content": new}} if chat else {"text": new})
                     | {"token_ids": [row[count - 1]] if body.get("return_token_ids") else None}
                 )

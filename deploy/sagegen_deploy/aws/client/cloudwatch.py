@@ -63,6 +63,13 @@ class Log:
     def of_job(cls, account: Account, job: str) -> Self:
         return cls(account, "/aws/sagemaker/TransformJobs", f"{job}/")
 
+    def created_at(self) -> float | None:
+        """When the group was created, in seconds of the epoch. None if there is none."""
+        for group in self.account.items("logs", "DescribeLogGroups", logGroupNamePrefix=self.group):
+            if group["logGroupName"] == self.group:
+                return float(group["creationTime"] / 1000)
+        return None
+
     def tail(self, lines: int, since: float = 0) -> list[Json]:
         """The last events, oldest first. `since` is in seconds of the epoch."""
         events: list[Json] = []

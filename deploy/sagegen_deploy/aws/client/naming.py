@@ -23,6 +23,7 @@ BATCH = "sagegen-batch-"  # how the name of a batch bundle starts
 BUNDLES = "sagegen/bundles/"
 REQUESTS = "sagegen-input/"  # beside an async endpoint's output; a name that no other caller would choose
 _STEM = 50  # leaves room for a fingerprint in 63 characters
+_VERSION_FOLDER = BUNDLES + "[^/]+/[0-9a-f]{12}/"
 
 
 def fingerprint(value: object) -> str:
@@ -87,6 +88,28 @@ def async_results(bucket: str, name: str) -> dict[str, str]:
     """Where an async endpoint's answers go, in the words of its OutputConfig."""
     home = f"s3://{bucket}/{async_prefix(name)}"
     return {"S3OutputPath": f"{home}output/", "S3FailurePath": f"{home}failure/"}
+
+
+def is_bundle_file(key: str) -> bool:
+    """Whether an object is named as a bundle's archive, its record, or one of its plain files."""
+    return is_plain_file(key) or bool(re.fullmatch(_VERSION_FOLDER + r"(model\.tar\.gz|contents\.json)", key))
+
+
+def is_plain_file(key: str) -> bool:
+    return bool(re.fullmatch(_VERSION_FOLDER + "model/.+", key))
+
+
+def is_table_file(key: str) -> bool:
+    """Whether an object is named as the rows or the answers of a table's batch job."""
+    return bool(re.fullmatch(BUNDLES + r"[^/]+/tables/[0-9a-f]{12}/(in|out)put/part-\d+\.jsonl(\.out)?", key))
+
+
+def is_adapter_archive(key: str) -> bool:
+    return bool(re.fullmatch(r"sagegen/adapters/[^/]+/[^/]+/[0-9a-f]{12}\.tar\.gz", key))
+
+
+def is_async_request(key: str) -> bool:
+    return bool(re.fullmatch(f"sagegen/async/[^/]+/{REQUESTS}" + r"[0-9a-f-]{36}\.json", key))
 
 
 def owned(account: Account, kind: str, name: str, **filters: str) -> list[str]:

@@ -1,11 +1,12 @@
 """Adapters that are added to a running endpoint. Each is an inference component inside the model's own."""
 
 import tarfile
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from sagegen import disk
 from sagegen.errors import quote, suggest
 from sagegen.sources.cache import cache_folder
+from sagegen.sources.files import GENERATION_CONFIG, TOKENIZER_CONFIG
 from sagegen_deploy.aws.client import (
     Account,
     ApiCall,
@@ -25,11 +26,13 @@ from sagegen_deploy.aws.endpoint.description import (
 )
 from sagegen_deploy.aws.endpoint.versions import Version
 from sagegen_deploy.aws.model import vllm
+from sagegen_deploy.aws.model.contents import read_files
 from sagegen_deploy.aws.model.environment import server_in
 from sagegen_deploy.aws.runtime import invoke
 from sagegen_deploy.aws.runtime.smoke_test import try_adapters
 from sagegen_deploy.bundle import local_adapter
 from sagegen_deploy.bundle.entry import Entry
+from sagegen_deploy.bundle.secrets import without_tokens
 from sagegen_deploy.terminal import console
 
 _KIND = "InferenceComponent"
@@ -73,8 +76,8 @@ def add_adapter(
         )
     folder, paths = local_adapter(place, account.region, account.profile)
     if vllm.runs(version.variables):
-        vllm.check_added(adapter, folder, version.variables)
-    files = {each.name: each for each in paths}
+        _check_for_vllm(account, version, adapter, folder)
+    files = [without_tokens(Entry.of(path.relative_to(folder).as_posix(), path)) for path in paths]
     component, kms_key = naming.adapter_component(name, adapter), version.config.get("KmsKeyId")
     before = account.wait(_KIND, component)
     if before and adapter not in adapters_of(account, name):
@@ -82,9 +85,7 @@ def add_adapter(
             f"An inference component named {component} exists, and is not an adapter of {name}."
         )
     bucket = s3.split(model_data_of(version.model))[0]
-    digest = naming.fingerprint(
-        [(file, Entry.of(file, path).digest()) for file, path in sorted(files.items())]
-    )
+    digest = naming.fingerprint(sorted((file.name, file.digest()) for file in files))
     url = f"s3://{bucket}/{naming.adapters_prefix(name)}{adapter}/{digest}.tar.gz"
     failure = ""
     undo = f"sagegen adapter remove {name} {adapter} {account.flags}"
@@ -143,7 +144,8 @@ def _host(account: Account, name: str, adapter: str) -> tuple[EndpointDescriptio
     version = endpoint.version and Version.read(account, endpoint, endpoint.version)
     if version and adapter in version.contents.adapters:
         raise DeployError(
-            f"The adapter {adapter} is in the bundle of {name}. Only `sagegen deploy` changes it."
+            f"The adapter {adapter} is in the bundle of {name}. `sagegen deploy --name {name}` replaces it "
+            f"with --adapter {adapter}=PLACE, and removes it with --set adapters.{adapter}=."
         )
     if not version or not version.component:
         raise DeployError(
@@ -153,17 +155,29 @@ def _host(account: Account, name: str, adapter: str) -> tuple[EndpointDescriptio
     return endpoint, version
 
 
+def _check_for_vllm(account: Account, version: Version, adapter: str, folder: Path) -> None:
+    """Compares the adapter's chat template and generation config with those in the deployed bundle."""
+    tokenizer = PurePosixPath(version.contents.settings.get("tokenizer", "."))
+    names = [GENERATION_CONFIG, str(tokenizer / TOKENIZER_CONFIG), str(tokenizer / "chat_template.jinja")]
+    with disk.scratch() as base:
+        for name, content in read_files(account, model_data_of(version.model), names).items():
+            (base / PurePosixPath(name).name).write_bytes(content)
+        vllm.check_added(adapter, folder, base, version.variables)
+
+
 def archive_of(component: Json) -> str:
     return str(component.get("Specification", {}).get("Container", {}).get("ArtifactUrl", ""))
 
 
-def _upload(account: Account, url: str, files: dict[str, Path], kms_key: str | None) -> None:
+def _upload(account: Account, url: str, files: list[Entry], kms_key: str | None) -> None:
     with disk.scratch(cache_folder("uploads")) as scratch, console.status(f"Uploading {url}"):
-        with tarfile.open(
-            path := scratch / "adapter.tar.gz", "w:gz", compresslevel=1, dereference=True
-        ) as archive:
-            for name, file in files.items():
-                archive.add(file, name)
+        path = scratch / "adapter.tar.gz"
+        with tarfile.open(path, "w:gz", compresslevel=1) as archive:
+            for file in files:
+                member = tarfile.TarInfo(file.name)
+                member.size = file.size
+                with file.open() as content:
+                    archive.addfile(member, content)
         account.client("s3").upload_file(str(path), *s3.split(url), s3.encryption(kms_key))
 
 
@@ -172,12 +186,9 @@ def _serve(account: Account, endpoint: EndpointDescription, component: str, url:
     wait_until_idle(account, endpoint.name)
     if not now:
         params["Specification"]["BaseInferenceComponentName"] = endpoint.name
-        tags = {
-            key: value for key, value in endpoint.tags.items() if not key.startswith(("aws:", "sagegen:"))
-        }
         params |= {
             "EndpointName": endpoint.name,
-            "Tags": naming.tag_list(tags | {naming.OWNER: endpoint.name}),
+            "Tags": naming.tag_list(endpoint.user_tags | {naming.OWNER: endpoint.name}),
         }
         account.create(ApiCall("sagemaker", f"Create{_KIND}", params))
     elif archive_of(now) != url or now[f"{_KIND}Status"] != "InService":
@@ -194,5 +205,6 @@ def _remove_archives(
     removed = []
     for bucket in {s3.split(uri)[0] for uri in (model_data_of(version.model), archive_of(component)) if uri}:
         keys = s3.list_objects(account, bucket, f"{naming.adapters_prefix(name)}{adapter}/")
-        removed += s3.delete_objects(account, bucket, [key for key in keys if f"s3://{bucket}/{key}" != keep])
+        archives = [key for key in keys if naming.is_adapter_archive(key) and f"s3://{bucket}/{key}" != keep]
+        removed += s3.delete_objects(account, bucket, archives)
     return bool(removed)

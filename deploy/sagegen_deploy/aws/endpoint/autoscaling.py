@@ -7,6 +7,7 @@ from botocore import xform_name
 
 from sagegen_deploy.aws.client import Account, ApiCall, Json, ignoring_missing
 from sagegen_deploy.aws.client.cloudwatch import metric
+from sagegen_deploy.aws.client.exceptions import ignoring, is_denied
 from sagegen_deploy.aws.endpoint.description import is_for_components, mode_of, variant_of
 
 _SERVICE = "application-autoscaling"
@@ -29,6 +30,7 @@ class Autoscaling:
     bounds: tuple[int, int] | None = None  # None: a fixed count
     policies: dict[str, Json] = field(default_factory=dict)
     alarm: bool = False
+    foreign_alarm: bool = False  # someone else's has the name of the alarm that wakes it
 
     @classmethod
     def of(cls, name: str, config: Json) -> Self:
@@ -37,14 +39,18 @@ class Autoscaling:
         return cls(name, variant, mode_of(config) == "async")
 
     def read(self, account: Account) -> Self:
-        target, alarm = self._target, False
+        """The scaling that AWS has now."""
+        target = self._target
         query = {**target, "ResourceIds": [target["ResourceId"]]}
         del query["ResourceId"]
         found = next(account.items(_SERVICE, "DescribeScalableTargets", **query), None)
+        scaling = self
         if self.is_async or not self.variant:  # no other can be at zero
-            alarm = any(account.items("cloudwatch", "DescribeAlarms", AlarmNames=[self._alarm_name]))
+            for alarm in account.items("cloudwatch", "DescribeAlarms", AlarmNames=[self.alarm_name]):
+                is_ours = alarm.get("AlarmDescription", "").startswith(f"Starts an instance of {self.name} ")
+                scaling = replace(self, alarm=is_ours, foreign_alarm=not is_ours)
         if found is None:
-            return replace(self, alarm=alarm)
+            return scaling
         policies = {
             policy["PolicyName"]: {
                 key: value
@@ -53,14 +59,22 @@ class Autoscaling:
             }
             for policy in account.items(_SERVICE, "DescribeScalingPolicies", **target)
         }
-        return replace(
-            self, bounds=(found["MinCapacity"], found["MaxCapacity"]), policies=policies, alarm=alarm
-        )
+        return replace(scaling, bounds=(found["MinCapacity"], found["MaxCapacity"]), policies=policies)
+
+    def foreign_rules(self, account: Account) -> list[str]:
+        """The policies and scheduled actions that sagegen did not make. They would go with the target."""
+        rules = self.foreign_policies
+        if self.bounds:
+            with ignoring(is_denied):  # the policy of earlier releases has no right to list them
+                actions = account.items(_SERVICE, "DescribeScheduledActions", **self._target)
+                rules += [action["ScheduledActionName"] for action in actions]
+        return rules
 
     def within(self, bounds: tuple[int, int], concurrency: int) -> Self:
         """What it should be for `bounds`. `concurrency` is how many requests an instance takes at once."""
         if bounds[0] == bounds[1]:
-            return self.none()
+            # sagegen registers no target for a fixed count, so one that is there is the user's.
+            return self if self.bounds == bounds else self.none()
         if self.foreign_policies:  # they stay in charge, and sagegen adds none beside them
             return replace(self.none(), bounds=bounds)
         load: Json = {"PredefinedMetricSpecification": {"PredefinedMetricType": _LOADS[bool(self.variant)]}}
@@ -116,7 +130,7 @@ class Autoscaling:
         }
 
     @property
-    def _alarm_name(self) -> str:
+    def alarm_name(self) -> str:
         return f"{_WAKE_POLICY}-{self.name}"
 
     def none(self) -> Self:
@@ -125,7 +139,7 @@ class Autoscaling:
     def calls_to(self, wanted: "Autoscaling") -> list[ApiCall]:
         target, calls = self._target, []
         if self.alarm and not wanted.alarm:
-            calls.append(ApiCall("cloudwatch", "DeleteAlarms", {"AlarmNames": [self._alarm_name]}))
+            calls.append(ApiCall("cloudwatch", "DeleteAlarms", {"AlarmNames": [self.alarm_name]}))
         for name in sorted(self.policies.keys() - wanted.policies.keys() - set(self.foreign_policies)):
             calls.append(ApiCall(_SERVICE, "DeleteScalingPolicy", {**target, "PolicyName": name}))
         if wanted.bounds is None:
@@ -145,7 +159,7 @@ class Autoscaling:
         if self.is_async:
             wanting = metric("HasBacklogWithoutCapacity", {"EndpointName": self.name})
         alarm = {
-            "AlarmName": self._alarm_name,
+            "AlarmName": self.alarm_name,
             "AlarmDescription": f"Starts an instance of {self.name} when a request finds none.",
             **wanting,
             "Statistic": "Average" if self.is_async else "Maximum",

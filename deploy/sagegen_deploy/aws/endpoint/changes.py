@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sagegen_deploy.aws.arguments import EndpointOptions
 from sagegen_deploy.aws.client import Account, DeployError, Json, naming
-from sagegen_deploy.aws.endpoint.adapters import adapters_of, archive_of
+from sagegen_deploy.aws.endpoint.adapters import adapters_of
 from sagegen_deploy.aws.endpoint.description import (
     EndpointDescription,
     container_of,
@@ -24,7 +24,8 @@ def announce(
     lines = (
         list(_changes(old, new)) if old and (old.name, old.config_name) != (new.name, new.config_name) else []
     )
-    lines += _added_adapters(account, present, new) if present.has_component else ()
+    if present.has_component and present.status != "Failed":
+        _check_added_adapters(account, present, new)
     before, after = present.tags.get(naming.INSTANCES), "{}-{}".format(*options.instances)
     if before not in (None, after):
         lines.append(f"instances: {before} -> {after}")
@@ -44,12 +45,9 @@ def announce(
         )
 
 
-def _added_adapters(account: Account, present: EndpointDescription, new: Version) -> Iterator[str]:
-    for name, each in adapters_of(account, present.name).items():
-        if present.status == "Failed":  # it is made anew
-            archive = archive_of(account.describe("InferenceComponent", each["InferenceComponentName"]))
-            yield f"adapter {name}: REMOVED; to restore: sagegen adapter add {present.name} {name} {archive}"
-        elif name in new.contents.adapters:
+def _check_added_adapters(account: Account, present: EndpointDescription, new: Version) -> None:
+    for name in adapters_of(account, present.name):
+        if name in new.contents.adapters:
             raise DeployError(
                 f"The adapter {name} was added to {present.name}, and would hide the one in this version's "
                 f"bundle. Run `sagegen adapter remove {present.name} {name}` first."

@@ -5,6 +5,7 @@ This file carries out the calls that `deployment_plan.py` lists.
 
 import time
 from dataclasses import replace
+from datetime import datetime
 from typing import Literal, NoReturn, Self
 
 from botocore.exceptions import ClientError
@@ -16,6 +17,7 @@ from sagegen_deploy.aws.client.exceptions import code, is_denied, is_duplicate, 
 from sagegen_deploy.aws.client.waiting import polling
 from sagegen_deploy.aws.endpoint import autoscaling, guardrails, versions
 from sagegen_deploy.aws.endpoint.adapters import adapters_of
+from sagegen_deploy.aws.endpoint.amend import amended_version
 from sagegen_deploy.aws.endpoint.autoscaling import Autoscaling
 from sagegen_deploy.aws.endpoint.changes import announce
 from sagegen_deploy.aws.endpoint.delete import delete_endpoint, disown, prune
@@ -47,10 +49,21 @@ _CLOCK_SLACK = 60
 
 class Deployment:
     def __init__(
-        self, account: Account, options: EndpointOptions, version: Version, model: SageMakerModel | None
+        self,
+        account: Account,
+        options: EndpointOptions,
+        version: Version,
+        model: SageMakerModel | None,
+        *,
+        is_rollback: bool = False,
     ) -> None:
-        """`model` has the bundle of a new version. A rollback has none, and uploads nothing."""
-        self.account, self.options, self.version, self.model = account, options, version, model
+        """`model` has the files of a new version. It is None when the version needs none."""
+        self.account = account
+        self.options = options
+        self.version = version
+        self.model = model
+        self.created_at: datetime | None = None  # of the endpoint, if there was none before this run
+        self._is_rollback = is_rollback
         self.fell_back = False  # whether the toolkit answered in place of sagegen's server
         self._name = options.name
         self._billed = False  # whether an endpoint may be running
@@ -59,12 +72,18 @@ class Deployment:
 
     @classmethod
     def new(cls, given: Json, *, dry_run: bool = False) -> Self:
+        """`given` has the fields of EndpointOptions. With no model, it changes the version that serves."""
+        if given.get("model") is None:
+            options = EndpointOptions.parse(**given | {"model": "(the deployed one)"})
+            account = Account(options.region, options.profile)
+            options, files, version = amended_version(account, options, dry_run=dry_run)
+            return cls(account, options, version, files)
         options, model, version = new_version(EndpointOptions.parse(**given), dry_run=dry_run)
         return cls(model.account, options, version, model)
 
     @classmethod
     def rollback(cls, account: Account, name: str, to: str | None, test_body: object = None) -> Self:
-        return cls(account, *earlier_version(account, name, to, test_body), None)
+        return cls(account, *earlier_version(account, name, to, test_body), None, is_rollback=True)
 
     def calls(self) -> list[ApiCall]:
         """What `run` would call, apart from the upload, the waiting, the test requests and the tidying."""
@@ -77,9 +96,9 @@ class Deployment:
         self._announce(plan)
         before, self._billed = plan.present, plan.present is not None
         with leaving(self._leftovers):
-            if self.model:
+            if self.model and self.model.uploads:
                 self.model.upload()
-                self.version.contents.record(account, self.model.data.uri, self.options.kms_key)
+                self.version.contents.record(account, self.model.uri, self.options.kms_key)
             # An upload takes long enough for the autoscaler to start a change.
             if (now := read_endpoint(account, self._name)) and now.busy:
                 self._join(now)
@@ -87,7 +106,10 @@ class Deployment:
             account.create(*plan.prepare)
             proven = plan.present is not None and plan.present.proven == self.version.name
             if plan.launch or not proven:
-                self._prove(plan, self._launch(plan))
+                launched = self._launch(plan)
+                self._prove(plan, launched)
+                if plan.present is None:
+                    self.created_at = launched.response["CreationTime"]
             if plan.rescale:
                 self._wait_until_idle()  # a busy endpoint cannot be registered
                 autoscaling.apply(account, plan.rescale)
@@ -106,7 +128,7 @@ class Deployment:
 
     def _kept(self, present: EndpointDescription | None) -> list[str]:
         """A rollback leaves their order, so that the next one goes further back."""
-        if present and not self.model:
+        if present and self._is_rollback:
             return present.versions
         return versions.kept_after(self.account, present, self.version)
 
@@ -234,7 +256,7 @@ class Deployment:
             reason = f"{self._name} started, but its test request failed: {error}"
             if options.test_body is None and (options.code or not self.model):
                 reason += "\nIf your code takes another kind of body, give one with --test-body."
-            if self.model:
+            if not self._is_rollback:
                 self._fail(plan, present, reason)
             # The version that was left is no better a place, so the rollback stands.
             self.account.make(add_tags(present, proof))
@@ -250,7 +272,10 @@ class Deployment:
         raise DeployError(f"{report}\n{undone}")
 
     def _roll_back(self, plan: DeploymentPlan, present: EndpointDescription) -> str:
-        if present.status == "Failed" or not present.proven:
+        if present.status == "Failed" and present.proven:
+            # It is left as the record of its versions and its adapters, which the next deployment reads.
+            return "It is Failed, and SageMaker cannot take it back. Deploying again creates it anew."
+        if not present.proven:
             delete_endpoint(self.account, self._name)
             self._billed = False
             return "The endpoint has been deleted."
@@ -326,9 +351,11 @@ class Deployment:
             left = [f"The endpoint {self._name} is billed while it exists; any change to it goes on."]
         if self._watching:
             left.append(f"So are its alarms, {' and '.join(guardrails.names(self._name))}.")
-        if not self.model:
+        if self._is_rollback:
             again = f"sagegen rollback {self._name} --to {naming.version_id(self.version.name)}"
             return f"{' '.join(left)}\nTo carry on:\n  {again} {self.account.flags}"
+        if not self.model:
+            return f"{' '.join(left)}\nRunning this again carries on from here."
         return (
             f"{' '.join(left)} {self.model.stored()}\n"
             "Deploying again carries on from here. To remove all that sagegen has under this name:\n"

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from botocore import xform_name
 from botocore.exceptions import ClientError
@@ -32,8 +33,9 @@ from sagegen_deploy.aws.endpoint.description import (
     wait_until_idle,
 )
 from sagegen_deploy.aws.model import ecr
-from sagegen_deploy.aws.model.model_data import remove_bundles
+from sagegen_deploy.aws.model.model_data import was_uploaded
 from sagegen_deploy.aws.model.role_and_bucket import default_bucket
+from sagegen_deploy.terminal import console, harmless
 
 _BOOKKEEPING = (naming.OWNER, naming.PROVEN, naming.VERSIONS, naming.ADOPTED, naming.INSTANCES)
 
@@ -80,7 +82,7 @@ def prune(account: Account, name: str, bundle: str) -> list[str]:
     with ignoring(is_denied):  # then it could make none
         guardrails.remove_alarms(account, name)
     for place in sorted({s3.split(bundle)[0], *cleanup.buckets}):
-        cleanup.remove_bundles(place)
+        cleanup.remove_bundles(place, report_foreign=False)
     if cleanup.uses_own_image:
         cleanup.remove_images()
     cleanup.remove_configs_and_models()
@@ -126,52 +128,117 @@ class Cleanup:
     """Removes sagegen's resources for a name, but for the configs and models in `keep` and what they need."""
 
     def __init__(self, account: Account, name: str, *, keep: Sequence[str]) -> None:
-        self._account, self._name = account, name
+        self._account = account
+        self._name = name
         self.deleted: list[str] = []
         self.kept: list[str] = []  # each with its reason
-        used = []
-        for kept in dict.fromkeys(keep):
-            # A name that is no config's is that of a component's model.
-            variants = account.describe("EndpointConfig", kept).get(
-                "ProductionVariants", [{"ModelName": kept}]
-            )
-            used += [each["ModelName"] for each in variants if "ModelName" in each]
-        self._needed = [account.describe("Model", each) for each in used]
+        self._needed: dict[str, Json] = {}  # the models that stay, by name
+        for version in dict.fromkeys(keep):
+            self._needed |= self._models_of(version)
         self._configs = self._owned("EndpointConfig", but=keep)
-        self._models = self._owned("Model", but=used)
+        self._models = self._owned("Model", but=self._needed)
         self.buckets = {s3.split(model_data_of(model))[0] for model in self._models.values()}
         self.uses_own_image = any(ecr.is_ours(image_of(model)) for model in self._models.values())
+        if self._configs or self._models:
+            self._spare_other_endpoints()
+
+    def report_kept(self) -> None:
+        for what in self.kept:
+            console.print(f"Kept {harmless(what)}")
 
     def _owned(self, kind: str, *, but: Container[str]) -> dict[str, Json]:
         names = [each for each in naming.owned(self._account, kind, self._name) if each not in but]
         return {each: found for each in names if (found := self._account.describe(kind, each))}
 
+    def _models_of(self, version: str) -> dict[str, Json]:
+        """The models of a config. A name that is no config's is that of a component's model."""
+        config = self._account.describe("EndpointConfig", version)
+        names = [version]
+        if config:
+            variants = [*config["ProductionVariants"], *config.get("ShadowProductionVariants", [])]
+            names = [variant["ModelName"] for variant in variants if "ModelName" in variant]
+        return {name: self._account.describe("Model", name) for name in names}
+
+    def _spare_other_endpoints(self) -> None:
+        """Keeps each config, model and bundle that another endpoint needs in order to start an instance."""
+        bundles = naming.bundles_prefix(self._name)
+        for summary in self._account.items("sagemaker", "ListEndpoints"):
+            other = summary["EndpointName"]
+            if other == self._name:
+                continue
+            with ignoring(is_denied):  # another team's
+                config = self._account.describe("Endpoint", other).get("EndpointConfigName")
+                models = self._models_of(config) if config else {}
+                for name, model in models.items():
+                    if s3.split(model_data_of(model))[1].startswith(bundles):
+                        self._needed[name] = model
+                        self._models.pop(name, None)
+                        self._configs.pop(str(config), None)
+                        self.kept.append(f"the model {name} and its bundle, which the endpoint {other} runs")
+
     def remove_endpoint(self, present: EndpointDescription | None, *, keep_logs: bool) -> None:
-        account, name, configs = self._account, self._name, self._configs.values()
-        hosted = any(map(is_for_components, configs))
+        """Deletes the endpoint with its components, its scaling and its log."""
+        account = self._account
+        name = self._name
+        hosted = any(map(is_for_components, self._configs.values()))
         if hosted:
-            components = (
-                account.describe("InferenceComponent", each) for each in components_of(account, name)
-            )
-            self.buckets |= {s3.split(uri)[0] for uri in map(archive_of, components) if uri}
+            for component in components_of(account, name):
+                if archive := archive_of(account.describe("InferenceComponent", component)):
+                    self.buckets.add(s3.split(archive)[0])
             self.deleted += [f"inference component {each}" for each in delete_components(account, name)]
+        configs = list(self._configs.values())
         if present:  # first, since nothing that goes wrong below should keep it running
+            if serving := account.describe("EndpointConfig", present.config):
+                configs.append(serving)
             delete_endpoint(account, name)
             self.deleted.append(f"endpoint {name}")
-        targets = [Autoscaling.of(name, each) for each in configs]
-        for scaled in (each.read(account) for at, each in enumerate(targets) if each not in targets[:at]):
-            if calls := scaled.calls_to(scaled.none()):
-                autoscaling.apply(account, calls)
-                self.deleted.append(f"autoscaling of {name}")
+        self._remove_scaling(configs)
+
         group = Log.of_endpoint(account, name).group
-        recorded = (account.tags(config["EndpointConfigArn"]).get(naming.ADOPTED) for config in configs)
-        if earlier := (present and present.tags.get(naming.ADOPTED)) or next(filter(None, recorded), None):
+        if earlier := self._adopted_from(present):
             self.kept.append(f"the config {earlier}, its model and the log {group}, from before the adoption")
         elif (present or configs) and not keep_logs:
-            for each in sorted({group, Log.of_endpoint(account, name, component=hosted).group}):
-                with self.noting_denial(f"the log {each}"), ignoring_missing():
-                    account.client("logs").delete_log_group(logGroupName=each)
-                    self.deleted.append(f"log {each}")
+            records = [present.response] if present else configs
+            deployed_at = min(record["CreationTime"].timestamp() for record in records)
+            self._remove_log(Log.of_endpoint(account, name), deployed_at)
+            if hosted:
+                self._remove_log(Log.of_endpoint(account, name, component=True), deployed_at)
+
+    def _adopted_from(self, present: EndpointDescription | None) -> str | None:
+        """The config that the endpoint had before --adopt. Its later configs record that too."""
+        if present and naming.ADOPTED in present.tags:
+            return present.tags[naming.ADOPTED]
+        for config in self._configs.values():
+            if earlier := self._account.tags(config["EndpointConfigArn"]).get(naming.ADOPTED):
+                return earlier
+        return None
+
+    def _remove_scaling(self, configs: list[Json]) -> None:
+        targets: list[Autoscaling] = []
+        for config in configs:
+            if (target := Autoscaling.of(self._name, config)) not in targets:
+                targets.append(target)
+        for target in targets:
+            scaling = target.read(self._account)
+            wanted = scaling.none()
+            if rules := scaling.foreign_rules(self._account):
+                wanted = replace(wanted, bounds=scaling.bounds)
+                self.kept.append(f"the scaling rules {', '.join(rules)}, which sagegen did not make")
+            if calls := scaling.calls_to(wanted):
+                autoscaling.apply(self._account, calls)
+                self.deleted.append(f"autoscaling of {self._name}")
+
+    def _remove_log(self, log: Log, deployed_at: float) -> None:
+        """SageMaker creates the group after the endpoint. An older one is not this deployment's."""
+        with self.noting_denial(f"the log {log.group}"), ignoring_missing():
+            created_at = log.created_at()
+            if created_at is None:
+                return
+            if created_at < deployed_at:
+                self.kept.append(f"the log {log.group}, which was there before this deployment")
+                return
+            self._account.client("logs").delete_log_group(logGroupName=log.group)
+            self.deleted.append(f"log {log.group}")
 
     def remove_alarms(self) -> None:
         with self.noting_denial("any alarm of an interrupted update"):
@@ -183,9 +250,36 @@ class Cleanup:
             self._account.wait("TransformJob", job)
             self.deleted.append(f"running batch job {job}")
 
-    def remove_bundles(self, bucket: str) -> None:
-        what = f"bundles in s3://{bucket}/{naming.bundles_prefix(self._name)}"
-        if deleted := remove_bundles(self._account, bucket, self._name, map(model_data_of, self._needed)):
+    def remove_bundles(self, bucket: str, *, report_foreign: bool = True) -> None:
+        prefix = naming.bundles_prefix(self._name)
+        needed = [uri for uri in map(model_data_of, self._needed.values()) if uri]  # a model may have no data
+        places = (*needed, *map(naming.record_of, needed))
+        keys = s3.list_objects(self._account, bucket, prefix)
+        unused = [key for key in keys if not f"s3://{bucket}/{key}".startswith(places)]
+        ours = [key for key in unused if was_uploaded(self._account, bucket, key)]
+        self._remove_objects("bundles", bucket, prefix, ours)
+        if report_foreign:
+            self._note_foreign(bucket, sorted(set(unused) - set(ours)))
+
+    def remove_adapters(self, bucket: str) -> None:
+        prefix = naming.adapters_prefix(self._name)
+        keys = s3.list_objects(self._account, bucket, prefix)
+        self._remove_objects("adapters", bucket, prefix, list(filter(naming.is_adapter_archive, keys)))
+        self._note_foreign(bucket, [key for key in keys if not naming.is_adapter_archive(key)])
+
+    def remove_requests(self, bucket: str) -> None:
+        """sagegen's own async requests go. The results of other callers are their data, and stay."""
+        home = naming.async_prefix(self._name)
+        keys = s3.list_objects(self._account, bucket, home)
+        ours = list(filter(naming.is_async_request, keys))
+        s3.delete_objects(self._account, bucket, ours)
+        if results := len(keys) - len(ours):
+            self.kept.append(f"{results:,} async results in s3://{bucket}/{home}, which are your data")
+
+    def _remove_objects(self, kind: str, bucket: str, prefix: str, keys: list[str]) -> None:
+        what = f"{kind} in s3://{bucket}/{prefix}"
+        deleted = s3.delete_objects(self._account, bucket, keys)
+        if deleted:
             self.deleted.append(what)
         if any(each.get("DeleteMarker") for each in deleted):
             self.kept.append(
@@ -193,38 +287,28 @@ class Cleanup:
                 "you or a lifecycle rule remove them."
             )
 
-    def remove_adapters(self, bucket: str) -> None:
-        prefix = naming.adapters_prefix(self._name)
-        if s3.delete_objects(self._account, bucket, list(s3.list_objects(self._account, bucket, prefix))):
-            self.deleted.append(f"adapters in s3://{bucket}/{prefix}")
-
-    def remove_requests(self, bucket: str) -> None:
-        """sagegen's own async requests go. The results of other callers are their data, and stay."""
-        home = naming.async_prefix(self._name)
-        keys = s3.list_objects(self._account, bucket, home)
-        ours = [key for key in keys if key.startswith(f"{home}{naming.REQUESTS}")]
-        s3.delete_objects(self._account, bucket, ours)
-        if results := len(keys) - len(ours):
-            self.kept.append(f"{results:,} async results in s3://{bucket}/{home}, which are your data")
+    def _note_foreign(self, bucket: str, keys: list[str]) -> None:
+        if keys:
+            others = f" and {len(keys) - 1:,} more" if len(keys) > 1 else ""
+            self.kept.append(f"s3://{bucket}/{keys[0]}{others}, which sagegen did not write")
 
     def abort_uploads(self, bucket: str) -> None:
         """A process that was killed leaves parts that no listing of objects shows, and they are billed."""
-        client, prefixes = self._account.client("s3"), (naming.bundles_prefix, naming.adapters_prefix)
         with self.noting_denial(f"any unfinished upload to {bucket}"), ignoring_missing():
-            unfinished = [
-                upload
-                for prefix in prefixes
-                for upload in self._account.items(
-                    "s3", "ListMultipartUploads", Bucket=bucket, Prefix=prefix(self._name)
+            unfinished: list[Json] = []
+            for prefix in (naming.bundles_prefix(self._name), naming.adapters_prefix(self._name)):
+                unfinished += self._account.items("s3", "ListMultipartUploads", Bucket=bucket, Prefix=prefix)
+            shapes = (naming.is_bundle_file, naming.is_table_file, naming.is_adapter_archive)
+            ours = [upload for upload in unfinished if any(fits(upload["Key"]) for fits in shapes)]
+            for upload in ours:
+                self._account.client("s3").abort_multipart_upload(
+                    Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
                 )
-            ]
-            for upload in unfinished:
-                client.abort_multipart_upload(Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
-            if unfinished:
+            if ours:
                 self.deleted.append(f"unfinished uploads to s3://{bucket}")
 
     def remove_images(self) -> None:
-        tags = ecr.remove_images(self._account, self._name, keep=map(image_of, self._needed))
+        tags = ecr.remove_images(self._account, self._name, keep=map(image_of, self._needed.values()))
         self.deleted += [f"image {ecr.REPOSITORY}:{tag}" for tag in tags]
 
     def remove_configs_and_models(self) -> None:

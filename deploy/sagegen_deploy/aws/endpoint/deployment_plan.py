@@ -39,7 +39,7 @@ class DeploymentPlan:
         present = None if first else read_endpoint(account, name)
         check_ownership(options, present)
         now = Autoscaling.of(name, version.config)
-        if present:
+        if present or (not first and options.instances[0] == 0):  # the alarm that wakes it may be taken
             now = now.read(account)
         prepare = [
             ApiCall("sagemaker", f"Create{kind}", params)
@@ -54,14 +54,11 @@ class DeploymentPlan:
             resets = bool(launch) and changes_instance_type(account, version, present.heading_for)
         during = now.none() if resets else now
         wanted = during.within(options.instances, version.concurrency)
-        if now.foreign_policies and (resets or wanted.bounds is None):
-            raise DeployError(
-                f"This update would drop the scaling policies {', '.join(now.foreign_policies)} of {name}, "
-                "which sagegen did not make. Keep its instance type and autoscaling, or delete them first."
-            )
-        alarms = (
-            guardrails.alarms(name, version) if any("DeploymentConfig" in c.params for c in launch) else []
-        )
+        _check_scaling(account, now, wanted, deregisters=resets or wanted.bounds is None)
+        alarms = []
+        if any("DeploymentConfig" in call.params for call in launch):
+            guardrails.check_names(account, name)
+            alarms = guardrails.alarms(name, version)
         # An update of the config alone would keep a component's count, and so would one of the component.
         resize = _resizing(options, present) if present and (not launch or present.component) else []
         return cls(
@@ -85,6 +82,20 @@ def check_ownership(options: EndpointOptions, present: EndpointDescription | Non
     if present.status != "InService":
         raise DeployError(
             f"{present.name} is {present.status}; only an endpoint that is InService can be adopted."
+        )
+
+
+def _check_scaling(account: Account, now: Autoscaling, wanted: Autoscaling, *, deregisters: bool) -> None:
+    """Refuses a change of scaling that would destroy what sagegen did not make."""
+    if deregisters and (rules := now.foreign_rules(account)):
+        raise DeployError(
+            f"This update would drop the scaling policies or schedules {', '.join(rules)} of {now.name}, "
+            "which sagegen did not make. Keep its instance type and autoscaling, or delete them first."
+        )
+    if wanted.alarm and now.foreign_alarm:
+        raise DeployError(
+            f"Scaling to zero would replace the alarm {now.alarm_name}, which sagegen did not make. Give "
+            "that alarm another name."
         )
 
 

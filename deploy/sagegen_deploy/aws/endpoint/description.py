@@ -37,6 +37,12 @@ class EndpointDescription:
         return self.component_status or self.status if self.status == "InService" else self.status
 
     @property
+    def user_tags(self) -> dict[str, str]:
+        """Without those that AWS, SageMaker Studio and sagegen put there."""
+        reserved = ("aws:", "sagemaker:", "sagegen:")
+        return {key: value for key, value in self.tags.items() if not key.startswith(reserved)}
+
+    @property
     def busy(self) -> bool:
         return self.state in BUSY
 

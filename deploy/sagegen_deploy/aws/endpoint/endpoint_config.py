@@ -10,11 +10,11 @@ from sagegen_deploy.aws.endpoint import versions
 from sagegen_deploy.aws.endpoint.deployment_plan import check_ownership
 from sagegen_deploy.aws.endpoint.description import read_endpoint, require_ours
 from sagegen_deploy.aws.endpoint.inherit import InheritedConfig, inherit
+from sagegen_deploy.aws.endpoint.removals import check_removals
 from sagegen_deploy.aws.endpoint.versions import LONGEST_START, Version
 from sagegen_deploy.aws.model import images
-from sagegen_deploy.aws.model.contents import Contents
 from sagegen_deploy.aws.model.role_and_bucket import RoleAndBucket, needs_no_lookup
-from sagegen_deploy.aws.model.sagemaker_model import SageMakerModel, check_hardware
+from sagegen_deploy.aws.model.sagemaker_model import DeployedModel, SageMakerModel, check_hardware
 from sagegen_deploy.aws.sizing.instances import GB, accelerator, has_local_disk, lookup, placement
 from sagegen_deploy.aws.sizing.sizer import Sizing
 
@@ -25,21 +25,26 @@ _COMPONENT_MEMORY = 1024
 
 
 def new_version(
-    options: EndpointOptions, *, dry_run: bool, export: bool = False
+    options: EndpointOptions, *, dry_run: bool, export: bool = False, deployed: DeployedModel | None = None
 ) -> tuple[EndpointOptions, SageMakerModel, Version]:
-    """The options come back with their gaps filled from the endpoint."""
+    """Packages and sizes the model. The options come back with their gaps filled from the endpoint.
+
+    `deployed` is given when no MODEL was, and the endpoint's own bundle stands in for it.
+    """
     account, inherited = Account(options.region, options.profile), InheritedConfig()
     if options.mode:
         options.check_mode()
     check_hardware(account, options)
-    offline = dry_run and not options.adopt and needs_no_lookup(options)
+    offline = dry_run and not options.adopt and not deployed and needs_no_lookup(options)
     present = None if offline else read_endpoint(account, options.name)
     if export and present and naming.STACK not in present.tags:
         raise DeployError(
             f"The endpoint {present.name} exists and is not from an export, so a stack cannot create it. "
             "Choose another --name, or delete it first."
         )
-    present = None if export else present
+    replaced = present  # by this version, or by the stack's update
+    if export:
+        present = None
     check_ownership(options, present)
     if present and present.status != "Deleting":
         options, inherited = inherit(account, options, present)
@@ -47,12 +52,15 @@ def new_version(
     access = RoleAndBucket.find(account, options, offline=offline)
     access = replace(access, offline=offline or export)  # a template holds everything
     options.check_mode()
-    _check_concurrency(options, inherited)
+    check_concurrency(options, inherited)
     if options.is_component and not access.offline and not (present and present.component):
         _check_component_name(account, options.name)
     prices = PriceList.read(account, options.mode or "realtime", offline=offline)
-    model = SageMakerModel(account, access, options, prices, inherited.task)
+    model = SageMakerModel(account, access, options, prices, inherited.task, deployed)
     version = _version(options, model, inherited)
+    if replaced and replaced.status != "Deleting":
+        bundle = None if deployed else model.bundle
+        check_removals(account, replaced, options, version, bundle, export=export)
     model.announce()
     if model.own_image and not dry_run:
         model.own_image.check()
@@ -80,14 +88,12 @@ def _version(options: EndpointOptions, model: SageMakerModel, inherited: Inherit
     start_seconds = min(LONGEST_START, 600 + 30 * math.ceil(model.bundle.size / GB))
     created = model.create_call.params
     variant = {"VariantName": inherited.variant, **_capacity(options, model, inherited)}
+    variant |= inherited.variant_features
     encrypted = {"KmsKeyId": options.kms_key} if options.kms_key else {}
     params: Json = {"ProductionVariants": [variant], **inherited.features, **encrypted}
     component = None
     if options.is_component:
-        # Each copy takes an instance. An update starts new copies before it ends old ones, so it needs more.
-        # The limit never falls, since the copies that run now must be replaced before they can be cut.
-        most = options.instances[1]
-        limit = max(most + max(1, most // 2), inherited.instance_limit)
+        limit = instance_limit(options, inherited.instance_limit)
         scaling = {"Status": "ENABLED", "MinInstanceCount": 0, "MaxInstanceCount": limit}
         variant |= {"InitialInstanceCount": 1, "ManagedInstanceScaling": scaling}
         params |= {key: created[key] for key in _SHARED_WITH_MODEL if key in created}
@@ -107,7 +113,17 @@ def _version(options: EndpointOptions, model: SageMakerModel, inherited: Inherit
         {naming.SERVER: "toolkit"} if options.server == "toolkit" else {}
     )
     created = created | {"Tags": created["Tags"] + naming.tag_list(recorded)}
-    return Version(config, created, Contents.of(model.bundle), concurrency, start_seconds, component)
+    return Version(config, created, model.contents, concurrency, start_seconds, component)
+
+
+def instance_limit(options: EndpointOptions, present_limit: int) -> int:
+    """The most instances that the endpoint of an inference component may have.
+
+    Each copy takes an instance. An update starts new copies before it ends old ones, so it needs more.
+    The limit never falls, since the copies that run now must be replaced before they can be cut.
+    """
+    most = options.instances[1]
+    return max(most + max(1, most // 2), present_limit)
 
 
 def _capacity(options: EndpointOptions, model: SageMakerModel, inherited: InheritedConfig) -> Json:
@@ -158,7 +174,7 @@ def _check_component_name(account: Account, name: str) -> None:
         )
 
 
-def _check_concurrency(options: EndpointOptions, inherited: InheritedConfig) -> None:
+def check_concurrency(options: EndpointOptions, inherited: InheritedConfig) -> None:
     most, warm = options.max_concurrency, inherited.provisioned_concurrency
     if most and warm and most < warm:
         raise DeployError(

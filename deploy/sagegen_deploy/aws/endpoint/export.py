@@ -21,14 +21,18 @@ _Names = dict[str, Callable[[str], str]]  # by property: from sagegen's name to 
 
 
 class Export:
-    def __init__(self, given: Json, path: Path, *, dry_run: bool = False) -> None:
-        """Refuses what a template cannot hold, before any upload."""
+    def __init__(self, given: Json, path: Path, *, dry_run: bool = False, force: bool = False) -> None:
+        """Refuses what a template cannot hold, before any upload. `force` allows replacing any file."""
+        if given.get("model") is None:
+            raise DeployError("--export needs MODEL, since it takes nothing from a running endpoint.")
         options, self.path = EndpointOptions.parse(**given), path
         if options.adopt or options.test_body is not None:
             flag = "--adopt" if options.adopt else "--test-body"
             raise DeployError(f"{flag} does not apply with --export: a stack adopts and tests nothing.")
         if path.is_dir():
             raise DeployError(f"{path} is a folder. Give the template's own name, such as demo.json.")
+        if not dry_run and not force:
+            _check_replaceable(path, options.name)
         options, self.model, version = new_version(options, dry_run=dry_run, export=True)
         self.template = cloudformation.template(_calls(self.model.account, options, version))
 
@@ -43,6 +47,17 @@ class Export:
         console.print(
             f"{model.stored()} To create or update the endpoint:\n  aws cloudformation deploy --stack-name "
             f"sagegen-{model.owner} --template-file {shlex.quote(str(self.path))} {model.account.flags}"
+        )
+
+
+def _check_replaceable(path: Path, name: str) -> None:
+    """Only an earlier export for the same endpoint is replaced."""
+    if disk.is_stream(path) or not path.exists() or path.stat().st_size == 0:
+        return
+    if cloudformation.exported_endpoint(path.read_bytes()) != name:
+        raise DeployError(
+            f"{path} exists, and is not a template of {name} as sagegen wrote it. Give another --output, or "
+            "--force to replace it."
         )
 
 

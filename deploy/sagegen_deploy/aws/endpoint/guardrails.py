@@ -3,6 +3,7 @@
 from sagegen_deploy.aws.arguments import EndpointOptions
 from sagegen_deploy.aws.client import Account, ApiCall, DeployError, Json
 from sagegen_deploy.aws.client.cloudwatch import metric
+from sagegen_deploy.aws.client.exceptions import ignoring, is_denied
 from sagegen_deploy.aws.endpoint.versions import Version
 
 BAKE_SECONDS = 180  # a minute's metrics take up to two more to reach their alarm
@@ -18,6 +19,11 @@ def names(name: str) -> list[str]:
     return [f"{kind}-{name}" for kind in _ALARMS]
 
 
+def _description(name: str) -> str:
+    """It also tells sagegen's alarms from any other of the same name."""
+    return f"Rolls back an update of {name} when requests fail."
+
+
 def alarms(name: str, version: Version) -> list[ApiCall]:
     """They watch the new version alone where SageMaker can, so that a failing one can be replaced."""
     dimensions = {"InferenceComponentName": name}
@@ -25,7 +31,7 @@ def alarms(name: str, version: Version) -> list[ApiCall]:
         variant, config = version.variant["VariantName"], version.config_name
         dimensions = {"EndpointName": name, "VariantName": variant, "EndpointConfigName": config}
     rule = {
-        "AlarmDescription": f"Rolls back an update of {name} when requests fail.",
+        "AlarmDescription": _description(name),
         "Statistic": "Average",
         "Period": 60,
         "EvaluationPeriods": 1,
@@ -40,11 +46,23 @@ def alarms(name: str, version: Version) -> list[ApiCall]:
 
 
 def remove_alarms(account: Account, name: str) -> list[str]:
-    """Returns the names of those that there were."""
+    """Deletes the alarms that sagegen made for an update, and returns their names."""
     found = account.items("cloudwatch", "DescribeAlarms", AlarmNames=names(name))
-    if left := [alarm["AlarmName"] for alarm in found]:
-        account.client("cloudwatch").delete_alarms(AlarmNames=left)
-    return left
+    ours = [alarm["AlarmName"] for alarm in found if alarm.get("AlarmDescription") == _description(name)]
+    if ours:
+        account.client("cloudwatch").delete_alarms(AlarmNames=ours)
+    return ours
+
+
+def check_names(account: Account, name: str) -> None:
+    """Refuses an update whose alarms would replace someone else's."""
+    with ignoring(is_denied):  # then the update has no alarms
+        for alarm in account.items("cloudwatch", "DescribeAlarms", AlarmNames=names(name)):
+            if alarm.get("AlarmDescription") != _description(name):
+                raise DeployError(
+                    f"This update would replace the alarm {alarm['AlarmName']}, which sagegen did not make. "
+                    "Give that alarm another name, or deploy with --no-alarms."
+                )
 
 
 def deployment_config(options: EndpointOptions, version: Version, count: int) -> Json:

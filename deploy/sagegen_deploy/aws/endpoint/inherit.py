@@ -21,6 +21,8 @@ from sagegen_deploy.aws.sizing.instances import placed_on
 _FEATURES = (
     "DataCaptureConfig", "ExplainerConfig", "MetricsConfig", "TracingConfig", "CrossRegionTrafficConfig",
 )  # fmt: skip
+_RESERVATION = "CapacityReservationConfig"  # which is for one instance type
+VARIANT_FEATURES = ("CoreDumpConfig", "EnableSSMAccess", _RESERVATION)
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class InheritedConfig:
     provision_seconds: int | None = None  # how long SageMaker looks for capacity
     instance_limit: int = 0  # of a component's endpoint
     task: str | None = None  # callers depend on it, as it shapes the answers
+    variant_features: Json = field(default_factory=dict)
 
 
 def inherit(
@@ -44,6 +47,7 @@ def inherit(
     """`options` with their gaps filled from the endpoint, and the rest of what it keeps."""
     failed = now.status == "Failed"  # it will be made anew, so SageMaker's limits on updates do not apply
     config = account.describe("EndpointConfig", now.heading_for)
+    options = options.model_copy(update={"tags": now.user_tags | options.tags})
     if not config and failed:
         return options, InheritedConfig()
     if not config:
@@ -85,7 +89,15 @@ def inherit(
         variant.get("VariantInstanceProvisionTimeoutInSeconds"),
         0 if failed else variant.get("ManagedInstanceScaling", {}).get("MaxInstanceCount", 0),
         container_of(model).get("Environment", {}).get(HF_TASK),
+        _variant_features(variant, filled),
     )
+
+
+def _variant_features(variant: Json, options: EndpointOptions) -> Json:
+    features = {feature: variant[feature] for feature in VARIANT_FEATURES if variant.get(feature)}
+    if ",".join(options.instance_types) != placed_on(variant):
+        features.pop(_RESERVATION, None)
+    return features
 
 
 def _check_component(options: EndpointOptions, now: EndpointDescription, variant: Json) -> None:

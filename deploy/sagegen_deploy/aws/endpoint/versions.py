@@ -14,6 +14,8 @@ from sagegen_deploy.aws.endpoint.description import (
     variant_of,
 )
 from sagegen_deploy.aws.model.contents import Contents
+from sagegen_deploy.aws.model.user_variables import user_variables
+from sagegen_deploy.aws.sizing.instances import placed_on
 
 KEPT = 3
 LONGEST_START = 3600  # seconds: SageMaker's limit
@@ -68,6 +70,18 @@ class Version:
     @property
     def mode(self) -> Mode:
         return mode_of(self.config)
+
+    @property
+    def instance_types(self) -> list[str]:
+        """Empty for a serverless endpoint."""
+        names = placed_on(self.variant)
+        return names.split(",") if names else []
+
+    def user_variables(self, endpoint: str) -> dict[str, str]:
+        """The variables that came from --env."""
+        return user_variables(
+            self.variables, endpoint, self.contents, self.instance_types, component=bool(self.component)
+        )
 
 
 def specification(model_name: str, resources: Json, start_seconds: int) -> Json:

@@ -3,7 +3,7 @@
 import json
 import tarfile
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from typing import Self
@@ -34,7 +34,7 @@ class Contents:
 
         adapters = {name: take(f"{home}/") for name, home in settings.pop("adapters", {}).items()}
         parts = {"sagegen's code": take("code/sagegen/"), "scripts": take("code/"), "weights": take("")}
-        return cls(bundle.source.name, _dotted(settings), dict(adapters), parts)
+        return cls(bundle.source.name, dotted(settings), dict(adapters), parts)
 
     @classmethod
     def read(cls, account: Account, uri: str) -> Self:
@@ -45,12 +45,10 @@ class Contents:
         if (recorded := _get(account, bucket, naming.record_of(key))) is not None:
             return cls(**json.loads(recorded))
         # Format 1 has no record, so its settings come from the bundle itself.
-        text = (
-            _get(account, bucket, key + SETTINGS_FILE) if key.endswith("/") else _unpack(account, bucket, key)
-        )
-        settings = tomllib.loads((text or b"").decode())
+        text = read_files(account, uri, [SETTINGS_FILE]).get(SETTINGS_FILE, b"")
+        settings = tomllib.loads(text.decode())
         adapters = dict.fromkeys(settings.pop("adapters", {}))
-        return cls(None, _dotted(settings), adapters)
+        return cls(None, dotted(settings), adapters)
 
     def record(self, account: Account, uri: str, kms_key: str | None) -> None:
         bucket, key = s3.split(uri)
@@ -61,10 +59,11 @@ class Contents:
             )
 
 
-def _dotted(table: Mapping[str, object], prefix: str = "") -> Json:
+def dotted(table: Mapping[str, object], prefix: str = "") -> Json:
+    """A table of settings as one flat dict, with keys such as parameters.top_p."""
     flat: Json = {}
     for key, value in table.items():
-        flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return {key: value for key, value in flat.items() if key != "format"}
 
 
@@ -74,11 +73,26 @@ def _get(account: Account, bucket: str, key: str) -> bytes | None:
     return None
 
 
-def _unpack(account: Account, bucket: str, key: str) -> bytes | None:
-    with ignoring_missing(), console.status(f"Reading the settings in s3://{bucket}/{key}"):
+def read_files(account: Account, uri: str, names: Sequence[str]) -> dict[str, bytes]:
+    """Those of `names` that the bundle at `uri` has. Empty for one that sagegen did not upload."""
+    bucket, key = s3.split(uri)
+    if not key.startswith(naming.BUNDLES):
+        return {}
+    if not key.endswith("/"):
+        return _unpack(account, bucket, key, names)
+    files = {name: _get(account, bucket, key + name) for name in names}
+    return {name: content for name, content in files.items() if content is not None}
+
+
+def _unpack(account: Account, bucket: str, key: str, names: Sequence[str]) -> dict[str, bytes]:
+    """sagegen writes an archive's files in the order of their names, so the rest is not downloaded."""
+    files = {}
+    with ignoring_missing(), console.status(f"Reading s3://{bucket}/{key}"):
         body = account.client("s3").get_object(Bucket=bucket, Key=key)["Body"]
         with closing(body), tarfile.open(fileobj=body, mode="r|gz") as archive:
             for member in archive:
-                if member.name == SETTINGS_FILE and (file := archive.extractfile(member)):
-                    return file.read()
-    return None
+                if member.name in names and (file := archive.extractfile(member)):
+                    files[member.name] = file.read()
+                if member.name >= max(names):
+                    break
+    return files

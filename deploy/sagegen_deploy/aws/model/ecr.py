@@ -5,6 +5,7 @@ endpoints share one copy and the last one to go takes it along.
 """
 
 import base64
+import re
 import subprocess
 from collections.abc import Iterable, Iterator
 
@@ -15,10 +16,12 @@ from sagegen_deploy.aws.model import images
 from sagegen_deploy.terminal import console
 
 REPOSITORY = "sagemaker-sagegen"  # AWS's managed policy allows a push only where the name has "sagemaker"
+_VERSION = r"\.(cpu|gpu)-[0-9a-f]{12}"  # what follows the endpoint's name in a tag
 
 
 def is_ours(image_uri: str) -> bool:
-    return f"/{REPOSITORY}:" in image_uri
+    """Whether --streaming pushed it. A user may push images of their own to the same repository."""
+    return bool(re.search(f"/{REPOSITORY}:[^.]+{_VERSION}$", image_uri))
 
 
 class OwnImage:
@@ -70,7 +73,8 @@ class OwnImage:
 def remove_images(account: Account, name: str, keep: Iterable[str] = ()) -> list[str]:
     """Removes the tags of `name`, but for those of the image URIs in `keep`, and returns them."""
     kept = {uri.rpartition(":")[2] for uri in keep}
-    tags = [tag for tag in _tags(account, oci=True) if tag.startswith(f"{name}.") and tag not in kept]
+    ours = re.compile(re.escape(name) + _VERSION)
+    tags = [tag for tag in _tags(account, oci=True) if ours.fullmatch(tag) and tag not in kept]
     if tags:
         account.client("ecr").batch_delete_image(**_image_ids(*tags))
     return tags

@@ -1,6 +1,6 @@
 """The container's variables: its server, its device, its workers, and limits that suit how it is called."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from sagegen.launcher import start
 from sagegen.protocol import attributes
@@ -25,11 +25,22 @@ _ADAPTER_MEMORY = 2**30  # about a dozen rank-16 adapters of a 7-billion-paramet
 _MAX_VARIABLES = 100
 _MAX_VALUE = 1024  # bytes
 LAUNCHER = "/opt/ml/model/code/sagegen/launcher/site"  # holds the sitecustomize that starts either server
-_WORKERS = "SAGEMAKER_MODEL_SERVER_WORKERS"
+WORKERS = "SAGEMAKER_MODEL_SERVER_WORKERS"
 # Variables that only a toolkit reads, by how their names begin.
-_FOR_A_TOOLKIT = (
+FOR_A_TOOLKIT = (
     "SAGEMAKER_MODEL_SERVER_", "SAGEMAKER_PROGRAM", "SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT", "MMS_",
 )  # fmt: skip
+ENDPOINT_NAME = "SAGEGEN_ENDPOINT_NAME"  # clients send it as `model`
+# Every variable that sagegen sets, in any release, is in one of these two. An update tells a user's by them.
+COMPUTED = (EXPECT_SHARED_ENGINE, HF_TASK, WORKERS, ENDPOINT_NAME, start.METRICS, start.SERVER)
+FIXED_VALUES = {
+    "SAGEGEN_DEVICE": "cuda",
+    "SAGEGEN_ADAPTER_MEMORY": str(_ADAPTER_MEMORY),
+    "SAGEGEN_REQUEST_TIMEOUT": str(LONGEST_REQUEST - _MARGIN),
+    "SAGEMAKER_MAX_PAYLOAD_IN_MB": str(_ASYNC_PAYLOAD_MB),
+    "SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS": str(LONGEST_REQUEST),
+    "MMS_MAX_RESPONSE_SIZE": str(_LARGEST_RESPONSE),
+}
 
 
 def server_of(options: AnyOptions, bundle: Bundle, sizing: Sizing) -> Server:
@@ -55,7 +66,7 @@ def server_note(options: AnyOptions, bundle: Bundle, sizing: Sizing) -> str | No
 def _why_the_toolkit(options: AnyOptions, bundle: Bundle, sizing: Sizing) -> str | None:
     if options.image_uri:
         return "sagegen does not know how --image-uri starts"
-    if name := next((name for name in options.env if name.startswith(_FOR_A_TOOLKIT)), None):
+    if name := next((name for name in options.env if name.startswith(FOR_A_TOOLKIT)), None):
         return f"only a toolkit reads {name}"
     if bundle.scripts.need_a_toolkit:
         return "your script uses a part of the context that only a toolkit has"
@@ -81,7 +92,7 @@ def server_in(variables: Mapping[str, str]) -> Server:
     """The server of a model that sagegen made, in any release, by its `Environment`."""
     if LAUNCHER in variables.get("PYTHONPATH", "").split(":"):
         return "toolkit" if variables.get(start.SERVER) == "toolkit" else "sagegen"
-    return "toolkit" if _WORKERS in variables else "sagegen"
+    return "toolkit" if WORKERS in variables else "sagegen"
 
 
 def fallback_warning(variables: Mapping[str, str], answer: str) -> str | None:
@@ -111,39 +122,58 @@ def room_for_adapters(options: AnyOptions, settings: Settings, sizing: Sizing) -
     return _ADAPTER_MEMORY if takes_adapters and "adapter_memory" not in settings.model_fields_set else 0
 
 
-def environment(options: AnyOptions, bundle: Bundle, sizing: Sizing) -> dict[str, str]:
-    """The user's own variables win, and their PYTHONPATH follows ours."""
-    settings, patient = bundle.source.settings, options.mode in _PATIENT_MODES
-    variables: dict[str, object] = {**sharing_check(bundle)}
-    if sizing.gpu and settings.device == "auto":  # which would serve from the CPU when CUDA does not work
-        variables["SAGEGEN_DEVICE"] = "cuda"
+def environment(
+    options: AnyOptions, bundle: Bundle, sizing: Sizing, *, knows_endpoint_name: bool = True
+) -> dict[str, str]:
+    """The container's variables. The user's own win, and their PYTHONPATH follows ours.
+
+    The code in a bundle of an earlier release does not start with a variable that it does not know.
+    """
+    settings = bundle.source.settings
+    server = server_of(options, bundle, sizing)
+    variables = sharing_check(bundle)
+    variables |= {name: FIXED_VALUES[name] for name in _fixed_variables(options, settings, sizing)}
     if settings.task:  # where the next update finds it, and where a script for the toolkit looks
         variables[HF_TASK] = settings.task
-    if room := room_for_adapters(options, settings, sizing):
-        variables["SAGEGEN_ADAPTER_MEMORY"] = room
-    if patient and settings.request_timeout is None:
-        variables["SAGEGEN_REQUEST_TIMEOUT"] = LONGEST_REQUEST - _MARGIN
-    if options.mode == "async":
-        variables["SAGEMAKER_MAX_PAYLOAD_IN_MB"] = _ASYNC_PAYLOAD_MB
     if not options.streaming:  # also for sagegen's server, since the toolkit starts if that does not
-        variables[_WORKERS] = sizing.workers
-        if patient:
-            variables["SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS"] = LONGEST_REQUEST
-            variables["MMS_MAX_RESPONSE_SIZE"] = _LARGEST_RESPONSE
-    server = server_of(options, bundle, sizing)
-    if server == "sagegen" and isinstance(options, EndpointOptions):
+        variables[WORKERS] = str(sizing.workers)
+    if isinstance(options, EndpointOptions) and knows_endpoint_name:
+        variables[ENDPOINT_NAME] = options.name
+    if isinstance(options, EndpointOptions) and server == "sagegen":
         variables[start.METRICS] = options.name
-    merged = {name: str(value) for name, value in variables.items()} | options.env
+    variables |= options.env
     # The stock image sets no PYTHONPATH. Another image may, and ours would replace it.
     if not options.streaming and (server == "sagegen" or not options.image_uri):
-        merged["PYTHONPATH"] = ":".join(filter(None, (LAUNCHER, options.env.get("PYTHONPATH"))))
-        if len(merged["PYTHONPATH"].encode()) > _MAX_VALUE:
+        variables["PYTHONPATH"] = ":".join(filter(None, (LAUNCHER, options.env.get("PYTHONPATH"))))
+        if len(variables["PYTHONPATH"].encode()) > _MAX_VALUE:
             raise DeployError(f"--env PYTHONPATH may have {_MAX_VALUE - len(LAUNCHER) - 1} bytes at most.")
         if server == "toolkit":
-            merged[start.SERVER] = server
-    if len(merged) > _MAX_VARIABLES:
-        raise DeployError(f"The container would have {len(merged)} variables; the limit is {_MAX_VARIABLES}.")
-    return dict(sorted(merged.items()))
+            variables[start.SERVER] = server
+    check_count(variables)
+    return dict(sorted(variables.items()))
+
+
+def _fixed_variables(options: AnyOptions, settings: Settings, sizing: Sizing) -> Iterator[str]:
+    """Those of FIXED_VALUES that this container needs."""
+    patient = options.mode in _PATIENT_MODES
+    if sizing.gpu and settings.device == "auto":  # which would serve from the CPU when CUDA does not work
+        yield "SAGEGEN_DEVICE"
+    if room_for_adapters(options, settings, sizing):
+        yield "SAGEGEN_ADAPTER_MEMORY"
+    if patient and settings.request_timeout is None:
+        yield "SAGEGEN_REQUEST_TIMEOUT"
+    if options.mode == "async":
+        yield "SAGEMAKER_MAX_PAYLOAD_IN_MB"
+    if patient and not options.streaming:
+        yield "SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS"
+        yield "MMS_MAX_RESPONSE_SIZE"
+
+
+def check_count(variables: Mapping[str, str]) -> None:
+    if len(variables) > _MAX_VARIABLES:
+        raise DeployError(
+            f"The container would have {len(variables)} variables; the limit is {_MAX_VARIABLES}."
+        )
 
 
 def timeout_warning(options: AnyOptions, settings: Settings) -> str | None:

@@ -5,7 +5,7 @@ import re
 from sagegen.errors import quote, suggest
 from sagegen_deploy.aws.client import DeployError
 from sagegen_deploy.aws.sizing.instances import accelerator, sagemaker_shape
-from sagegen_deploy.bundle.requirements import STOCK_IMAGE, Image
+from sagegen_deploy.bundle.requirements import OLDER_STOCK_IMAGE, STOCK_IMAGE, Image
 
 _REPOSITORY = "huggingface-pytorch-inference"
 _CPU_TAG = "2.6.0-transformers{}-cpu-py312-ubuntu22.04"
@@ -54,6 +54,15 @@ def stock_image(region: str, *, gpu: bool, image: Image = STOCK_IMAGE) -> str:
 
 def vllm_image(region: str) -> str:
     return f"{_publisher(region)}/{_VLLM}"
+
+
+def default_images(region: str) -> set[str]:
+    """AWS's images that any release has chosen by itself. An update takes another for the user's choice."""
+    if region not in REGISTRIES:
+        return set()
+    versions = (STOCK_IMAGE, OLDER_STOCK_IMAGE)
+    stock = {stock_image(region, gpu=gpu, image=image) for image in versions for gpu in (False, True)}
+    return stock | {vllm_image(region)}
 
 
 def _publisher(region: str) -> str:

@@ -1,7 +1,6 @@
 """A model's bundle in S3, keyed by its content: one archive, or a prefix of plain files."""
 
 import io
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +19,6 @@ UNCOMPRESSED_ABOVE = 2**30
 _ARCHIVE = "model.tar.gz"
 _WORTH_COPYING = 2**20  # a smaller file is sent sooner than it is looked for
 _TRANSFER = TransferConfig(multipart_chunksize=16 * 2**20, preferred_transfer_client="classic")
-_OURS = re.compile(re.escape(naming.BUNDLES) + r"[^/]+/[0-9a-f]{12}/(model\.tar\.gz|model/.+|contents\.json)")
 
 
 class ModelData:
@@ -35,17 +33,10 @@ class ModelData:
         self.key = f"{naming.bundles_prefix(name)}{version}/{'model/' if self.uncompressed else _ARCHIVE}"
         self.uri = f"s3://{bucket}/{self.key}"
 
-    def location(self) -> Json:
-        """The part of a container's definition that says where the model is."""
-        if not self.uncompressed:
-            return {"ModelDataUrl": self.uri}
-        source = {"S3Uri": self.uri, "S3DataType": "S3Prefix", "CompressionType": "None"}
-        return {"ModelDataSource": {"S3DataSource": source}}
-
     def upload(self) -> None:
         """Sends only what the bucket lacks. What it holds under another key is copied inside S3."""
         listing = s3.list_objects(self.account, self.bucket, naming.BUNDLES)
-        stored = {key: size for key, size in listing.items() if _OURS.fullmatch(key)}
+        stored = {key: size for key, size in listing.items() if naming.is_bundle_file(key)}
         if self.uncompressed:
             self._upload_files(stored)
         elif self.key not in stored:
@@ -112,10 +103,21 @@ class _File:
     source: str | Path | bytes  # a str is the key of an object with the same content
 
 
-def remove_bundles(account: Account, bucket: str, name: str, keep: Iterable[str]) -> list[Json]:
-    """Deletes the bundles of `name`, but for the URIs in `keep`. Returns as `delete_objects` does."""
-    # A model may have no data, and every URI starts with "".
-    kept = tuple(place for uri in keep if uri for place in (uri, naming.record_of(uri)))
-    ours = filter(_OURS.fullmatch, s3.list_objects(account, bucket, naming.bundles_prefix(name)))
-    unused = [key for key in ours if not f"s3://{bucket}/{key}".startswith(kept)]
-    return s3.delete_objects(account, bucket, unused)
+def location_of(uri: str) -> Json:
+    """The part of a container's definition that says where the model is."""
+    if not uri.endswith("/"):
+        return {"ModelDataUrl": uri}
+    source = {"S3Uri": uri, "S3DataType": "S3Prefix", "CompressionType": "None"}
+    return {"ModelDataSource": {"S3DataSource": source}}
+
+
+def was_uploaded(account: Account, bucket: str, key: str) -> bool:
+    """Whether sagegen wrote this object below its bundles' prefix."""
+    if not naming.is_bundle_file(key):
+        return naming.is_table_file(key)
+    if not naming.is_plain_file(key):
+        return True
+    # Any name can be that of a bundle's file, but each that sagegen uploads has its digest with it.
+    with ignoring_missing():
+        return "sha256" in account.client("s3").head_object(Bucket=bucket, Key=key)["Metadata"]
+    return True  # it has been deleted meanwhile

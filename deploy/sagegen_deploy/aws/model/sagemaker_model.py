@@ -1,7 +1,7 @@
 """The SageMaker model of an endpoint or a batch job, which joins a bundle to an image."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from sagegen.settings.task import HF_TASK, check_task
@@ -10,8 +10,9 @@ from sagegen_deploy.aws.arguments import TENSOR_PARALLEL, AnyOptions, BatchOptio
 from sagegen_deploy.aws.client import Account, ApiCall, DeployError, Json, naming
 from sagegen_deploy.aws.client.pricing import PriceList
 from sagegen_deploy.aws.model import environment, images, vllm
+from sagegen_deploy.aws.model.contents import Contents
 from sagegen_deploy.aws.model.ecr import OwnImage
-from sagegen_deploy.aws.model.model_data import ModelData
+from sagegen_deploy.aws.model.model_data import ModelData, location_of
 from sagegen_deploy.aws.model.role_and_bucket import RoleAndBucket
 from sagegen_deploy.aws.sizing import instances
 from sagegen_deploy.aws.sizing.disk import check_disk
@@ -98,6 +99,17 @@ def _size(options: AnyOptions, bundle: Bundle, choices: Sequence[str]) -> Sizing
     return sized(footprint, choices, toolkit=environment.server_of(options, bundle, first) == "toolkit")
 
 
+@dataclass(frozen=True)
+class DeployedModel:
+    """The model that a deployment with no MODEL builds on."""
+
+    bundle: str  # its URI
+    image: str
+    variables: dict[str, str]
+    contents: Contents
+    keeps_bundle: bool  # no flag changes it, so it serves on as it is, with the code of its own release
+
+
 class SageMakerModel:
     def __init__(
         self,
@@ -106,6 +118,7 @@ class SageMakerModel:
         options: AnyOptions,
         prices: PriceList,
         task: str | None = None,
+        deployed: DeployedModel | None = None,
     ) -> None:
         """Packages and sizes the model. Nothing on AWS changes before `upload`."""
         self.account, self.access, self.options, self._prices = account, access, options, prices
@@ -119,8 +132,10 @@ class SageMakerModel:
             self.owner = options.name
         self.tags = options.tags | {naming.OWNER: self.owner}
         self.data = ModelData(account, access.bucket, self.owner, self.bundle, options)
+        self._deployed = deployed
+        self._kept = deployed if deployed and deployed.keeps_bundle else None
         self.own_image = None
-        if options.streaming:
+        if options.streaming and not self._kept:
             self.own_image = OwnImage(account, access.role.split(":")[4], self.owner, gpu=self.sizing.gpu)
 
     @property
@@ -128,7 +143,27 @@ class SageMakerModel:
         return str(self.create_call.params["ModelName"])
 
     @property
+    def uri(self) -> str:
+        """Where its bundle is, or will be."""
+        return self._kept.bundle if self._kept else self.data.uri
+
+    @property
+    def uploads(self) -> bool:
+        return self._kept is None
+
+    @cached_property
+    def contents(self) -> Contents:
+        if self._kept:
+            return self._kept.contents
+        contents = Contents.of(self.bundle)
+        if self._deployed:
+            return replace(contents, model=self._deployed.contents.model)
+        return contents
+
+    @property
     def image(self) -> str:
+        if self._kept and self.options.streaming:
+            return self._kept.image
         if self.own_image:
             return self.own_image.uri
         if self.options.engine == "vllm":
@@ -153,10 +188,13 @@ class SageMakerModel:
         if isinstance(options, EndpointOptions) and options.engine == "vllm":
             variables = vllm.environment(options, self.bundle, self.sizing)
         else:
-            variables = environment.environment(options, self.bundle, self.sizing)
+            knows_name = not self._kept or environment.ENDPOINT_NAME in self._kept.variables
+            variables = environment.environment(
+                options, self.bundle, self.sizing, knows_endpoint_name=knows_name
+            )
         params: Json = {
             "ExecutionRoleArn": self.access.role,
-            "PrimaryContainer": {"Image": self.image, **self.data.location(), "Environment": variables},
+            "PrimaryContainer": {"Image": self.image, **location_of(self.uri), "Environment": variables},
         }
         if options.subnets:
             params["VpcConfig"] = {
@@ -197,7 +235,8 @@ class SageMakerModel:
             self.account.make(call)
         if self.own_image:
             self.own_image.publish()
-        self.data.upload()
+        if self.uploads:
+            self.data.upload()
 
     def stored(self) -> str:
         """What `upload` may have left."""

@@ -8,25 +8,28 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from sagegen.sources.chat_template import read_chat_template
+
 from sagegen.errors import quote
 from sagegen.hooks.user_code import find_code
 from sagegen.models.quantization.schemes import BITSANDBYTES
 from sagegen.settings import SETTINGS_FILE, Settings
 from sagegen.settings.task import HF_TASK, PLAIN_TASKS
-from sagegen.sources.files import ADAPTER_CONFIG, read_json
+from sagegen.sources.files import ADAPTER_CONFIG, GENERATION_CONFIG, read_json
 from sagegen_deploy.aws.arguments import AnyOptions, EndpointOptions
-from sagegen_deploy.aws.client import DeployError
+from sagegen_deploy.aws.client import DeployError, Json
+from sagegen_deploy.aws.model.environment import check_count
 from sagegen_deploy.aws.sizing.footprint import Footprint
 from sagegen_deploy.aws.sizing.sizer import Sizing
 from sagegen_deploy.bundle import Bundle
 
 PREFIX = "SM_VLLM_"  # the image turns SM_VLLM_X_Y into the flag --x-y, and a JSON list into its values
+SERVED_NAMES = f"{PREFIX}SERVED_MODEL_NAME"
 _ROOT = "/opt/ml/model"
-_MAX_VARIABLES = 100
 _MAX_VALUE = 1024  # bytes
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM can be given
-_ADDED_RANK = 64  # for the adapters that a component takes later
-_SLOTS = 4  # adapters in one batch; each slot takes GPU memory at the highest rank
+ADDED_RANK = 64  # for the adapters that a component takes later
+SLOTS = 4  # adapters in one batch; each slot takes GPU memory at the highest rank
 # The settings that packaging settles, that become flags, or that ask only for what vLLM does anyway.
 _CARRIED = (
     "preset", "model", "revision", "tokenizer", "fallback_tokenizer", "base_model", "adapters", "api_key",
@@ -39,6 +42,16 @@ _PEFT_OPTIONS = (
     "use_dora", "modules_to_save", "rank_pattern", "alpha_pattern", "lora_bias", "trainable_token_indices",
     "layer_replication", "alora_invocation_tokens",
 )  # fmt: skip
+# The generation defaults that change answers and that vLLM does not read, each with the value that is none.
+_UNREAD_DEFAULTS = {
+    "num_beams": 1, "typical_p": 1, "encoder_repetition_penalty": 1, "guidance_scale": 1,
+    "no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0, "epsilon_cutoff": 0, "eta_cutoff": 0,
+    "penalty_alpha": 0, "bad_words_ids": [], "suppress_tokens": [], "begin_suppress_tokens": [],
+    "sequence_bias": [], "stop_strings": [], "forced_bos_token_id": None, "forced_eos_token_id": None,
+    "exponential_decay_length_penalty": None,
+}  # fmt: skip
+# Those that it reads, but only from the base's file.
+_READ_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
 
 
 def runs(variables: Mapping[str, str]) -> bool:
@@ -51,9 +64,10 @@ def check(footprint: Footprint) -> None:
     _refuse(list(_model_problems(footprint)))
 
 
-def check_added(name: str, folder: Path, variables: Mapping[str, str]) -> None:
-    """Of an adapter for a running model with that `Environment`."""
-    _refuse(list(_adapter_problems(name, folder, int(variables.get(f"{PREFIX}MAX_LORA_RANK", _ADDED_RANK)))))
+def check_added(name: str, folder: Path, base: Path, variables: Mapping[str, str]) -> None:
+    """Of an adapter for a running model with that `Environment`. `base` has that model's small files."""
+    highest_rank = int(variables.get(f"{PREFIX}MAX_LORA_RANK", ADDED_RANK))
+    _refuse([*_adapter_problems(name, folder, highest_rank), *_own_defaults(name, folder, base, base)])
 
 
 def without_code(bundle: Bundle) -> Bundle:
@@ -108,10 +122,7 @@ def environment(options: EndpointOptions, bundle: Bundle, sizing: Sizing) -> dic
     for name in (name for name, value in variables.items() if len(value.encode()) > _MAX_VALUE):
         remedy = " Bundle fewer adapters, and add the rest with `sagegen adapter add`." * ("LORA" in name)
         raise DeployError(f"{name} would have more than SageMaker's {_MAX_VALUE:,} bytes.{remedy}")
-    if len(variables) > _MAX_VARIABLES:
-        raise DeployError(
-            f"The container would have {len(variables)} variables; the limit is {_MAX_VARIABLES}."
-        )
+    check_count(variables)
     return dict(sorted(variables.items()))
 
 
@@ -123,8 +134,8 @@ def _lora(options: AnyOptions, bundle: Bundle) -> tuple[int, int]:
     """How many adapters one batch may use, and their highest rank. Zeros for none."""
     ranks = [read_json(folder / ADAPTER_CONFIG).get("r", 8) for folder in bundle.source.adapters.values()]
     if isinstance(options, EndpointOptions) and options.is_component:
-        ranks += [_ADDED_RANK] * _SLOTS
-    return min(len(ranks), _SLOTS), next(limit for limit in _RANKS if limit >= max(ranks)) if ranks else 0
+        ranks += [ADDED_RANK] * SLOTS
+    return min(len(ranks), SLOTS), next(limit for limit in _RANKS if limit >= max(ranks)) if ranks else 0
 
 
 def _refuse(problems: list[str]) -> None:
@@ -159,6 +170,37 @@ def _bundle_problems(bundle: Bundle) -> Iterator[str]:
         yield "an adapter as MODEL, as requests would get its base: deploy that with --adapter NAME=PLACE"
     for name, folder in source.adapters.items():
         yield from _adapter_problems(name, folder, _RANKS[-1])
+        yield from _own_defaults(name, folder, source.weights, source.tokenizer)
+    if unread := _unread_defaults(_generation_config(source.weights)):
+        yield f"{', '.join(unread)} in the model's {GENERATION_CONFIG}, which vLLM would pass over"
+
+
+def _own_defaults(name: str, folder: Path, weights: Path, tokenizer: Path) -> Iterator[str]:
+    """vLLM prompts and decodes every adapter as it does the base."""
+    template = read_chat_template(folder)
+    if template is not None and template != read_chat_template(tokenizer):
+        yield f"the adapter {quote(name)}, whose chat template is not the model's"
+    own = _generation_config(folder)
+    base = _generation_config(weights)
+    differing = [key for key in _READ_DEFAULTS if own.get(key) not in (None, base.get(key))]
+    if not _end_tokens(own) <= _end_tokens(base):
+        differing.append("eos_token_id")
+    if keys := [*differing, *_unread_defaults(own)]:
+        yield f"the adapter {quote(name)}, whose {GENERATION_CONFIG} has its own {', '.join(keys)}"
+
+
+def _generation_config(folder: Path) -> Json:
+    path = folder / GENERATION_CONFIG
+    return read_json(path) if path.is_file() else {}
+
+
+def _end_tokens(generation: Json) -> set[object]:
+    ids = generation.get("eos_token_id")
+    return set(ids) if isinstance(ids, list) else {ids} - {None}
+
+
+def _unread_defaults(generation: Json) -> list[str]:
+    return [key for key, neutral in _UNREAD_DEFAULTS.items() if generation.get(key) not in (None, neutral)]
 
 
 def _adapter_problems(name: str, folder: Path, highest_rank: int) -> Iterator[str]:

@@ -44,7 +44,7 @@ def snippet(route: Route, test_body: object, *, chat: bool) -> str:
         "    api_key=endpoint.token,  # a new one for each request\n"
         ")\n"
         "answer = client.chat.completions.create(\n"
-        f'    model="", messages=[{{"role": "user", "content": {_PROMPT}}}], max_tokens=32\n'
+        f'    model="{name}", messages=[{{"role": "user", "content": {_PROMPT}}}], max_tokens=32\n'
         ")\n"
         "print(answer.choices[0].message.content)"
     )

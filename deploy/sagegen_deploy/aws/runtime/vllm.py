@@ -1,34 +1,32 @@
 """sagegen's request shapes on a vLLM endpoint, which knows only OpenAI's and ignores any other key."""
 
+import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from sagegen.errors import GenerationError, RequestError, quote
-from sagegen.parameters import ALIASES, SAMPLING_NAMES, Parameters
+from sagegen.parameters import SAMPLING_NAMES, Parameters
 from sagegen.protocol import shapes
+from sagegen.protocol.fields import END_USER_KEYS
 from sagegen.protocol.parsed import ParsedBody, streamed_tokens
 from sagegen.protocol.tgi import TgiRequest
 from sagegen.settings import Settings
 from sagegen.types import Completion, ModelInfo, Piece, Token
 from sagegen_deploy.aws.client import Json
 from sagegen_deploy.aws.runtime.events import read_events
+from sagegen_deploy.aws.runtime.vllm_keys import NAMES, check_keys
 
 NO_SUCH_SHAPE = "Cannot find suitable handler"  # how vLLM refuses `inputs` and `ask`
-_NEW_TOKENS = 256  # as on sagegen's engine; vLLM's own default for a prompt is 16
+_NEW_TOKENS = 256  # for a prompt, as on sagegen's engine; vLLM's own default is 16
 _CAUSAL = ModelInfo("vLLM", "", False, "", "", "", 0, 0, 0, 0, 0)  # a shape asks only whether it is seq2seq
-_SAME = (
-    "temperature", "top_p", "top_k", "min_p", "seed", "repetition_penalty", "frequency_penalty",
-    "presence_penalty", "stop", "skip_special_tokens", "logit_bias", "ignore_eos",
-)  # fmt: skip
-_NAMES = {
-    "max_new_tokens": "max_tokens",
-    "min_new_tokens": "min_tokens",
-    "num_return_sequences": "n",
-    "truncate": "truncate_prompt_tokens",
-    **{name: name for name in _SAME},
-}
+_BROKEN_OFF = ("abort", "error")  # reasons for an end that vLLM sends with the status 200
+_CUT_BY_DEFAULT = "The answer was cut at the default length. Set {}."
+_CUT_BY_WINDOW = (
+    "The answer was cut where it filled the model's window, or reached the length in its generation config. "
+    "Shorten the prompt, or set {}."
+)
 # The values that ask for nothing, where they are not 0, false or an empty list.
 _OFF = {
     "num_beams": (1,),
@@ -37,10 +35,6 @@ _OFF = {
     "forced_bos_token_id": (),
     "eos_token_id": (),
 }
-# The keys that sagegen honours in OpenAI's shapes, and vLLM would pass over.
-_OURS_ALONE = {"parameters", "generate_parameters", *Parameters.model_fields, *ALIASES} - {
-    *_NAMES.values(), "adapter_id", "max_completion_tokens", "response_format", "length_penalty",
-}  # fmt: skip
 
 
 class Translation:
@@ -50,42 +44,75 @@ class Translation:
     """
 
     def __init__(self, body: object) -> None:
-        self._parsed: ParsedBody | None = None
+        self._parsed: ParsedBody | None = None  # None for a body in OpenAI's shape
+        self.request: Json
         if isinstance(body, dict) and body.keys() & {"messages", "prompt"}:
-            for key in sorted(body.keys() & _OURS_ALONE):
-                raise RequestError(f"{key}: vLLM would ignore it beside messages or prompt. {_spelling(key)}")
-            self.request: Json = body | ({"model": body["adapter_id"]} if body.get("adapter_id") else {})
-            return
-        self._parsed = parsed = shapes.parse(body, Settings(), _CAUSAL)
-        if not isinstance(parsed, TgiRequest):
-            raise RequestError("vLLM needs messages or prompt at the top of the body, in lower case.")
-        self.request = _prompt(parsed) | _parameters(parsed.tasks[0].parameters)
-        if model := self.request.get("adapter_id") or parsed.model:
-            self.request["model"] = model
-        if parsed.stream:
-            self.request |= {"stream": True, "return_token_ids": True}
+            self.request = _openai_request(body)
+            has_length = bool(body.get("max_tokens") or body.get("max_completion_tokens"))
+            length_key = "max_tokens"
+        else:
+            self._parsed = shapes.parse(body, Settings(), _CAUSAL)
+            self.request = _translated_request(self._parsed)
+            has_length = self._parsed.tasks[0].parameters.max_new_tokens is not None
+            length_key = "max_new_tokens"
         self._each: int = self.request.get("n", 1)  # sequences a prompt
+        self._cut: str | None = None  # what to say of an answer that ends for its length
+        if not has_length:
+            reason = _CUT_BY_WINDOW if "messages" in self.request else _CUT_BY_DEFAULT
+            self._cut = reason.format(length_key)
 
     def answer(self, raw: bytes) -> bytes:
-        if self._parsed is None or self._parsed.stream:
+        """vLLM's whole response, as the body's sender expects it."""
+        if self.request.get("stream"):
             return b"".join(self.stream([raw]))
-        groups: list[list[Completion]] = [[] for _ in self._parsed.tasks]
         with _reading(raw):
-            for choice in sorted(json.loads(raw)["choices"], key=lambda choice: choice["index"]):
-                task, index = divmod(choice["index"], self._each)
-                groups[task].append(Completion(task, index, _text(choice), (), "length", 0))
-            if any(len(group) != self._each for group in groups):
-                raise ValueError
-        return f"{json.dumps(self._parsed.result(groups), ensure_ascii=False)}\n".encode()
+            response = json.loads(raw)
+            if self._parsed is None:
+                result = self._marked(response)
+            else:
+                result = self._parsed.result(self._completions(response, len(self._parsed.tasks)))
+        return f"{json.dumps(result, ensure_ascii=False)}\n".encode()
 
     def stream(self, parts: Iterable[bytes]) -> Iterator[bytes]:
+        """vLLM's server-sent events, as the body's sender expects them."""
+        events = read_events(parts, "vLLM")
         if self._parsed is None:
-            yield from parts
-            return
-        counts = [self._each] * len(self._parsed.tasks)
-        tokens = streamed_tokens(self._pieces(read_events(parts, "vLLM"), sum(counts)), counts)
-        for event in self._parsed.events(tokens, sum(counts)):
+            events = map(self._marked, events)
+        else:
+            counts = [self._each] * len(self._parsed.tasks)
+            tokens = streamed_tokens(self._pieces(events, sum(counts)), counts)
+            events = self._parsed.events(tokens, sum(counts))
+        for event in events:
             yield f"data: {json.dumps(event)}\n\n".encode()
+        if self._parsed is None:
+            yield b"data: [DONE]\n\n"
+
+    def _truncation(self, choice: Json) -> str | None:
+        """Why a finished choice is not a whole answer, although its request wanted one."""
+        reason = choice.get("finish_reason")
+        if reason in _BROKEN_OFF:
+            raise GenerationError(f"vLLM broke the answer off, with the finish_reason {reason!r}.")
+        return self._cut if reason == "length" else None
+
+    def _marked(self, response: Json) -> Json:
+        """An answer or an event in OpenAI's shape, whose cut choices say so as on sagegen's engine."""
+        for choice in response.get("choices", []):
+            if truncation := self._truncation(choice):
+                choice |= {"truncated": True, "warnings": [truncation]}
+        return response
+
+    def _completion(self, choice: Json, text: str, tokens: tuple[Token, ...]) -> Completion:
+        task, index = divmod(choice["index"], self._each)
+        return Completion(task, index, text, tokens, "length", 0, truncation=self._truncation(choice))
+
+    def _completions(self, response: Json, prompts: int) -> list[list[Completion]]:
+        groups: list[list[Completion]] = [[] for _ in range(prompts)]
+        for choice in sorted(response["choices"], key=lambda choice: choice["index"]):
+            completion = self._completion(choice, _text(choice), ())
+            groups[completion.task].append(completion)
+        if any(len(group) != self._each for group in groups):
+            raise ValueError
+        return groups
 
     def _pieces(self, events: Iterable[Json], sequences: int) -> Iterator[Piece | Completion]:
         """An event of vLLM's may hold several tokens. It becomes one, with the last one's id."""
@@ -93,20 +120,49 @@ class Translation:
         for event in events:
             with _reading(event):
                 for choice in event["choices"]:
-                    task, index = divmod(choice["index"], self._each)
-                    text, ids, ended = _text(choice), choice.get("token_ids"), choice.get("finish_reason")
+                    text = _text(choice)
+                    ids = choice.get("token_ids")
+                    ended = choice.get("finish_reason")
                     if not (text or ids or ended):  # a chat opens with the role alone
                         continue
                     tokens = so_far[choice["index"]]
                     tokens.append(Token(ids[-1] if ids else 0, text))
                     if ended:
                         sequences -= 1
-                        whole = "".join(token.text for token in tokens)
-                        yield Completion(task, index, whole, tuple(tokens), "length", 0)
+                        yield self._completion(choice, "".join(token.text for token in tokens), tuple(tokens))
                     else:
+                        task, index = divmod(choice["index"], self._each)
                         yield Piece(task, index, tokens[-1])
         if sequences:
             raise GenerationError("vLLM's stream ended before its text did.")
+
+
+def _openai_request(body: Json) -> Json:
+    check_keys(body)
+    request = dict(body)
+    if body.get("adapter_id"):
+        request["model"] = body["adapter_id"]
+    # vLLM keeps end users' cached prompts apart only by cache_salt.
+    if body.get("user") is not None or body.get("safety_identifier") is not None:
+        names = [body.get(key) for key in END_USER_KEYS]
+        request["cache_salt"] = hashlib.sha256(ascii(names).encode()).hexdigest()
+    return request
+
+
+def _translated_request(parsed: ParsedBody) -> Json:
+    if not isinstance(parsed, TgiRequest):
+        raise RequestError("vLLM needs messages or prompt at the top of the body, in lower case.")
+    first = parsed.tasks[0]
+    request = _prompt(parsed) | _parameters(first.parameters)
+    if "prompt" in request:  # a chat runs to its end token
+        request.setdefault("max_tokens", max(_NEW_TOKENS, request.get("min_tokens", 0)))
+    if model := request.get("adapter_id") or parsed.model:
+        request["model"] = model
+    if first.cache_salt:
+        request["cache_salt"] = first.cache_salt
+    if parsed.stream:
+        request |= {"stream": True, "return_token_ids": True}
+    return request
 
 
 def _prompt(parsed: ParsedBody) -> Json:
@@ -123,12 +179,13 @@ def _prompt(parsed: ParsedBody) -> Json:
 
 
 def _parameters(parameters: Parameters) -> Json:
-    given, sent = parameters.given(), dict[str, object](max_tokens=_NEW_TOKENS)
+    given = parameters.given()
+    sent: Json = {}
     given.pop("return_full_text", None)  # which the shape sees to
     samples = given.pop("do_sample", bool(given.keys() & SAMPLING_NAMES))
     for name, value in given.items():
-        if name in _NAMES or name == "adapter_id":
-            sent[_NAMES.get(name, name)] = value
+        if name in NAMES or name == "adapter_id":
+            sent[NAMES.get(name, name)] = value
         elif name == "grammar":
             sent["structured_outputs"] = {value.type: value.value}
         elif value not in _OFF.get(name, (0, [])):
@@ -136,11 +193,6 @@ def _parameters(parameters: Parameters) -> Json:
     if "truncate" in given:
         sent["truncation_side"] = "left"
     return sent if samples else sent | {"temperature": 0}
-
-
-def _spelling(key: str) -> str:
-    theirs = _NAMES.get(ALIASES.get(key, key))
-    return f"Write {theirs}." if theirs else "Use vLLM's own keys, or send the prompt as inputs."
 
 
 def _text(choice: Json) -> str:
