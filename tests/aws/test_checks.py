@@ -88,7 +88,7 @@ def test_a_hub_token_is_refused_without_being_repeated(deploy, variable):
         ("--env", "DB_PASS", "hunter2"),
         ("--env", "SIGNING_KEY", "hunter2"),
         ("--env", "PIP_INDEX_URL", "https://me:hunter2@pypi.example/simple"),
-        ("--env", "NOTE", "ghp_" + "a1B2" * 9),
+        ("--env", "NOTE", "glpat-" + "k3Xv9QmT2bLw7RzN4pYc"),
         ("--tag", "note", "AKIA" + "A1B2" * 4),
         ("--tag", "note", TOKEN),
     ],

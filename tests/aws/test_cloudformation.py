@@ -235,7 +235,7 @@ def test_refusals_come_before_the_upload(cloud, tmp_path):
 
     Path("demo.template.json").write_text("earlier")
     cloud.refuse("PutObject", "AccessDenied", 403)
-    assert "sagegen delete demo" in export(tmp_path, status=1).err
+    assert "sagegen delete demo" in export(tmp_path, "--force", status=1).err
     assert Path("demo.template.json").read_text() == "earlier"
 
 

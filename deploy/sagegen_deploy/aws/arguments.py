@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from sagegen.errors import explain, quote, suggest
 from sagegen.text.charsets import codec_name
 from sagegen_deploy.aws.client import DeployError, naming
-from sagegen_deploy.aws.client.secrets import holds_a_credential, looks_secret
+from sagegen_deploy.secret_text import holds_a_credential, looks_secret
 
 Mode = Literal["realtime", "serverless", "async"]
 InputFormat = Literal["jsonl", "csv", "text"]

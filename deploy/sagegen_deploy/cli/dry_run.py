@@ -36,7 +36,7 @@ def print_calls(model: "SageMakerModel | None", calls: list["ApiCall"], as_json:
 
 def _without_secrets(params: dict[str, Any]) -> dict[str, Any]:
     """--env refuses a secret, but an update may carry one over that an earlier release let through."""
-    from sagegen_deploy.aws.client.secrets import looks_secret
+    from sagegen_deploy.secret_text import looks_secret
 
     container = params.get("PrimaryContainer")
     if container is None:

@@ -94,6 +94,16 @@ def test_adoption_and_updates_keep_the_task_until_another_is_named(
     assert planned(script)["HF_TASK"] == "translation"
 
 
+def test_adoption_names_the_variables_and_the_script_that_it_would_drop(cloud, tmp_path, tiny_t5):
+    variables = {"HF_MODEL_ID": "gpt2", "SAGEMAKER_PROGRAM": "inference.py", "DB_PASS": "hunter2"}
+    make_foreign(cloud, tmp_path, env=variables, variant=INSTANCES | {"EnableSSMAccess": True})
+    adoption = ("deploy", tiny_t5, "--name", "demo", "--adopt", "--dry-run", "--json")
+    said = run(*adoption, status=1).err
+    assert ":\n  variable DB_PASS\n  your script (--code)\nGive" in said and "hunter2" not in said
+    config = run(*adoption, "--allow-removal").planned("CreateEndpointConfig")
+    assert config["ProductionVariants"][0]["EnableSSMAccess"] is True
+
+
 def test_adoption_keeps_provisioned_concurrency_and_refuses_a_shadow_variant(cloud, deploy, tmp_path):
     serverless = {"MemorySizeInMB": 4096, "MaxConcurrency": 5, "ProvisionedConcurrency": 3}
     make_foreign(cloud, tmp_path, variant={"ServerlessConfig": serverless})

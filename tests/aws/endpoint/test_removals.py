@@ -1,11 +1,14 @@
 """An update with MODEL stops at what it would remove, and one with no MODEL changes only what is named."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 import sagegen_deploy
-from sagegen_deploy.aws.model import environment
+from sagegen_deploy.aws.model import environment, sagemaker_model
+from sagegen_deploy.aws.model.sagemaker_model import package
+from sagegen_deploy.bundle.entry import Entry
 from support import checkpoints
 from support.cloud import ROLE
 from support.cloud.commands import answer, echo, run
@@ -137,10 +140,20 @@ def test_with_no_model_counts_tags_and_variables_need_no_files(cloud, deploy):
     assert cloud.everything() == []
 
 
-def test_with_no_model_settings_and_adapters_change_one_at_a_time(cloud, unstarted, model, sql, tmp_path):
+def test_with_no_model_settings_and_adapters_change_one_at_a_time(
+    cloud, unstarted, model, sql, tmp_path, monkeypatch
+):
+    def with_training_state(*arguments):
+        bundle, sizing = package(*arguments)
+        entries = sorted((*bundle.entries, Entry.of("optimizer.pt", b"state")), key=lambda entry: entry.name)
+        return replace(bundle, entries=tuple(entries)), sizing
+
     code = checkpoints.put(tmp_path / "code", {"inference.py": SCRIPT})
     flags = ("--adapter", sql, "--set", "max_queue=9", "--env", "PYTHONPATH=/opt/mine", "--code", code)
-    unstarted(model, "--role", ROLE, *flags, "--workers", 2, "--max-instances", 3)
+    # An earlier release packed what this one would leave out, and the script may need it.
+    with monkeypatch.context() as earlier:
+        earlier.setattr(sagemaker_model, "package", with_training_state)
+        unstarted(model, "--role", ROLE, *flags, "--workers", 2, "--max-instances", 3)
     before, variables = files(cloud), serving(cloud)[0]["Environment"]
 
     unstarted("--set", "parameters.max_new_tokens=5")
@@ -172,7 +185,10 @@ def test_with_no_model_vllm_keeps_its_flags(cloud, unstarted, model):
     before["SM_VLLM_SERVED_MODEL_NAME"] = json.dumps(["demo", "owner/model"])
     unstarted("--set", "dtype=float16")
     assert serving(cloud)[0]["Environment"] == before | {"SM_VLLM_DTYPE": "float16"}
-    assert named(unstarted("--engine", "sagegen", status=1)) == ["variable SM_VLLM_TENSOR_PARALLEL_SIZE"]
+    assert named(unstarted("--engine", "sagegen", status=1)) == [
+        "variable SM_VLLM_SERVED_MODEL_NAME",
+        "variable SM_VLLM_TENSOR_PARALLEL_SIZE",
+    ]
 
 
 def test_with_no_model_a_component_and_a_serverless_endpoint_change_too(cloud, unstarted, model):

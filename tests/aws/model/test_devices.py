@@ -67,7 +67,7 @@ def test_the_container_is_told_to_check_a_model_fn_that_should_share_the_engine(
 def test_an_update_to_a_gpu_that_does_not_work_says_why_and_is_rolled_back(deploy, tiny_t5):
     reason = why_not_cuda(tiny_t5)
     assert "Served by: the script's own model" in deploy("v1").err
-    said = run("deploy", tiny_t5, *DEMO, *GPU, status=1).err
+    said = run("deploy", tiny_t5, *DEMO, *GPU, "--allow-removal", status=1).err
     assert "rolled back" in said and reason in said
     assert answer() == "v1 hi"
 
@@ -85,7 +85,7 @@ def test_the_requirement_follows_the_instance_through_updates(cloud, deploy):
         return cloud.endpoint("demo").container.variables.get("SAGEGEN_DEVICE")
 
     deploy("v1", *GPU, "--env", "SAGEGEN_DEVICE=auto")
-    deploy("v1")  # keeps the instance type, and no variable
+    run("deploy", "--name", "demo", "--unset-env", "SAGEGEN_DEVICE")
     assert device() == "cuda"
     deploy("v1", "--instance-type", "ml.m5.large")
     assert device() is None

@@ -32,7 +32,7 @@ from sagegen_deploy.aws.runtime import invoke
 from sagegen_deploy.aws.runtime.smoke_test import try_adapters
 from sagegen_deploy.bundle import local_adapter
 from sagegen_deploy.bundle.entry import Entry
-from sagegen_deploy.bundle.secrets import without_tokens
+from sagegen_deploy.bundle.secrets import without_saved_token
 from sagegen_deploy.terminal import console
 
 _KIND = "InferenceComponent"
@@ -77,7 +77,7 @@ def add_adapter(
     folder, paths = local_adapter(place, account.region, account.profile)
     if vllm.runs(version.variables):
         _check_for_vllm(account, version, adapter, folder)
-    files = [without_tokens(Entry.of(path.relative_to(folder).as_posix(), path)) for path in paths]
+    files = [without_saved_token(Entry.of(path.relative_to(folder).as_posix(), path)) for path in paths]
     component, kms_key = naming.adapter_component(name, adapter), version.config.get("KmsKeyId")
     before = account.wait(_KIND, component)
     if before and adapter not in adapters_of(account, name):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from sagegen.launcher import start
 from sagegen.settings.task import HF_TASK
 from sagegen_deploy.aws.arguments import EndpointOptions
-from sagegen_deploy.aws.client import Account, DeployError, naming
+from sagegen_deploy.aws.client import Account, DeployError, naming, s3
 from sagegen_deploy.aws.endpoint.adapters import adapters_of, archive_of
 from sagegen_deploy.aws.endpoint.description import (
     EndpointDescription,
@@ -104,18 +104,17 @@ def _from_the_bundle(
         if value != "" or new.contents.settings.get("preset"):  # "" only takes a preset's value away
             yield f"setting {key} = {value!r}"
 
-    same_scripts = old.contents.parts.get("scripts") == new.contents.parts["scripts"]
-    if not same_scripts:
+    if old.contents.parts.get("scripts") != new.contents.parts["scripts"]:
         yield from _code(account, old, bundle)
 
-    if not model_data_of(old.model).partition("/sagegen/bundles/")[1]:
+    if not s3.split(model_data_of(old.model))[1].startswith(naming.BUNDLES):
         return  # adopting an endpoint means changing its image and its server
     image = image_of(old.model)
     chosen_by_sagegen = is_ours(image) or image in images.default_images(account.region)
     if not chosen_by_sagegen and not options.image_uri and not options.streaming:
         yield f"--image-uri {image}"
     loses_toolkit = old.variables.get(start.SERVER) == "toolkit" and start.SERVER not in new.variables
-    if loses_toolkit and same_scripts and options.server is None and not options.streaming:
+    if loses_toolkit and options.server is None and not options.streaming:
         yield "the toolkit as its server (--workers, or --server toolkit)"
 
 

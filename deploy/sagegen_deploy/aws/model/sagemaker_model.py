@@ -20,6 +20,8 @@ from sagegen_deploy.aws.sizing.footprint import Footprint
 from sagegen_deploy.aws.sizing.preview import preview
 from sagegen_deploy.aws.sizing.sizer import Sizing, size, unsized
 from sagegen_deploy.bundle import Bundle, local_model, local_settings, plan, with_pins, with_wheels
+from sagegen_deploy.bundle.code import WHEELS
+from sagegen_deploy.bundle.entry import Entry
 from sagegen_deploy.bundle.requirements import check_loadable, misfit
 from sagegen_deploy.bundle.sharing import holds_a_copy_a_worker
 from sagegen_deploy.terminal import console
@@ -87,6 +89,18 @@ def _with_task(bundle: Bundle, options: AnyOptions, running: str | None) -> Bund
     return replace(bundle, source=replace(source, settings=settings))
 
 
+def _with_deployed_files(bundle: Bundle) -> Bundle:
+    """`bundle`, planned from a deployed one, with those of its files that packaging would now leave out."""
+    root = bundle.source.root
+    entries = {entry.name: entry for entry in bundle.entries}
+    for path in root.rglob("*"):
+        name = path.relative_to(root).as_posix()
+        is_made_anew = name.startswith(("adapters/", "code/sagegen/", f"code/{WHEELS}/"))
+        if path.is_file() and not is_made_anew and "__pycache__" not in name:
+            entries.setdefault(name, Entry.of(name, path))
+    return replace(bundle, entries=tuple(entries[name] for name in sorted(entries)))
+
+
 def _size(options: AnyOptions, bundle: Bundle, choices: Sequence[str]) -> Sizing:
     """Which server runs depends on the hardware, and the toolkit's workers then need room on it."""
     copies = not options.streaming and holds_a_copy_a_worker(bundle)  # sagegen's image is one process
@@ -124,6 +138,8 @@ class SageMakerModel:
         self.account, self.access, self.options, self._prices = account, access, options, prices
         choices = instances.choices(account.region, prices.prices, batch=options.mode == "batch")
         self.bundle, self.sizing = package(options, choices, task)
+        if deployed and options.engine != "vllm":
+            self.bundle = _with_deployed_files(self.bundle)
         self._disk_warning = check_disk(options.mode, self.sizing, self.bundle.size)
         # The name that it is made for, which `sagegen delete` takes.
         if isinstance(options, BatchOptions):

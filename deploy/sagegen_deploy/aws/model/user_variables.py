@@ -3,7 +3,7 @@
 No release records that, so they are told from those that sagegen sets by their names and values.
 """
 
-import json
+import re
 
 from sagegen.settings import Settings
 from sagegen_deploy.aws.arguments import TENSOR_PARALLEL
@@ -65,7 +65,9 @@ def _vllm_values(
             values[key] = variables.get(key)
 
     served = variables.get(vllm.SERVED_NAMES, "")
-    if served.startswith(f"[{json.dumps(name)}"):
+    names = re.findall(r'"([^"]*)"', served)
+    # An export records no name for its model.
+    if names in ([name], [name, contents.model]) or (contents.model is None and names[:1] == [name]):
         values[vllm.SERVED_NAMES] = served
     gpus = [instance.gpus for instance in map(lookup, instance_types) if instance]
     if gpus:

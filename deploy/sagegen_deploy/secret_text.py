@@ -2,23 +2,24 @@
 
 import re
 
+from sagegen_deploy.bundle.entry import Entry
+from sagegen_deploy.bundle.secrets import find_secrets
+
 _SECRET_NAME = re.compile(
     r"(^|[\W_])(TOKEN|SECRET|PASSWORD|PASSWD|PASS|PASSPHRASE|CREDENTIALS?|AUTHORIZATION"
     r"|(API|ACCESS|SECRET|PRIVATE|LICENSE|ENCRYPTION|SIGNING)[\W_]?KEY)S?(?<!TOKENS)$",
     re.IGNORECASE,
 )
-# By their issuers' prefixes: Hugging Face, GitHub, GitLab, OpenAI and Anthropic, Slack, Google and AWS.
-_CREDENTIAL = re.compile(
-    r"\b(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abprs]-|AIza)(?=[\w-]*[A-Za-z0-9]{20})"
-    r"|\bA[KS]IA[A-Z0-9]{16}\b"
-    r"|-----BEGIN [A-Z ]*PRIVATE KEY"
-    r"|://[^/\s:@]*:[^/\s@]+@"  # an address with a password
-)
+_PASSWORD_IN_ADDRESS = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
+_HUB_TOKEN = re.compile(r"hf_[A-Za-z0-9]{20,}")  # of any length
 _REFERENCE = ("arn:", "/", "s3://")  # how a value begins that only says where the secret is
 
 
 def holds_a_credential(text: str) -> bool:
-    return bool(_CREDENTIAL.search(text))
+    """Whether the text has a key or a token that the bundles' scanner knows, or a password in an address."""
+    if _PASSWORD_IN_ADDRESS.search(text) or _HUB_TOKEN.search(text):
+        return True
+    return bool(find_secrets(Entry.of("text", text.encode(errors="replace"))))
 
 
 def looks_secret(name: str, value: str) -> bool:
