@@ -59,7 +59,7 @@ def releases(model, role, tmp_path, aws):
         assert name in run("list").out
         handle = Endpoint(name)
         chat = OpenAI(base_url=handle.openai_url, api_key=handle.token).chat.completions
-        assert chat.create(model="", messages=[{"role": "user", "content": PROMPT}]).usage.completion_tokens
+        assert chat.create(model=name, messages=[{"role": "user", "content": PROMPT}]).usage.completion_tokens
 
         assert run(*deploy, *SHORTER, "--canary", 50).json["outcome"] == "updated"
         second = run("invoke", name, PROMPT).out
@@ -67,7 +67,7 @@ def releases(model, role, tmp_path, aws):
         assert run(*deploy, *SHORTER).json["outcome"] == "unchanged"
 
         broken = checkpoints.put(tmp_path / "broken", {"inference.py": BROKEN})
-        assert "on its earlier config" in run(*deploy, "--code", broken, "--rolling", status=1).err
+        assert "on its earlier config" in run(*deploy, *SHORTER, "--code", broken, "--rolling", status=1).err
         assert run("invoke", name, PROMPT).out == second
         status = run("rollback", name, "--json").json
         assert run("invoke", name, PROMPT).out == first and status["last_hour"]["calls"]

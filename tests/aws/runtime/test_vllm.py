@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from sagegen.service.texts import warnings_in
 
 import sagegen
 from sagegen.errors import GenerationError, RequestError
+from sagegen.service.texts import warnings_in
 from sagegen_deploy import Endpoint
 from sagegen_deploy.aws.client import Account
 from sagegen_deploy.aws.model.vllm import runs
@@ -83,7 +83,10 @@ def test_an_endpoint_moves_to_vllm_answers_as_before_and_comes_back(
 
     endpoint = Endpoint("demo")
     for body in BODIES:
-        assert endpoint.predict(body) == engine.answer(body), body
+        expected = engine.answer(body)
+        if "truncate" in body:
+            del expected["warnings"]  # the stand-in does not send a prompt's tokens back
+        assert endpoint.predict(body) == expected, body
         assert texts(endpoint.events(body)) == texts(engine.answer(body | {"stream": True})), body
     plain, adapted = (engine.generate("Hello", **SHORT, **more) for more in ({}, {"adapter_id": "sql"}))
     assert plain != adapted
@@ -233,6 +236,16 @@ def test_an_answer_that_a_default_cut_says_so(body, reason, is_cut):
         assert bool(warnings_in(result)) == ('"truncated": true' in json.dumps(result)) == is_cut
     with pytest.raises(GenerationError, match="broke the answer off"):
         Translation(body).answer(raw.replace(reason.encode(), b"abort"))
+
+
+@pytest.mark.parametrize(("length", "warns"), [(3, True), (2, False)])
+def test_a_prompt_that_truncate_may_have_cut_is_marked(length, warns):
+    prompt = {"prompt_token_ids": [1] * length}
+    choice = {"index": 0, "text": "b", "finish_reason": "stop"}
+    for inputs, response in (("a", {"choices": [choice | prompt]}), (CHAT, {"choices": [choice], **prompt})):
+        translation = Translation({"inputs": inputs, "truncate": 3})
+        assert translation.request["return_token_ids"]
+        assert bool(warnings_in(json.loads(translation.answer(json.dumps(response).encode())))) == warns
 
 
 def test_a_chat_has_no_default_length_and_end_users_share_no_cache():

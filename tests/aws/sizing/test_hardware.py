@@ -152,7 +152,7 @@ def test_adoption_keeps_a_pool_and_its_ami_until_a_flag_changes_them(cloud, depl
 def test_only_the_server_flag_keeps_an_update_on_the_toolkit(cloud, deploy, docker_calls, chosen):
     """A model of format 1 is as one made with --workers: it has the toolkit's variable, and no tag."""
     running(cloud, deploy("v1", *chosen, *PLAN).planned("CreateModel"), InstanceType="ml.m5.large")
-    update = ("v2", "--adopt", *PLAN)
+    update = ("v2", "--adopt", "--allow-removal", *PLAN)
     assert server_in(variables(deploy(*update))) == ("toolkit" if "--server" in chosen else "sagegen")
     for flags in (("--server", "sagegen"), ("--streaming",)):
         assert server_in(variables(deploy(*update, *flags))) == "sagegen"

@@ -56,6 +56,7 @@ class Translation:
             has_length = self._parsed.tasks[0].parameters.max_new_tokens is not None
             length_key = "max_new_tokens"
         self._each: int = self.request.get("n", 1)  # sequences a prompt
+        self._prompt_lengths: dict[int, int] = {}  # by a choice's index, where vLLM has told them
         self._cut: str | None = None  # what to say of an answer that ends for its length
         if not has_length:
             reason = _CUT_BY_WINDOW if "messages" in self.request else _CUT_BY_DEFAULT
@@ -77,15 +78,12 @@ class Translation:
         """vLLM's server-sent events, as the body's sender expects them."""
         events = read_events(parts, "vLLM")
         if self._parsed is None:
-            events = map(self._marked, events)
-        else:
-            counts = [self._each] * len(self._parsed.tasks)
-            tokens = streamed_tokens(self._pieces(events, sum(counts)), counts)
-            events = self._parsed.events(tokens, sum(counts))
-        for event in events:
-            yield f"data: {json.dumps(event)}\n\n".encode()
-        if self._parsed is None:
+            yield from (_encoded(self._marked(event)) for event in events)
             yield b"data: [DONE]\n\n"
+            return
+        counts = [self._each] * len(self._parsed.tasks)
+        tokens = streamed_tokens(self._pieces(events, sum(counts)), counts)
+        yield from map(_encoded, self._parsed.events(tokens, sum(counts)))
 
     def _truncation(self, choice: Json) -> str | None:
         """Why a finished choice is not a whole answer, although its request wanted one."""
@@ -103,10 +101,26 @@ class Translation:
 
     def _completion(self, choice: Json, text: str, tokens: tuple[Token, ...]) -> Completion:
         task, index = divmod(choice["index"], self._each)
-        return Completion(task, index, text, tokens, "length", 0, truncation=self._truncation(choice))
+        warnings = []
+        limit = self.request.get("truncate_prompt_tokens")
+        if limit and self._prompt_lengths.get(choice["index"]) == limit:  # vLLM does not say if it had more
+            warnings.append(f"The prompt filled truncate's {limit:,} tokens, and any before those were cut.")
+        truncation = self._truncation(choice)
+        return Completion(
+            task, index, text, tokens, "length", 0, warnings=tuple(warnings), truncation=truncation
+        )
+
+    def _note_prompt_lengths(self, response: Json) -> None:
+        """A chat's prompt comes beside the choices, and any other in each. A stream sends it once."""
+        if ids := response.get("prompt_token_ids"):
+            self._prompt_lengths |= dict.fromkeys(range(self._each), len(ids))
+        for choice in response["choices"]:
+            if ids := choice.get("prompt_token_ids"):
+                self._prompt_lengths[choice["index"]] = len(ids)
 
     def _completions(self, response: Json, prompts: int) -> list[list[Completion]]:
         groups: list[list[Completion]] = [[] for _ in range(prompts)]
+        self._note_prompt_lengths(response)
         for choice in sorted(response["choices"], key=lambda choice: choice["index"]):
             completion = self._completion(choice, _text(choice), ())
             groups[completion.task].append(completion)
@@ -119,6 +133,7 @@ class Translation:
         so_far: dict[int, list[Token]] = defaultdict(list)
         for event in events:
             with _reading(event):
+                self._note_prompt_lengths(event)
                 for choice in event["choices"]:
                     text = _text(choice)
                     ids = choice.get("token_ids")
@@ -135,6 +150,10 @@ class Translation:
                         yield Piece(task, index, tokens[-1])
         if sequences:
             raise GenerationError("vLLM's stream ended before its text did.")
+
+
+def _encoded(event: object) -> bytes:
+    return f"data: {json.dumps(event)}\n\n".encode()
 
 
 def _openai_request(body: Json) -> Json:
@@ -161,7 +180,9 @@ def _translated_request(parsed: ParsedBody) -> Json:
     if first.cache_salt:
         request["cache_salt"] = first.cache_salt
     if parsed.stream:
-        request |= {"stream": True, "return_token_ids": True}
+        request["stream"] = True
+    if parsed.stream or first.parameters.truncate:
+        request["return_token_ids"] = True
     return request
 
 
