@@ -1,0 +1,31 @@
+"""Tells a secret in a variable or a tag, which everyone who may describe a model could read."""
+
+import re
+
+from sagegen_deploy.bundle.entry import Entry
+from sagegen_deploy.bundle.secrets import find_secrets
+
+_SECRET_NAME = re.compile(
+    r"(^|[\W_])(TOKEN|SECRET|PASSWORD|PASSWD|PASS|PASSPHRASE|CREDENTIALS?|AUTHORIZATION"
+    r"|(API|ACCESS|SECRET|PRIVATE|LICENSE|ENCRYPTION|SIGNING)[\W_]?KEY)S?(?<!TOKENS)$",
+    re.IGNORECASE,
+)
+_PASSWORD_IN_ADDRESS = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
+_HUB_TOKEN = re.compile(r"hf_[A-Za-z0-9]{20,}")  # of any length
+_REFERENCE = ("arn:", "/", "s3://")  # how a value begins that only says where the secret is
+
+
+def holds_a_credential(text: str) -> bool:
+    """Whether the text has a key or a token that the bundles' scanner knows, or a password in an address."""
+    if _PASSWORD_IN_ADDRESS.search(text) or _HUB_TOKEN.search(text):
+        return True
+    return bool(find_secrets(Entry.of("text", text.encode(errors="replace"))))
+
+
+def looks_secret(name: str, value: str) -> bool:
+    """Whether the value has the form of a credential, or the name says that it is one."""
+    if holds_a_credential(value):
+        return True
+    is_reference = value.startswith(_REFERENCE) and len(value) != 40  # an AWS secret key may begin with /
+    is_switch = value.lower() in ("", "0", "1", "true", "false", "yes", "no")
+    return bool(_SECRET_NAME.search(name)) and not is_reference and not is_switch
