@@ -20,9 +20,9 @@ def text_key(sequence: Mapping[str, Any]) -> str:
     return next((key for key in TEXT_KEYS.values() if key in sequence), "generated_text")
 
 
-def texts_of(result: Sequence[Any], prompt: str | Sequence[Any]) -> Any:
+def texts_of(result: Sequence[Any], prompt: str | Sequence[Any], stacklevel: int = 2) -> Any:
     """The text for a prompt or a chat, or a list of them for a list. Several sequences give a list."""
-    warn_of(result, stacklevel=3)
+    warn_of(result, stacklevel + 1)
     if isinstance(prompt, str) or not isinstance(prompt[0], str | Sequence):
         return _texts(result)
     return [_texts(group if isinstance(group, list) else [group]) for group in result]

@@ -8,7 +8,7 @@ from sagegen_deploy.aws.batch.table_job import TableJob, batch_job
 from sagegen_deploy.aws.batch.transform_job import BatchResult
 from sagegen_deploy.aws.client import DeployError, explained
 from sagegen_deploy.aws.endpoint.create_or_update import Deployment
-from sagegen_deploy.aws.predictor import Endpoint
+from sagegen_deploy.aws.predictor import Endpoint, handle_for
 
 __all__ = ["BatchResult", "DeployError", "Endpoint", "deploy", "transform"]
 
@@ -28,7 +28,7 @@ def deploy(model: str | Path | None = None, name: str | None = None, **options: 
     with explained():
         deployment = Deployment.new({"model": model, "name": name, **_with_settings(options)})
         deployment.run()
-    return Endpoint.of(deployment)
+    return handle_for(deployment)
 
 
 def transform(model: str | Path, input: str | Path, output: str | Path, **options: Any) -> BatchResult:

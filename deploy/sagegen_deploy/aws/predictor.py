@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from sagegen.service.texts import text_key, text_pieces, texts_of
-
 from sagegen.service.base import body_for
+from sagegen.service.texts import text_key, text_pieces, texts_of
 from sagegen_deploy.aws.arguments import check_name
 from sagegen_deploy.aws.client import Account, DeployError, Json, explained
 from sagegen_deploy.aws.client.exceptions import ignoring, is_denied
@@ -38,14 +37,6 @@ class Endpoint:
         self._account = Account(region, profile)
         self.region = self._account.region
         self._created_at: datetime | None = None  # of the endpoint, if this handle's deployment created it
-
-    @classmethod
-    def of(cls, deployment: Deployment) -> Self:
-        """The handle to the endpoint of a deployment that has run."""
-        options = deployment.options
-        endpoint = cls(options.name, region=options.region, profile=options.profile)
-        endpoint._created_at = deployment.created_at
-        return endpoint
 
     def __repr__(self) -> str:
         return f"Endpoint({self.name!r}, region={self.region!r})"
@@ -75,15 +66,7 @@ class Endpoint:
             return answer.decode()
         if isinstance(inputs, Mapping):
             return result
-        sequences = [result] if isinstance(result, dict) else result  # a script may answer with one object
-        if _has_only_texts(sequences):
-            return texts_of(sequences, inputs)
-        one_prompt = isinstance(inputs, str) or isinstance(inputs[0], Mapping)
-        if not isinstance(result, list):
-            return result
-        if one_prompt:
-            return _unwrapped(result)
-        return [_unwrapped(group) for group in result]  # a causal model gives each prompt a list
+        return plain_answer(result, inputs)
 
     def stream(self, inputs: str | Messages, **parameters: Any) -> Iterator[str]:
         """The new text, piece by piece. From the toolkit, serverless or async, they all come at the end."""
@@ -185,6 +168,26 @@ def _unwrapped(sequences: object) -> object:
     if isinstance(sequences, list) and len(sequences) == 1:
         return sequences[0]
     return sequences
+
+
+def handle_for(deployment: Deployment) -> Endpoint:
+    """The handle to the endpoint of a deployment that has run."""
+    options = deployment.options
+    endpoint = Endpoint(options.name, region=options.region, profile=options.profile)
+    endpoint._created_at = deployment.created_at
+    return endpoint
+
+
+def plain_answer(result: Any, inputs: str | Sequence[Any]) -> Any:
+    """The texts of the result for `inputs`, or its objects where they hold more than text."""
+    sequences = [result] if isinstance(result, dict) else result  # a script may answer with one object
+    if _has_only_texts(sequences):
+        return texts_of(sequences, inputs, stacklevel=3)
+    if not isinstance(result, list):
+        return result
+    if isinstance(inputs, str) or isinstance(inputs[0], Mapping):
+        return _unwrapped(result)
+    return [_unwrapped(group) for group in result]  # a causal model gives each prompt a list
 
 
 def _has_only_texts(result: object) -> bool:

@@ -2,24 +2,23 @@
 
 import json
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from sagegen.service.texts import warnings_in
 
 from sagegen.errors import AnswerWarning, RequestError
 from sagegen.service.base import body_for
 from sagegen_deploy.cli import aws_options as aws
 from sagegen_deploy.cli import options
-from sagegen_deploy.cli.generate import print_pieces, read_prompt
+from sagegen_deploy.cli.generate import read_prompt
+from sagegen_deploy.cli.printing import print_events, print_pieces, report_shortfalls
 from sagegen_deploy.terminal import console, harmless
 
 if TYPE_CHECKING:
     from sagegen_deploy.aws.client import Account
-    from sagegen_deploy.aws.predictor import Endpoint
 
 
 def invoke(
@@ -42,7 +41,7 @@ def invoke(
     as_json: options.Json = False,
 ) -> None:
     """Send a prompt to an endpoint, and print the answer."""
-    from sagegen_deploy.aws.predictor import Endpoint
+    from sagegen_deploy.aws.predictor import Endpoint, plain_answer
 
     endpoint = Endpoint(name, region=region, profile=profile)
     given = {key: _value(text) for key, text in aws.pairs("--parameter", parameters).items()}
@@ -53,36 +52,22 @@ def invoke(
         raise RequestError("--body is the whole request, so it goes without PROMPT and --chat.")
     elif not isinstance(inputs := aws.json_value("--body", body), dict):
         raise RequestError('--body takes a JSON object, such as {"inputs": "Hello"}.')
-    if as_json or body is not None:
-        _print_response(endpoint, body_for(inputs, given), stream)
+
+    request = body_for(inputs, given)
+    prints_json = as_json or body is not None
+    if stream:
+        print_events(endpoint.events(request), request, as_json=prints_json)
         return
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", AnswerWarning)
-        if stream:
-            print_pieces(endpoint.stream(inputs, **given))
-        elif isinstance(answer := endpoint.predict(inputs, **given), str):
-            print_pieces([answer])
-        else:
-            options.print_json(answer)
-            _print_warnings(warnings_in(answer))
-    _print_warnings(str(each.message) for each in caught if each.category is AnswerWarning)
-
-
-def _print_response(endpoint: "Endpoint", body: dict[str, Any], stream: bool) -> None:
-    """Prints the answer, or each event, as the endpoint sent it."""
-    if not stream:
-        result = endpoint.predict(body)
-        options.print_json(result)
-        _print_warnings(warnings_in(result))
-        return
-    for event in endpoint.events(body):
-        print(json.dumps(event), flush=True)
-        _print_warnings(warnings_in(event))
-
-
-def _print_warnings(sentences: Iterable[str]) -> None:
-    for sentence in sentences:
-        console.print(f"Warning: {harmless(sentence)}", style="yellow")
+    result = endpoint.predict(request)
+    answer = result
+    if not prints_json:
+        with warnings.catch_warnings(action="ignore", category=AnswerWarning):  # they are printed below
+            answer = plain_answer(result, inputs)
+    if isinstance(answer, str) and not prints_json:
+        print_pieces([answer])
+    else:
+        options.print_json(answer)
+    report_shortfalls(result, request)
 
 
 def list_(

@@ -15,7 +15,6 @@ from sagegen.protocol import read_text
 from sagegen_deploy.cli import options
 from sagegen_deploy.cli.generate_models import LocalModel, Model, RunningModel
 from sagegen_deploy.cli.printing import print_events, report_shortfalls
-from sagegen_deploy.cli.printing import print_pieces as print_pieces  # `invoke` imports it from here
 from sagegen_deploy.tables import first_format, formats
 from sagegen_deploy.tables.answers import answer_to_file, answer_to_stream
 from sagegen_deploy.tables.chat_choice import Sending, asked_sending, default_sending

@@ -2,14 +2,12 @@
 
 import re
 from enum import Enum
-from pathlib import Path
 from typing import Any
 
 from sagegen.hooks.user_code import UserCode
 from sagegen.protocol.user_message import as_chat, as_chat_if_plain
 from sagegen.sources import Source
-from sagegen.sources.files import TOKENIZER_CONFIG, read_json
-from sagegen.sources.folder import Folder
+from sagegen.sources.chat_template import read_chat_template
 from sagegen_deploy.bundle.code import Scripts
 from sagegen_deploy.tables.rows import Input
 from sagegen_deploy.terminal import console
@@ -53,7 +51,8 @@ def takes_chats(source: Source, code: UserCode) -> bool:
     """Whether the model has a chat template, and no script of the user's is written for text."""
     if source.settings.prompt_template:  # it takes the template's place, for text too
         return False
-    if not any(map(_has_chat_template, [source.tokenizer, *source.adapters.values()])):
+    folders = [source.tokenizer, source.adapter, *source.adapters.values()]
+    if not any(map(read_chat_template, filter(None, folders))):
         return False
     if code.script is None:
         return True
@@ -61,10 +60,3 @@ def takes_chats(source: Source, code: UserCode) -> bool:
         console.print(f"{code.script.name} gets each prompt as text. --chat sends it chats.", style="dim")
         return False
     return True
-
-
-def _has_chat_template(path: Path) -> bool:
-    folder = Folder(path, str(path))
-    if folder.has("chat_template.*"):
-        return True
-    return any(read_json(config).get("chat_template") for config in folder.take([TOKENIZER_CONFIG]))

@@ -8,13 +8,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from sagegen.sources.chat_template import read_chat_template
-
 from sagegen.errors import quote
 from sagegen.hooks.user_code import find_code
 from sagegen.models.quantization.schemes import BITSANDBYTES
 from sagegen.settings import SETTINGS_FILE, Settings
 from sagegen.settings.task import HF_TASK, PLAIN_TASKS
+from sagegen.sources.chat_template import read_chat_template
 from sagegen.sources.files import ADAPTER_CONFIG, GENERATION_CONFIG, read_json
 from sagegen_deploy.aws.arguments import AnyOptions, EndpointOptions
 from sagegen_deploy.aws.client import DeployError, Json

@@ -10,8 +10,7 @@ from botocore.auth import SigV4QueryAuth
 from botocore.awsrequest import AWSRequest
 
 from sagegen.errors import quote
-from sagegen.sources.files import TOKENIZER_CONFIG, read_json
-from sagegen.sources.folder import Folder
+from sagegen.sources.chat_template import read_chat_template
 from sagegen_deploy.aws.client import Account, DeployError, Json, explained
 from sagegen_deploy.aws.model.environment import server_in
 from sagegen_deploy.aws.runtime.invoke import Route
@@ -53,6 +52,4 @@ def takes_chats(bundle: Bundle) -> bool:
     source = bundle.source
     if bundle.scripts.own_model:
         return False
-    folder = Folder(source.tokenizer, str(source.tokenizer))
-    saved = any(read_json(path).get("chat_template") for path in folder.take([TOKENIZER_CONFIG]))
-    return saved or folder.has("chat_template.*") or bool(source.settings.prompt_template)
+    return bool(read_chat_template(source.tokenizer) or source.settings.prompt_template)

@@ -1,9 +1,8 @@
 """The keys of a body in OpenAI's shape on vLLM, which passes over any that it does not know."""
 
-from sagegen.protocol.near_misses import near_miss
-
 from sagegen.errors import RequestError
 from sagegen.parameters import ALIASES, Parameters
+from sagegen.protocol.near_misses import near_miss
 from sagegen_deploy.aws.client import Json
 
 _SAME = (
