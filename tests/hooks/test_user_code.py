@@ -120,8 +120,11 @@ def test_a_demonstration_beside_the_model_is_no_script_and_a_script_runs_when_it
         (handler("it"), "nothing would call EndpointHandler.* goes in a handler.py"),
         ("def model_fn(at): ...\ndef predict(data, model): ...", "line 2: .* name it predict_fn"),
         ("def input_fn(body, kind): ...\ndef ouput_fn(result, accept): ...", "name it output_fn"),
+        ("class Mine:\n    def predict_fn(self, data, model): ...", "line 2: nothing would call predict_fn"),
+        ("def main():\n    def model_fn(at): ...\nmain()", "line 2: nothing would call model_fn"),
+        ('if __name__ == "__main__":\n    def model_fn(at): ...', "line 2: nothing would call model_fn"),
     ],
-    ids=["no hook", "imported", "a class", "no suffix", "a typo"],
+    ids=["no hook", "imported", "a class", "no suffix", "a typo", "a method", "nested", "in main"],
 )
 def test_a_function_that_was_meant_as_a_hook_is_not_passed_over(tmp_path, host, script, words):
     with pytest.raises(LoadError, match=words):
@@ -137,8 +140,10 @@ def test_a_function_that_was_meant_as_a_hook_is_not_passed_over(tmp_path, host, 
         "def predict(data, model): ...\npredict_fn = predict",
         "from torchvision import transforms\nclass Model: ...\ndef train_fn(): ...\ndef model_fn(at): ...",
         "def transform(text): ...\ndef predict_fn(data, model): ...",
+        "try:\n    from mine import model_fn\nexcept ImportError:\n    def model_fn(at): ...",
+        "class Mine:\n    def predict_fn(self, data, model): ...\npredict_fn = Mine().predict_fn",
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_script_may_have_helpers_and_get_its_hooks_in_any_way(tmp_path, script):
     code = put(tmp_path / "mine", {"inference.py": script})

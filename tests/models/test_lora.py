@@ -103,7 +103,7 @@ def test_beside_named_adapters_the_model_s_own_is_the_default_and_stays_out_of_t
 
 def test_an_openai_body_chooses_its_adapter_with_model(eight):
     base, folders, oracles = eight
-    with sagegen.load(base, adapters={"french": folders["task.0"]}) as model:
+    with sagegen.load(base, adapters={"french": folders["task.0"]}, endpoint_name="my-endpoint") as model:
         for name, oracle in (("french", oracles["task.0"]), ("my-endpoint", oracles[None])):
             (choice,) = model.answer({"model": name, "prompt": PROMPT, "max_tokens": 5})["choices"]
             assert choice["text"] == oracle.text(PROMPT, max_new_tokens=5)

@@ -214,7 +214,7 @@ def test_the_openapi_page_has_every_route_and_its_examples_work(http):
     posts = {path: methods["post"] for path, methods in paths.items() if "post" in methods}
     assert paths.keys() - posts.keys() == {
         "/ping", "/health", "/info", "/execution-parameters", "/v1/models", "/v1/models/{name}", "/metrics",
-        "/adapters/{name}", "/tokenizer_info",
+        "/adapters/{name}", "/tokenizer_info", "/fingerprint",
     }  # fmt: skip
     assert posts.keys() == {
         "/invocations", "/endpoints/{name}/invocations", "/endpoints/{name}/invocations-response-stream",

@@ -71,6 +71,13 @@ def test_the_length_of_a_preset_or_of_the_model_is_not_the_users(folder, tmp_pat
         assert "3 tokens" in model.answer({"inputs": "Hi"})[0]["warnings"][0]
 
 
+def test_a_users_max_length_that_the_prompt_fills_is_refused(folder):
+    with sagegen.load(folder, parameters={"max_length": 12}) as model:
+        assert model.answer({"inputs": "Hi"})[0].keys() == {"generated_text"}
+        with pytest.raises(sagegen.RequestError, match=r"parameters\.max_length is 12"):
+            model.answer({"inputs": " a" * 20})
+
+
 def test_a_users_length_that_the_window_lowers_is_a_cut(folder):
     with sagegen.load(folder, parameters={"max_new_tokens": 50}) as model:
         [answer] = model.answer({"inputs": " a" * 590})

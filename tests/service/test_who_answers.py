@@ -12,6 +12,8 @@ from sagegen.parameters import PARAMETER_NAMES
 from sagegen.protocol.shapes import parse
 from sagegen.settings import load_settings
 from sagegen.settings.merge import PRESETS
+from sagegen_deploy.bundle import plan
+from sagegen_deploy.bundle.archive import write_folder
 from support import adapters, oracle, tiny
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -70,6 +72,31 @@ def test_an_adapter_has_its_own_template_and_defaults(tiny_llama, sql, tmp_path,
             assert new_tokens(model, CHAT, max_new_tokens=6) == base
 
 
+def test_an_adapter_has_its_own_end_token_and_no_token_that_its_base_lacks(tiny_llama, sql, tmp_path):
+    own = shutil.copytree(sql, tmp_path / "own")
+    tokenizer = AutoTokenizer.from_pretrained(tiny_llama, eos_token="<|endoftext|>")
+    tokenizer.chat_template = "\n{% for m in messages %}Q: {{ m.content + eos_token }}{% endfor %}A:"
+    tokenizer.save_pretrained(own)
+    with sagegen.load(tiny_llama, adapters={"own": own}) as model:
+        expected = tokenizer.apply_chat_template(CHAT, return_dict=False)
+        assert model.tokenize({"messages": CHAT, "model": "own"})["tokens"] == expected
+        assert new_tokens(model, "Hi", adapter_id="own", logit_bias={"0": 100}) == [[0]]
+
+        tokenizer.add_special_tokens({"additional_special_tokens": ["<|eot|>"]})
+        tokenizer.chat_template = "{{ messages[0].content }}<|eot|>"
+        tokenizer.save_pretrained(own)
+        with pytest.raises(AdapterError, match=r"'<\|eot\|>', which its base lacks"):
+            model.add_adapter("other", own)
+
+
+def test_an_adapter_that_is_the_model_keeps_its_template_in_a_bundle(sql, tmp_path):
+    own = shutil.copytree(sql, tmp_path / "own")
+    (own / "chat_template.jinja").write_text(TEMPLATE)
+    write_folder(plan(own, pinned=False), tmp_path / "bundle")
+    with sagegen.load(tmp_path / "bundle") as model:
+        assert model.tokenizer_info()["chat_template"] == TEMPLATE
+
+
 def test_an_adapter_with_a_default_that_sagegen_lacks_is_refused(tiny_llama, sql, tmp_path):
     own = with_defaults(sql, tmp_path / "own", penalty_alpha=0.6)
     with sagegen.load(tiny_llama) as model:
@@ -88,7 +115,7 @@ def test_an_adapter_with_a_default_that_sagegen_lacks_is_refused(tiny_llama, sql
     ],
 )
 def test_a_default_that_cannot_be_applied_stops_the_start(tiny_llama, tmp_path, default, way_out):
-    folder = with_defaults(tiny_llama, tmp_path / "model", output_scores=True, **default)
+    folder = with_defaults(tiny_llama, tmp_path / "model", output_scores=True, best_of=3, **default)
     [(table, values)] = way_out.items()
     with pytest.raises(LoadError, match=f"--set {table}.{min(values)}="):
         sagegen.load(folder)
@@ -135,6 +162,8 @@ def test_a_chat_ends_at_its_turn_and_a_plain_prompt_does_not(tiny_llama):
     with sagegen.load(tiny_llama, config={"eos_token_id": 0}) as model:
         both = model.answer({"inputs": ["Hi", CHAT], "details": True, **end_of_turn})
         assert [own[0]["details"]["finish_reason"] for own in both] == ["length", "eos_token"]
+        formatted = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+        assert new_tokens(model, formatted, **end_of_turn) == [[2]]
         assert new_tokens(model, CHAT, ignore_eos=True, **end_of_turn) == [[2, 2, 2]]
 
 
@@ -164,6 +193,13 @@ def test_a_near_miss_is_refused_under_every_preset(llama, preset):
         ("maxNewTokens", 4, "max_new_tokens"),
         ("streaming", True, "stream"),
         ("topk", 4, "top_k"),
+        ("top_q", 4, "top_"),
+        ("temprature", 1, "temperature"),
+        ("num_baems", 2, "num_beams"),
+        ("max_len", 4, "max_length"),
+        ("model_id", "sql", "'model'"),
+        ("extra_body", {"model": "sql"}, "its model"),
+        ("config", {"max_new_token": 2}, "its max_new_tokens"),
         ("options", {"max_new_tokens": 2}, "in parameters"),
         ("generation_config", {"Max new tokens": 2}, "in parameters"),
         ("response_format", {"type": "json_object", "json_schema": {"schema": {}}}, "no effect"),
@@ -174,7 +210,9 @@ def test_a_near_miss_is_refused_under_every_preset(llama, preset):
     with pytest.raises(RequestError, match="include_usage"):
         parse({"messages": CHAT, "stream_options": {"includeUsage": True}}, settings, llama.info)
     labels = {"uid": 1, "user_id": 1, "session_id": 1, "request_id": 1, "history": [], "client": {"os": "x"}}
-    body = {"inputs": "Hi", "options": {"wait_for_model": True}, **labels}
+    labels |= dict.fromkeys(("sample_id", "mode", "speed", "stream_id", "task", "step", "text"), 1)
+    labels |= {"meta": {"n": 3}}
+    body = {"inputs": "Hi", "options": {"wait_for_model": True, "trace": 1}, **labels}
     assert parse(body, settings, llama.info).ignored == list(labels)
 
 

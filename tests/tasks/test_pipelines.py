@@ -23,6 +23,13 @@ def recorded(task, model=T5):
     ]
 
 
+def without_notices(result):
+    """A pipeline said nothing of a cut."""
+    if isinstance(result, list):
+        return list(map(without_notices, result))
+    return {key: value for key, value in result.items() if key not in ("truncated", "warnings")}
+
+
 @pytest.mark.parametrize(
     ("model", "task"),
     [
@@ -34,10 +41,7 @@ def test_a_loaded_model_stands_in_for_the_pipeline(model, task):
     with sagegen.load(model, task=task, cache_memory="256MB") as pipeline:
         for body, answer in recorded(task, model):
             given = pipeline(body["inputs"], **body["parameters"])
-            for sequence in given:  # a pipeline said nothing of a cut
-                sequence.pop("truncated", None)
-                sequence.pop("warnings", None)
-            assert given == answer, body["parameters"]
+            assert without_notices(given) == answer, body["parameters"]
 
 
 def test_the_clients_of_a_summarization_endpoint(monkeypatch):

@@ -88,6 +88,14 @@ def test_harmless_changes_give_no_warning(vocabularies, text):
     assert warning.endswith("1 character of the prompt, lost in its tokenizer: '~'.")
 
 
+def test_a_number_that_the_tokenizer_flattens_is_named(vocabularies):
+    text = "Add 10⁶ cells to each of the 5² dishes."
+    [warning] = warnings_of(vocabularies["t5"], text)
+    assert "'10⁶' as '106', '5²' as '52'" in warning
+    assert "'1½' as" in warnings_of(vocabularies["t5"], "Take 1½ tablets with some water.")[0]
+    assert warnings_of(vocabularies["bytes"], text) == ()
+
+
 def test_a_tokenizer_with_no_unknown_token_loses_letters_too():
     vocabulary = small(letters("abc"))
     assert warnings_of(vocabulary, "abc " * 9 + "x")[0].endswith("'x'.")

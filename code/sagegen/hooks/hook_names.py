@@ -2,6 +2,7 @@
 
 import ast
 import difflib
+from collections.abc import Iterator
 from pathlib import Path
 
 from sagegen.errors import LoadError
@@ -22,6 +23,8 @@ def check_hook_names(script: Path) -> None:
         return
     used = _used_names(tree)
     hooks = {name for name in _HOOKS if name in defined or name in used}
+    if not hooks:
+        _refuse_hidden_hooks(script, tree)
     for name, node in defined.items():
         if name in hooks or name in used or node.col_offset > 0:
             continue
@@ -33,6 +36,16 @@ def check_hook_names(script: Path) -> None:
             raise LoadError(
                 f"{finding}, and the file has no hook, so sagegen's own would answer. The hooks are "
                 f"{', '.join(_HOOKS)}. An EndpointHandler class goes in a handler.py."
+            )
+
+
+def _refuse_hidden_hooks(script: Path, tree: ast.Module) -> None:
+    """For a script that has no hook which a host could find."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and node.name in _HOOKS:
+            raise LoadError(
+                f"{script}, line {node.lineno}: nothing would call {node.name} there, so sagegen's own would "
+                "answer. A hook is a function at the top of the file, outside any class or __main__ block."
             )
 
 
@@ -49,13 +62,22 @@ def _missing_hooks(hooks: set[str]) -> set[str]:
 def _defined_names(tree: ast.Module) -> dict[str, ast.stmt]:
     """Returns the statement of each function, class and name that is imported from a module."""
     names: dict[str, ast.stmt] = {}
-    for node in ast.walk(tree):
+    for node in _run_on_import(tree):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             names.setdefault(node.name, node)
         elif isinstance(node, ast.ImportFrom) and node.module != "__future__":
             for alias in node.names:
                 names.setdefault(alias.asname or alias.name, node)
     return names
+
+
+def _run_on_import(node: ast.AST) -> Iterator[ast.AST]:
+    """Yields the nodes whose names become the module's own: none inside a function, a class or __main__."""
+    for child in ast.iter_child_nodes(node):
+        yield child
+        is_main = isinstance(child, ast.If) and ast.unparse(child.test) == "__name__ == '__main__'"
+        if not is_main and not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield from _run_on_import(child)
 
 
 def _used_names(tree: ast.Module) -> set[str]:

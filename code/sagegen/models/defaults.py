@@ -18,8 +18,8 @@ logger = logging.getLogger(__name__)
 
 GENERATION_KEYS = frozenset(GenerationConfig().to_dict()) | {"forced_decoder_ids"}
 _LIBRARY_MAX_LENGTH = 20  # old checkpoints saved transformers' own default, which nobody chose
-# A request is refused for these. As defaults they change no text, or are read apart.
-_NO_PARAMETERS = ("output_scores", "return_dict_in_generate", "return_tensors", "decoder_start_token_id")
+# A request is refused for these. As defaults they are read apart, or change no text by themselves.
+_NO_PARAMETERS = ("decoder_start_token_id", "diversity_penalty", "output_scores", "return_dict_in_generate")
 
 
 @dataclass(frozen=True)
@@ -95,12 +95,19 @@ def _parameters(stored: dict[str, Any], file: Path, task: str | None, settings: 
                         f"A generation default in {file} cannot be applied. {error} Mend the file, or give "
                         f"another value with `--set parameters.{name}=VALUE`."
                     ) from None
-        elif key not in _NO_PARAMETERS and value is not False and not is_inert(key, value):
+        elif _is_lacking(key, value):
             raise LoadError(
-                f"{file} sets {key} to {quote(value)}, which changes the model's answers and which sagegen "
-                f"lacks. To serve the model without it, pass `--set config.{key}=false`."
+                f"{file} sets {key} to {quote(value)}, which can change the model's answers and which "
+                f"sagegen lacks. To serve the model without it, pass `--set config.{key}=false`."
             )
     return Parameters(**applied)
+
+
+def _is_lacking(key: str, value: object) -> bool:
+    """Whether a default asks for a rule of transformers' that sagegen does not have. False turns any off."""
+    if key not in GENERATION_KEYS or key in _NO_PARAMETERS or value is False:
+        return False
+    return not is_inert(key, value)
 
 
 def _task_defaults(config: Any, task: str | None) -> tuple[str | None, str, dict[str, Any]]:

@@ -23,6 +23,8 @@ from sagegen.types import Message, TokenIds
 END_USER_KEYS = ("user", "safety_identifier", "cache_salt")
 
 _TABLES = ("parameters", "generate_parameters")  # huggingface_hub puts the second inside the first
+_PARAMETERS = frozenset((*Parameters.model_fields, *ALIASES))
+_EFFECTIVE = _PARAMETERS | {"model", "cache_salt", "stream"}
 _MESSAGE_KEYS = ("role", "content", "name")
 _MORE_KEYS = {"assistant": ("tool_calls", "reasoning_content", "reasoning"), "tool": ("tool_call_id",)}
 
@@ -57,30 +59,38 @@ class Fields:
     def parameters(self, *, ignore_unknown: bool) -> Parameters:
         """Everything that was not taken, validated. Keys that are ignored stay in `left`."""
         known = {key: self.left.pop(key) for key in list(self.left) if key in PARAMETER_NAMES}
-        if self.left:
-            self._asked.update(Parameters.model_fields, ALIASES)
-            self.refuse_near_misses()
         if self.left and not ignore_unknown:
-            key = next(iter(self.left))
-            raise RequestError(
-                f"{quote(key)} is not a known key.{suggest(key, self._asked)} Leave it out, or serve with "
-                'unknown_keys = "warn".'
-            )
+            self._refuse_first()
+        if self.left:
+            self.refuse_near_misses(_PARAMETERS)
         return Parameters.parse(known)
 
-    def refuse_near_misses(self) -> None:
-        """Refuses a key that is left, if its sender will expect it to have an effect."""
-        known = frozenset(self._asked)
+    def refuse_near_misses(self, others: frozenset[str] = frozenset()) -> None:
+        """Refuses a key that is left, if it was meant as one that was asked for or as one of `others`."""
+        known = others | self._asked
         for key, value in self.left.items():
             if meant := near_miss(key, known):
                 raise RequestError(f"{quote(key)} is not a known key. Did you mean {meant!r}?")
             if isinstance(value, Mapping):
-                for inner in map(normalize_key, check_object(value, key)):
-                    if inner in Parameters.model_fields or inner in ALIASES:
-                        raise RequestError(
-                            f"{quote(key)} is not a known key, so its {inner} would have no effect. "
-                            "Put that in parameters."
-                        )
+                refuse_parameters_in(key, check_object(value, key))
+
+    def _refuse_first(self) -> None:
+        key, value = next(iter(self.left.items()))
+        self.left = {key: value}
+        self.refuse_near_misses(_PARAMETERS)
+        raise RequestError(
+            f"{quote(key)} is not a known key.{suggest(key, _PARAMETERS | self._asked)} Leave it out, or serve "
+            'with unknown_keys = "warn".'
+        )
+
+
+def refuse_parameters_in(field: str, ignored: Mapping[str, Any]) -> None:
+    """Refuses an object that nothing reads, if one of its keys was meant to have an effect."""
+    for key in map(normalize_key, ignored):
+        if meant := near_miss(key, _EFFECTIVE):
+            raise RequestError(
+                f"{quote(field)} is not read, so its {meant} has no effect. Put that in parameters."
+            )
 
 
 def check_object(given: object, field: str) -> Mapping[str, Any]:

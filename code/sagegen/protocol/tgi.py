@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sagegen.errors import RequestError, quote
-from sagegen.parameters import normalize_keys
-from sagegen.protocol.fields import Fields, check_chat, check_object, check_text
+from sagegen.protocol.fields import Fields, check_chat, check_object, check_text, refuse_parameters_in
 from sagegen.protocol.limits import check_count
 from sagegen.protocol.parsed import ParsedBody, StreamedToken, logprob, notices, prefill_of
 from sagegen.protocol.records import with_id
@@ -14,7 +13,6 @@ from sagegen.types import Completion, Message, Task, Token
 
 # They changed no answer of a seq2seq pipeline, where return_text did not ask for the prompt.
 _INERT_IN_PIPELINES = ("return_text", "batch_size", "num_workers")
-_HUB_OPTIONS = ("wait_for_model", "use_cache", "use_gpu")  # the Hub API's, which change no answer
 
 
 class TgiRequest(ParsedBody):
@@ -22,7 +20,8 @@ class TgiRequest(ParsedBody):
 
     def _set_tasks(self, prompts: Sequence[str | list[Message]], fields: Fields, *, full_text: bool) -> None:
         """`full_text` is the shape's default, for when neither the request nor the settings say."""
-        _check_options(fields.take("options") or {})
+        # The Hub API's wait_for_model and use_cache, which change no answer.
+        refuse_parameters_in("options", check_object(fields.take("options") or {}, "options"))
         endings = self._endings(prompts, fields, prefill=True)  # as transformers' pipeline does
         variables, parameters = self._template_variables(fields), self._parameters(fields)
         self._prompts = prompts
@@ -119,15 +118,6 @@ class AskRequest(TgiRequest):
     def result(self, completions: Sequence[Sequence[Completion]]) -> dict[str, Any]:
         answers = [self._object("answer", completion, 0) for completion in completions[0]]
         return answers[0] | {"answers": answers} if len(answers) > 1 else answers[0]
-
-
-def _check_options(options: object) -> None:
-    for key in normalize_keys(check_object(options, "options")):
-        if key not in _HUB_OPTIONS:
-            raise RequestError(
-                f"options: {quote(key)} would have no effect there, where only {', '.join(_HUB_OPTIONS)} "
-                "may stand. A parameter goes in parameters."
-            )
 
 
 def _prompt(value: object, field: str) -> str | list[Message]:

@@ -59,9 +59,10 @@ def settle_lengths(
     if asked.max_new_tokens or asked.max_length:
         _check_asked_length(asked, most, room)
     else:
+        if most < 1 and set_by_user:
+            raise _no_room_under(f"The setting parameters.max_length is {merged.max_length}", room)
         if most < 1:
             most = room.tokens if runs_to_end else DEFAULT_NEW_TOKENS
-            set_by_user = False
         if least_asked:
             most = max(most, least)
         if most > room.tokens or (most == room.tokens and not set_by_user):
@@ -75,12 +76,16 @@ def settle_lengths(
     return Lengths(max(least, 0), most, unchosen)
 
 
+def _no_room_under(max_length: str, room: Room) -> RequestError:
+    return RequestError(
+        f"{max_length}, but it counts the {room.before:,} tokens that the output starts with. "
+        "Raise it, or send max_new_tokens."
+    )
+
+
 def _check_asked_length(asked: Parameters, most: int, room: Room) -> None:
     if most < 1:
-        raise RequestError(
-            f"max_length is {asked.max_length}, but it counts the {room.before:,} tokens that the output "
-            "starts with. Raise it, or send max_new_tokens."
-        )
+        raise _no_room_under(f"max_length is {asked.max_length}", room)
     if most > room.tokens:
         field = "max_new_tokens" if asked.max_new_tokens else "max_length"
         raise RequestError(

@@ -2,13 +2,20 @@
 
 import json
 import weakref
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from sagegen.errors import LoadError, quote
 from sagegen.models.defaults import Defaults
 from sagegen.parameters import Parameters
 from sagegen.sources import Source
-from sagegen.sources.chat_template import ChatTemplate, read_chat_template
+from sagegen.sources.chat_template import (
+    ChatTemplate,
+    read_added_tokens,
+    read_chat_template,
+    read_named_tokens,
+)
 from sagegen.text.prompts import Prompts
 from sagegen.text.vocabulary import Vocabulary
 
@@ -38,16 +45,43 @@ class Profiles:
             return self.of_adapter(source.adapters[name])
         if source.adapter is None:
             return self._profile(None, self._defaults)
-        template = None if source.settings.tokenizer else read_chat_template(source.adapter)
-        return self._profile(template, self._defaults.of_adapter(source.adapter, source.settings))
+        has_chosen_tokenizer = source.settings.tokenizer and source.tokenizer != source.weights
+        if has_chosen_tokenizer or source.tokenizer == source.adapter:  # which then has the template too
+            return self._profile(None, self._defaults.of_adapter(source.adapter, source.settings))
+        return self.of_adapter(source.adapter)
 
     def of_adapter(self, folder: Path) -> Profile:
-        """For a named adapter, which has the base's where it brings none of its own. Raises LoadError."""
+        """For an adapter on the loaded tokenizer. What it lacks is the base's. Raises LoadError."""
         source = self._source
         template = read_chat_template(folder)
         if template is None and source.tokenizer == source.adapter:
             template = read_chat_template(source.weights)
-        return self._profile(template, self._defaults.of_adapter(folder, source.settings))
+        tokenizer = self._vocabulary.tokenizer
+        named = {
+            name: text for name, text in read_named_tokens(folder).items() if text != getattr(tokenizer, name)
+        }
+        written = {text for text in read_added_tokens(folder) if text in str(template or "")}
+        ids = {text: self._token(text, folder) for text in sorted({*named.values(), *written})}
+
+        defaults = self._defaults.of_adapter(folder, source.settings)
+        if "eos_token" in named:  # what it was trained to end with
+            ends = [*(defaults.parameters.eos_token_id or []), ids[named["eos_token"]]]
+            parameters = defaults.parameters.model_copy(update={"eos_token_id": list(dict.fromkeys(ends))})
+            defaults = replace(defaults, parameters=parameters)
+        if named and (template or tokenizer.chat_template):
+            template = _with_variables(template or tokenizer.chat_template, named)
+        return self._profile(template, defaults)
+
+    def _token(self, text: str, folder: Path) -> int:
+        """The id of a token that the adapter's template or tokenizer names. Raises LoadError."""
+        tokenizer = self._vocabulary.tokenizer
+        token: int | None = tokenizer.convert_tokens_to_ids(text)
+        if token is None or tokenizer.convert_ids_to_tokens(token) != text:
+            raise LoadError(
+                f"The adapter in {folder} is prompted with the token {quote(text)}, which its base lacks. "
+                "Serve it alone, as MODEL, with its own tokenizer."
+            )
+        return token
 
     def _profile(self, template: ChatTemplate | None, defaults: Defaults) -> Profile:
         """A `template` of None is the tokenizer's."""
@@ -64,3 +98,12 @@ class Profiles:
         if parameters.eos_token_id is None and tokenizer.eos_token_id is not None:
             parameters = parameters.model_copy(update={"eos_token_id": [tokenizer.eos_token_id]})
         return Profile(vocabulary, prompts, parameters, defaults.decoder_start)
+
+
+def _with_variables(template: ChatTemplate, variables: Mapping[str, str]) -> ChatTemplate:
+    """The template with its own values for some of the variables that transformers gives it."""
+    start = "".join(f"{{% set {name} = {json.dumps(text)} %}}" for name, text in variables.items())
+    start += "{{ '' }}"  # or else Jinja would trim a line end that the template starts with
+    if isinstance(template, str):
+        return start + template
+    return {name: start + text for name, text in template.items()}

@@ -1,4 +1,4 @@
-"""Reads the chat template in a folder that may have no tokenizer, such as an adapter's."""
+"""Reads the chat template and its tokens from a folder that may have no vocabulary, such as an adapter's."""
 
 from pathlib import Path
 
@@ -44,3 +44,36 @@ def _from_json(stored: object, path: Path) -> ChatTemplate:
             case _:
                 raise LoadError(f"The chat_template in {path} must be text, or a list of named templates.")
     return templates
+
+
+def read_named_tokens(folder: Path) -> dict[str, str]:
+    """The texts of the folder's `bos_token` and `eos_token`, which a template may write."""
+    path = folder / TOKENIZER_CONFIG
+    stored = read_json(path) if path.is_file() else {}
+    tokens = {}
+    for name in ("bos_token", "eos_token"):
+        match stored.get(name):
+            case str(text) | {"content": str(text)}:
+                tokens[name] = text
+    return tokens
+
+
+def read_added_tokens(folder: Path) -> set[str]:
+    """The texts of the added tokens that any of the folder's tokenizer files lists."""
+    entries: list[object] = []
+    for name in (TOKENIZER_CONFIG, "tokenizer.json"):
+        stored = read_json(folder / name) if (folder / name).is_file() else {}
+        for key in (
+            "added_tokens",
+            "added_tokens_decoder",
+            "additional_special_tokens",
+            "extra_special_tokens",
+        ):
+            listed = stored.get(key) or []
+            entries += listed.values() if isinstance(listed, dict) else listed
+    tokens = set()
+    for entry in entries:
+        match entry:
+            case str(text) | {"content": str(text)}:
+                tokens.add(text)
+    return tokens

@@ -1,18 +1,24 @@
 """Finds the characters that a tokenizer loses: as unknown tokens, in its normalizer, or without a trace."""
 
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import islice
 
-from sagegen.errors import RequestError
+from sagegen.errors import RequestError, quote
 from sagegen.text.truncation import counted
 from sagegen.text.vocabulary import Vocabulary
 
 _MAX_LOST_SHARE = 0.1  # of a text's letters and digits
 _MAX_LISTED = 20  # characters in a warning or an error
-_MAX_PROBED = 1024  # new characters in a text; with more, reading the whole text back is quicker
+_MAX_PROBED = 32  # new characters in a text. With more, the whole text is read back
 _MAX_REMEMBERED = 1 << 16
 _UNASSIGNED = "\U0010fffd"  # a character that no vocabulary has
+# Raised and lowered digits, and fractions. Where a tokenizer flattens them, 10⁶ becomes 106.
+_SMALL_DIGITS = "¹²³⁰⁴-⁻₀-₋¼-¾⅐-⅞"
+_SMALL_DIGIT = re.compile(f"[{_SMALL_DIGITS}]")
+_NUMBER_WITH_SMALL_DIGITS = re.compile(f"(?<![0-9])[0-9]+[{_SMALL_DIGITS}]+")
 
 
 class Losses:
@@ -36,17 +42,15 @@ class Losses:
         if self._traceable.issuperset(others):
             return False
         new = set(others) - self._traceable
-        if len(new) > _MAX_PROBED:
-            return True
-        for character in new:
+        for character in islice(new, _MAX_PROBED):
             if self._vanishes(character):
                 return True
             if len(self._traceable) < _MAX_REMEMBERED:
                 self._traceable.add(character)
-        return False
+        return len(new) > _MAX_PROBED
 
     def check(self, texts: Mapping[str, str]) -> list[str]:
-        """Returns a warning that lists what these texts lose, if anything. Their keys name them.
+        """Returns warnings that list what these texts lose, if anything. Their keys name them.
 
         Raises RequestError if any one of them loses too much.
         """
@@ -56,12 +60,31 @@ class Losses:
             if lost:
                 _refuse_large_loss(name, text, lost)
                 total += lost
-        if not total:
+        warnings = self._changed_numbers(texts.values())
+        if total:
+            number = counted(total.total(), "character")
+            warnings.append(
+                f"The model did not see {number} of the prompt, lost in its tokenizer: {_listed(total)}."
+            )
+        return warnings
+
+    def _changed_numbers(self, texts: Iterable[str]) -> list[str]:
+        """Returns a warning for the numbers whose exponent or fraction joins their other digits, if any."""
+        numbers = dict.fromkeys(
+            number for text in texts for number in _NUMBER_WITH_SMALL_DIGITS.findall(text)
+        )
+        changes = []
+        for number in islice(numbers, _MAX_LISTED):
+            read_back = self._read_back(number)[0].strip()
+            if read_back != number:
+                changes.append(f"{quote(number)} as {quote(read_back)}")
+        if not changes:
             return []
-        number = counted(total.total(), "character")
-        return [f"The model did not see {number} of the prompt, lost in its tokenizer: {_listed(total)}."]
+        return [f"The model's tokenizer reads {', '.join(changes)}. Write such a number as 10^6 or 1 1/2."]
 
     def _vanishes(self, character: str) -> bool:
+        if _SMALL_DIGIT.match(character):
+            return self._read_back(character)[0].strip() != character
         [tokens] = self._vocabulary.encode([character])
         return self._unknown not in tokens and bool(self._lost(character))
 

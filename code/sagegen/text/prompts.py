@@ -1,7 +1,7 @@
 """From a prompt or a chat to the tokens that the model sees, within a limit."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -122,7 +122,7 @@ class Prompts:
         if not tokens:
             raise RequestError("The prompt has no tokens; send some text.")
         if is_raw:
-            return Prompt(tokens, tuple(warnings), reading.text)
+            return Prompt(tokens, tuple(warnings), reading.text, self._has_turns(tokens))
         stops = self.template.stops(chat)
         return Prompt(tokens, tuple(warnings), reading.text, self.template.is_models_format, stops)
 
@@ -130,13 +130,18 @@ class Prompts:
         if self._settings.prompt_template and not self._settings.allow_control_tokens:
             raise RequestError("prompt: token ids would pass by this server's prompt_template. Send text.")
         if len(ids) <= limit:
-            return Prompt(list(ids), ())
+            return Prompt(list(ids), (), is_templated_chat=self._has_turns(ids))
         if overflow == "refuse":
             raise _too_long(f"{len(ids):,}", limit)
         keep_end = overflow == "keep_end"
         kept = ids[-cut_to:] if keep_end else ids[:cut_to]
         loss = _lost_tokens(len(ids) - cut_to, keep_end)
-        return Prompt(list(kept), (_cut_warning(f"{len(ids):,}", cut_to, loss),))
+        warning = _cut_warning(f"{len(ids):,}", cut_to, loss)
+        return Prompt(list(kept), (warning,), is_templated_chat=self._has_turns(kept))
+
+    def _has_turns(self, tokens: Sequence[int]) -> bool:
+        """Whether a raw prompt is a chat that its sender put through the model's template."""
+        return any(token in tokens[1:-1] for token in self.end_of_turn)  # the tokenizer may add one at an end
 
     def _encode_raw(self, chat: Chat, as_text: bool) -> tuple[list[int], str]:
         text = escape(self._prefix + chat[0]["content"], self._settings)

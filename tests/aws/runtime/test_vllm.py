@@ -6,7 +6,7 @@ import pytest
 
 import sagegen
 from sagegen.errors import GenerationError, RequestError
-from sagegen.service.texts import warnings_in
+from sagegen.protocol.shortfalls import warnings_of
 from sagegen_deploy import Endpoint
 from sagegen_deploy.aws.client import Account
 from sagegen_deploy.aws.model.vllm import runs
@@ -233,7 +233,7 @@ def test_an_answer_that_a_default_cut_says_so(body, reason, is_cut):
     whole = Translation(body).answer(raw)
     event = next(Translation(body | {"stream": True}).stream([b"data: " + raw])).removeprefix(b"data:")
     for result in map(json.loads, (whole, event)):
-        assert bool(warnings_in(result)) == ('"truncated": true' in json.dumps(result)) == is_cut
+        assert bool(warnings_of(result)) == ('"truncated": true' in json.dumps(result)) == is_cut
     with pytest.raises(GenerationError, match="broke the answer off"):
         Translation(body).answer(raw.replace(reason.encode(), b"abort"))
 
@@ -245,7 +245,7 @@ def test_a_prompt_that_truncate_may_have_cut_is_marked(length, warns):
     for inputs, response in (("a", {"choices": [choice | prompt]}), (CHAT, {"choices": [choice], **prompt})):
         translation = Translation({"inputs": inputs, "truncate": 3})
         assert translation.request["return_token_ids"]
-        assert bool(warnings_in(json.loads(translation.answer(json.dumps(response).encode())))) == warns
+        assert bool(warnings_of(json.loads(translation.answer(json.dumps(response).encode())))) == warns
 
 
 def test_a_chat_has_no_default_length_and_end_users_share_no_cache():
