@@ -13,6 +13,7 @@ import pytest
 
 from sagegen.hooks.fingerprint import Fingerprint
 from sagegen.hooks.script import find_script
+from sagegen_deploy.cli.generate_models import LocalModel
 from support.checkpoints import model, put, tensors
 from support.server import running_server
 
@@ -161,7 +162,7 @@ def test_a_file_of_the_first_format_goes_on_with_its_rows_marked(sagegen, tmp_pa
         "out.csv",
         "--resume",
     )
-    assert "is from other rows" in sagegen(*command, "--set=parameters.seed=1").err
+    assert "--allow-model-change" in sagegen(*command, "--set=parameters.seed=1").err
     assert sagegen(*command).status == 0
     assert column("generated_text") == ["OLD one", "second", "second"]
     assert column("warnings") == [UNCHECKED, "", ""] and not partials()
@@ -176,11 +177,34 @@ def test_a_workbooks_file_of_the_first_format_must_fit_its_rows(sagegen, tmp_pat
     book.save(tmp_path / "in.xlsx")
     saved = '{"share": 0.15, "body": "one", "generated_text": "OLD"}\n'
     put(tmp_path, {"out.csv.partial-00000000-1": saved})
-    assert sagegen(*COMMAND, "--input=in.xlsx", "--resume").status == status
+    command = (*COMMAND, "--input=in.xlsx", "--resume")
+    assert "may be from other rows, another template" in sagegen(*command).err
+    assert sagegen(*command, "--allow-model-change").status == status
     if status:
         assert [path.read_text() for path in partials()] == [saved]
     else:
         assert column("generated_text") == ["OLD", "second"]
+
+
+def test_raw_answers_of_the_first_format_are_not_mixed_with_chats(sagegen, tmp_path, monkeypatch):
+    monkeypatch.setattr(LocalModel, "takes_chats", lambda self: True)
+    put(tmp_path, {"out.csv.partial-e14c3290-1": FIRST_FORMAT["e14c3290"][1]})
+    assert "Add --raw" in sagegen(*COMMAND, "--resume").err
+    assert sagegen(*COMMAND, "--resume", "--raw").status == 0
+    assert column("generated_text") == ["OLD one", "second", "second"]
+
+
+def test_a_row_that_was_refused_is_asked_again(sagegen, fail_once, tmp_path):
+    refusing = SCRIPT.replace(
+        "    if data",
+        '    if data["inputs"] == "three":\n        raise RequestError("Too long.")\n    if data',
+    )
+    put(tmp_path, {"code/inference.py": "from sagegen.errors import RequestError\n" + refusing})
+    fail_once(*COMMAND)
+    assert column("error_type")[2] == "validation"
+    put(tmp_path, {"code/inference.py": SCRIPT})
+    assert sagegen(*COMMAND, "--resume", "--allow-model-change").status == 0
+    assert column("generated_text") == ["first", "second", "second"]
 
 
 def test_a_file_of_a_later_format_is_refused(sagegen, tmp_path):

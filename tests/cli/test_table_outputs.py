@@ -126,6 +126,7 @@ def test_the_output_has_the_inputs_separator_and_mark(
     put(tmp_path, {"in.csv": as_csv([["n", "", "body"], ["1,5", "x", "Café"]], separator).encode(saved_as)})
     assert sagegen(*ECHO, "--input=in.csv", "--column=body", "-o", "out.csv", *flags).status == 0
     expected = as_csv([["n", "", "body", "generated_text"], ["1,5", "x", "Café", "Café"]], separator)
+    expected = expected.replace(f"1,5{separator}", f'"1,5"{separator}')
     assert (tmp_path / "out.csv").read_bytes() == expected.encode(written_as)
 
 
@@ -245,3 +246,29 @@ def test_what_a_script_prints_goes_to_stderr(tmp_path, monkeypatch, arguments):
     done = run(MAIN, *ECHO, *arguments)
     assert json.loads(done.stdout) == {"echo": "Hello"}
     assert done.stderr.count("noise") == 6
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_second_pass_sees_what_the_workbook_showed(sagegen, tmp_path, format):
+    book = openpyxl.Workbook()
+    book.active.append(["zip", "share", "day", "count", "sum"])
+    book.active.append([2134, 0.15, datetime.date(2024, 2, 1), 3, 0.1 + 0.2])
+    book.active.append([10001, 0.5, datetime.date(2024, 2, 2), 4, 2.5])
+    for row in book.active["A2:C3"]:
+        for cell, code in zip(row, ["00000", "0%", "d mmm yyyy"], strict=True):
+            cell.number_format = code
+    book.save(tmp_path / "in.xlsx")
+    template = "--template={zip} {share} {day} {count} {sum}"
+    assert sagegen(*ECHO, "--input=in.xlsx", template, "-o", f"out.{format}").status == 0
+    lines = sagegen(*ECHO, f"--input=out.{format}", template).out.splitlines()
+    prompts = [json.loads(line)["generated_text"] for line in lines]
+    assert prompts == ["02134 15% 1 Feb 2024 3 0.3", "10001 50% 2 Feb 2024 4 2.5"]
+    if format == "parquet":
+        assert pyarrow.parquet.read_table("out.parquet")["count"].to_pylist() == [3, 4]
+
+
+def test_bare_strings_are_carried_and_any_separator_is_quoted(sagegen, tmp_path):
+    put(tmp_path, {"in.jsonl": '"x;=cmd"\n'})
+    put(tmp_path, {"code/inference.py": SCRIPT.replace('data["inputs"]', "data")})
+    assert sagegen(*ECHO, "--input=in.jsonl", "-o", "out.csv").status == 0
+    assert Path("out.csv").read_text() == 'inputs,generated_text\n"x;=cmd","x;=cmd"\n'

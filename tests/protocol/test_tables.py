@@ -44,7 +44,7 @@ def test_a_spreadsheets_table_reads_as_the_clean_one(body, content_type):
         ('"' + "Line\n" * 40 + '"', ["Line\n" * 40]),
         (
             'inputs\nOne, two\n"Hello" she said\n"kept "\n padded \n',
-            ["One, two", '"Hello" she said', "kept ", "padded"],
+            ["One, two", '"Hello" she said', "kept ", " padded"],
         ),
         ("My prompts\ninputs\nOne\n", ["One"]),
     ],
@@ -224,3 +224,34 @@ def test_what_csv_writes_is_read_row_for_row_or_refused(
             assert len(columns) < 2 or separator == "\t" or any("prompt" in row for row in expected)
     header = "1" if columns else "absent"
     assert read(f"; header={header}; quoting={'absent' if unquoted else 'present'}") == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "record"),
+    [
+        ("id,inputs,top_k\n 1 ,    return x , 5\n", {"id": "1", "inputs": "    return x", "top_k": "5"}),
+        ("inputs\n\tfoo()\n", {"inputs": "\tfoo()"}),
+        ("id, inputs\n1,   Hello\n", {"id": "1", "inputs": "Hello"}),
+        ('id,inputs\n1, "Hello, world"\n', {"id": "1", "inputs": "Hello, world"}),
+    ],
+)
+def test_a_prompt_keeps_its_indentation_unless_its_heading_is_padded(text, record):
+    assert decode(text, CSV) == [record]
+
+
+@pytest.mark.parametrize("header", ["present", "1"])
+def test_a_header_of_one_cell_makes_one_column(header):
+    text = "Comment\nGood, but slow\nBad\n"
+    with pytest.raises(UnreadableBodyError, match="--header present"):
+        decode(text, CSV)
+    assert prompts_of(decode(text, f"{CSV}; header={header}")) == ["Good, but slow", "Bad"]
+
+
+@pytest.mark.parametrize("in_batch", ["true", "false"])
+@pytest.mark.parametrize(
+    ("body", "kind"),
+    [("inputs\nHi\n", CSV), ('"Hi"\n', "application/jsonlines"), ('["Hi"]', "application/json")],
+)
+def test_chat_in_the_content_type_makes_chats(monkeypatch, in_batch, body, kind):
+    monkeypatch.setenv("SAGEMAKER_BATCH", in_batch)
+    assert prompts_of(decode(body, f"{kind}; chat=true")) == [[{"role": "user", "content": "Hi"}]]

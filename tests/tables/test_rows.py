@@ -171,7 +171,7 @@ def test_no_reader_leaves_out_rows_that_may_be_data_until_it_is_told_to(reader, 
 
 @pytest.mark.parametrize("reader", READERS)
 def test_every_reader_refuses_joined_tables_whose_columns_differ(reader):
-    with pytest.raises(UnreadableBodyError, match="Line 3 is a header whose columns differ"):
+    with pytest.raises(UnreadableBodyError, match="Line 3 looks like a header whose columns differ"):
         READERS[reader]([HEADER, ONE, HEADER[::-1], TWO[::-1]], None)
 
 
@@ -241,7 +241,7 @@ def test_a_workbook_prompts_with_what_its_sheet_shows():
     book.save("a.xlsx")
     (first, formula, _), layout = read("a.xlsx", template="{inputs} at {top_p}", sheet="data")
     assert first.record["inputs"] == "02134 at 15%" and layout.sheet == "Data"
-    assert first.carried == {"inputs": 2134, "top_p": 0.15, "id": 7}
+    assert first.carried == {"inputs": "02134", "top_p": "15%", "id": 7}
     assert "A3" in formula.record["error"]
     assert prompts("a.xlsx", column="id", sheet="Data")[1] == "8"
     first, formula, _ = records("a.xlsx", sheet="Data")
@@ -327,3 +327,51 @@ def test_a_file_is_read_only_as_far_as_its_rows_are_taken(name, start, unit):
 def test_a_line_without_an_end_is_refused(name):
     with pytest.raises(TooLargeError, match="Line 1"):
         read(name, "x" * 7_000_000)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+@pytest.mark.parametrize("first", ["id", ""])
+def test_a_value_that_spells_a_heading_is_no_header(name, first):
+    rows = [[first, "type", "text"], ["1", "text", "Hello there"], ["2", "image", "A cat"]]
+    assert prompts(name, rows, column="text") == ["Hello there", "A cat"]
+
+
+@pytest.mark.parametrize("upper", [["Keys", "Keys", "text"], ["text", "Keys", ""], ["Keys", "text", "More"]])
+def test_a_header_of_two_rows_is_refused_with_both_numbers(upper):
+    with pytest.raises(UnreadableBodyError, match="--header 1 or --header 2"):
+        read("a.csv", [upper, ["id", "text", "type"], ["1", "Hi", "a"]], column="text")
+
+
+def test_a_row_like_a_header_is_data_once_the_header_is_certain():
+    rows = [["name", "type", "description"], ["id", "int", "A key"], ["name", "text", "Description"]]
+    with pytest.raises(UnreadableBodyError, match="--header 1"):
+        read("a.csv", rows, column="description")
+    assert prompts("a.csv", column="description", header="1") == ["A key", "Description"]
+    assert prompts("a.parquet", rows, column="description") == ["A key", "Description"]
+
+
+def test_a_cell_is_carried_as_it_is_written():
+    rows, _ = read("a.csv", 'code,note\r\n    return x, a \r\n\tfoo(),"b\r\nc"\r\n"d\re",\r\n', column="code")
+    assert [row.record["inputs"] for row in rows] == ["    return x", "\tfoo()", "d\ne"]
+    cells = [list(row.carried.values()) for row in rows]
+    assert cells == [["    return x", " a "], ["\tfoo()", "b\r\nc"], ["d\re", ""]]
+
+
+def test_a_merged_cell_fills_each_of_its_columns_that_has_a_heading():
+    book = openpyxl.Workbook()
+    for row in (["Title"], ["a", "b", None, "c"], ["Wide"], [None, None, None, "x"]):
+        book.active.append(row)
+    for cells in ("A1:D1", "B2:C2", "A3:C4"):
+        book.active.merge_cells(cells)
+    book.save("a.xlsx")
+    rows, _ = read("a.xlsx", template="{a} {b}")
+    assert [row.record["inputs"] for row in rows] == ["Wide Wide"] * 2
+    assert list(rows[1].carried.values()) == ["Wide", "Wide", None, "x"]
+
+
+def test_excels_unicode_text_of_one_column_is_a_table():
+    Path("a.txt").write_text('Customer feedback\n"Good, but slow"\nBad\n', encoding="utf-16")
+    with pytest.raises(UnreadableBodyError, match="--header present"):
+        read("a.txt")
+    assert prompts("a.txt", header="present") == ["Good, but slow", "Bad"]
+    assert len(prompts("a.txt", format="text")) == 3

@@ -34,7 +34,7 @@ def decode(body: bytes | bytearray | str | None, content_type: str | None = None
         data = data.encode(errors="replace")
     check_body_size(len(data))
     if not in_batch_transform():
-        return _decode_request(read_text(body, given.charset), given)
+        return _with_chats(_decode_request(read_text(body, given.charset), given), given)
     try:
         decoded = decode_batch_part(read_text(body, given.charset), given)
     except UnreadableBodyError as error:
@@ -42,9 +42,16 @@ def decode(body: bytes | bytearray | str | None, content_type: str | None = None
         if given.kind == media.JSON or b"\n" in data.strip():
             raise
         return Records([unreadable(error)])
-    if given.chat and isinstance(decoded, Records):
-        return Records(map(as_chat_if_plain, decoded))
-    return decoded
+    return _with_chats(decoded, given)
+
+
+def _with_chats(decoded: Any, given: media.ContentType) -> Any:
+    """Returns the body with its plain prompts as chats, if its content type says `chat=true`."""
+    if not given.chat:
+        return decoded
+    if isinstance(decoded, list):  # a JSON list, or Records
+        return type(decoded)(map(as_chat_if_plain, decoded))
+    return as_chat_if_plain(decoded)
 
 
 def decode_batch_part(text: str, given: media.ContentType) -> Any:

@@ -8,7 +8,8 @@ from statistics import median_low
 
 from sagegen.errors import UnreadableBodyError, quote
 from sagegen.protocol.limits import MAX_BATCH_BYTES
-from sagegen.protocol.records import split_lines
+from sagegen.protocol.padding import Padding
+from sagegen.protocol.records import lines_with_ends
 from sagegen.protocol.table_header import (
     ONE_COLUMN,
     Header,
@@ -29,16 +30,18 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_BATCH_BYTES))
 
 def read_table(chunks: Iterator[str], usual: str, options: TableOptions) -> Table:
     """Returns the table in a text. `usual` is the separator that its type suggests; its header decides."""
-    lines = split_lines(chunks)
+    lines = lines_with_ends(chunks)
     top = list(islice(lines, options.lookahead))
-    sought = list(top)
-    if top and _PREAMBLE.fullmatch(top[0]) and options.header != "absent":
+    sought = [line.rstrip("\r\n") for line in top]
+    if top and _PREAMBLE.fullmatch(sought[0]) and options.header != "absent":
         sought[0] = ""
     readings = {separator: first_rows(sought, separator, options) for separator in ONE_COLUMN + SEPARATORS}
     header = find_header(readings, usual, options)
 
     lines_above = max(header.number - 1, 0)
-    rows = _split_rows(chain(top[lines_above:], lines), header.separator, lines_above + 1, options)
+    padding = Padding(header, "".join(sought[lines_above : lines_above + 1]), options)
+    data_lines = chain(top[lines_above:], lines)
+    rows = _split_rows(data_lines, header.separator, lines_above + 1, padding, options)
     rows = (row for row in rows if row.number > header.number)
     if any(line.startswith(_FENCE) for line in top[:lines_above]):
         rows = _without_closing_fence(rows)
@@ -82,7 +85,7 @@ def _within_limit(cells: list[str], options: TableOptions) -> list[str]:
 
 
 def _split_rows(
-    lines: Iterable[str], separator: str, first: int, options: TableOptions
+    lines: Iterable[str], separator: str, first: int, padding: Padding, options: TableOptions
 ) -> Iterator[TableRow]:
     """Yields the filled rows. `first` is the number of the first line."""
     row_lines: list[str] = []
@@ -94,6 +97,7 @@ def _split_rows(
                 quote_count = 0
             quote_count += line.count('"')
             row_lines.append(line)
+            line = line.rstrip("\r\n")
             if quote_count % 2 == 0:
                 line = line.rstrip(" ")  # csv allows no space after a last quote
             yield f"{line}\n"
@@ -105,6 +109,7 @@ def _split_rows(
         number = first + reader.line_num
         row_lines.clear()
         problem = None
+        has_quotes = options.quoting != "absent"
         try:
             cells = next(reader)
         except StopIteration:
@@ -115,25 +120,14 @@ def _split_rows(
                     f'The quote that opens in line {number} is not closed. Inside quotes, write one as "". '
                     "If quotes are plain text here, say quoting=absent in Content-Type, or --quoting absent."
                 ) from None
-            cells = row_lines[0].split(separator)
+            cells = row_lines[0].rstrip("\r\n").split(separator)
+            has_quotes = False
             if separator not in ("\t", ONE_COLUMN):  # those are often written with no quoting at all
                 problem = f'Line {number} has a stray or unclosed quote. Inside quotes, write one as "".'
-        texts = _without_padding(_within_limit(cells, options), "\n".join(row_lines), separator)
+        row = "".join(row_lines).rstrip("\r\n")
+        texts, originals = padding.read(_within_limit(cells, options), row, has_quotes=has_quotes)
         if any(texts):
-            yield TableRow(number, texts, problem)
-
-
-def _without_padding(cells: list[str], row: str, separator: str) -> list[str]:
-    """Spaces around a cell are padding, unless quotes hold them."""
-    stripped = [cell.strip() for cell in cells]
-    if stripped == cells or '"' not in row:
-        return stripped
-    quoted_cell = rf'(?:^|{re.escape(separator)}) *+"((?:[^"]++|"")*+)"'
-    quoted = {text.replace('""', '"') for text in re.findall(quoted_cell, row)}
-    for place, cell in enumerate(cells):
-        if cell in quoted:
-            stripped[place] = cell
-    return stripped
+            yield TableRow(number, texts, problem, originals=originals)
 
 
 def _without_closing_fence(rows: Iterator[TableRow]) -> Iterator[TableRow]:

@@ -34,7 +34,7 @@ class ContentType(NamedTuple):
     header: str | None = None  # "present" or "absent", as in RFC 4180, or the number of its row
     quoting: str | None = None  # "present" or "absent"
     skip: str | None = None  # the `line_key` of a header that Batch Transform sends as a part of its own
-    chat: bool = False  # a batch job sends each plain prompt as a user's message
+    chat: bool = False  # each plain prompt goes as a user's message
 
 
 @lru_cache(maxsize=64)
@@ -51,6 +51,8 @@ def content_type(header: str | None) -> ContentType:
     charset = None
     if options.get("charset"):
         charset = codec_name(options["charset"])
+    if options.get("chat", "false") not in ("true", "false"):
+        raise ContentTypeError(f"chat in Content-Type is true or false; got {quote(options['chat'])}.")
     chat = options.get("chat") == "true"
     return ContentType(
         kind, charset, options.get("header"), options.get("quoting"), options.get("skip"), chat

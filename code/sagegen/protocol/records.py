@@ -1,5 +1,6 @@
 """Many requests in one body or file, split into lines in bounded memory and each answered by one line."""
 
+import io
 import math
 from collections.abc import Iterator, Mapping
 from itertools import chain
@@ -29,15 +30,29 @@ def peek(chunks: Iterator[str]) -> tuple[str, Iterator[str]]:
 
 
 def split_lines(chunks: Iterator[str]) -> Iterator[str]:
-    """Lines without their ends, or the marks that joined files and old editors leave in them."""
-    rest, number, limit = "", 1, max_body_bytes()
+    """Yields the lines without their ends."""
+    for line in lines_with_ends(chunks):
+        yield line.rstrip("\r\n")
+
+
+def lines_with_ends(chunks: Iterator[str]) -> Iterator[str]:
+    """Yields the lines, without the marks that joined files and old editors leave in them."""
+    rest = ""
+    number = 1
+    limit = max_body_bytes()
     for chunk in chunks:
-        *lines, rest = (rest + chunk).split("\n") if "\n" in chunk else [rest + chunk]
-        yield from (line.removeprefix("\ufeff") for line in lines)
-        number += len(lines)
+        rest += chunk
+        if "\n" in chunk or "\r" in chunk:
+            lines = io.StringIO(rest, newline="").readlines()
+            rest = ""
+            if not lines[-1].endswith(("\n", "\r")):
+                rest = lines.pop()
+            yield from (line.removeprefix("\ufeff") for line in lines)
+            number += len(lines)
         if len(rest) > limit:
             raise TooLargeError(f"Line {number} is longer than the limit of {limit:,} characters.")
-    if last := rest.removeprefix("\ufeff").removesuffix("\x1a"):
+    last = rest.removeprefix("\ufeff").removesuffix("\x1a")
+    if last:
         yield last
 
 

@@ -5,6 +5,7 @@ They never guess. Where a row could be either a header or data, they raise an er
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from sagegen.errors import UnreadableBodyError, quote, suggest
@@ -28,6 +29,7 @@ class TableRow(NamedTuple):
     texts: list[str]
     problem: str | None = None  # why it cannot be read
     cells: Sequence[Any] = ()  # a workbook's or Parquet's own cells, of which `texts` are what is shown
+    originals: Sequence[str] = ()  # CSV's cells as they are written, where `texts` may differ
 
 
 @dataclass(frozen=True)
@@ -153,15 +155,31 @@ def _is_prose(header: Header, below: Sequence[TableRow]) -> bool:
 def _check_no_rival(header: Header, candidates: Sequence[Header]) -> None:
     """Refuses `Body` above `id,body`, and a header of two rows, as merged cells make."""
     keys = set(header.keys) - {""}
+    width = header.named_count
+    if width > 1 and not header.keys[0]:
+        width += 1  # pandas and R give their row numbers no heading
     for rival in candidates:
-        is_wider = rival.named_count > header.named_count
-        is_second_row = rival.number == header.number + 1 and rival.named_count > 1
         rival_keys = set(rival.keys) - {""}
-        if (is_wider or is_second_row) and rival_keys != keys and not keys.isdisjoint(rival_keys):
+        if rival_keys == keys or keys.isdisjoint(rival_keys):
+            continue
+        if rival.named_count > width or _is_second_row(header, rival):
             raise UnreadableBodyError(
-                f"Line {header.number} and line {rival.number} could each be the header. Say which, as in "
-                f"header={rival.number} in Content-Type, or --header {rival.number}."
+                f"Line {header.number} and line {rival.number} could each be the header. Say which: "
+                f"header={header.number} or header={rival.number} in Content-Type, or "
+                f"--header {header.number} or --header {rival.number}."
             )
+
+
+def _is_second_row(header: Header, below: Header) -> bool:
+    """Returns whether two rows look like one header whose cells are merged, down or across."""
+    if below.number != header.number + 1 or below.named_count == 1:
+        return False
+    if len(set(header.keys) - {""}) < header.named_count:
+        return True
+    for place, (upper, lower) in enumerate(zip_longest(header.keys, below.keys, fillvalue="")):
+        if lower and (upper == lower or (place > 0 and not upper)):
+            return True
+    return False
 
 
 def _is_header(header: Header, rows: Sequence[TableRow], options: TableOptions) -> bool:
@@ -205,6 +223,9 @@ def _check_width(headings: Sequence[str], options: TableOptions) -> None:
 def _single_column(readings: Mapping[str, Sequence[TableRow]], usual: str, options: TableOptions) -> Header:
     """Returns the header of a table that names no prompt column, and so must plainly have just one."""
     first_number = options.header_row or 0
+    if options.header not in (None, "absent") and _is_one_cell(readings, first_number):
+        usual = ONE_COLUMN  # as under `inputs`, a comma is then part of the prompt
+        readings = {usual: readings[usual]}
     titles = [row for row in readings[usual] if row.number < first_number]
     rows = readings[usual][len(titles) :]
     filled_places = {place for row in rows for place, text in enumerate(row.texts) if text}
@@ -222,6 +243,15 @@ def _single_column(readings: Mapping[str, Sequence[TableRow]], usual: str, optio
     return Header(rows[0].number, usual, [text.strip() for text in rows[0].texts], keys, titles)
 
 
+def _is_one_cell(readings: Mapping[str, Sequence[TableRow]], first_number: int) -> bool:
+    """Returns whether no separator splits the first filled row from that number on."""
+    for rows in readings.values():
+        first = next((row for row in rows if row.number >= first_number), None)
+        if first and len(first.texts) > 1:
+            return False
+    return True
+
+
 def _are_mostly_split(rows: Sequence[TableRow]) -> bool:
     split_count = sum(len(row.texts) > 1 for row in rows)
     return len(rows) > 1 and 2 * split_count > len(rows)
@@ -233,6 +263,8 @@ def _several_columns(separator: str, rows: Sequence[TableRow]) -> UnreadableBody
     remedy = 'Add that header, or for a file give --column NAME or --template "Summarize: {NAME}".'
     if separator == ONE_COLUMN:
         return UnreadableBodyError(f"The table has several columns, and {found} {remedy}")
+    if len(rows[0].texts) == 1:
+        remedy += " If that heads the only column, say header=present in Content-Type, or --header present."
     return UnreadableBodyError(
         f"The table has several columns, separated by {separator!r}, and {found} {remedy} If each line is "
         "one prompt, put it in quotes, or give --format text."

@@ -3,20 +3,18 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 from sagegen.errors import UnreadableBodyError, quote
 from sagegen.parameters import normalize_key
 from sagegen.protocol.records import unreadable
 from sagegen.protocol.table_header import (
-    ONE_COLUMN,
     PROMPT_COLUMNS,
     SAY_HEADER,
     Header,
     TableOptions,
     TableRow,
-    find_header,
     has_prompt_columns,
     without_last_blanks,
 )
@@ -40,13 +38,6 @@ class Table:
         self.request_keys = [PROMPT_COLUMNS.get(key, key) for key in header.keys]
         if not options.columns:
             _check_unique(self.request_keys, header.number)
-
-    @classmethod
-    def of_cells(cls, rows: Iterator[TableRow], options: TableOptions) -> "Table":
-        """Returns the table in the filled rows of a format that needs no separator, such as a workbook."""
-        top = list(islice(rows, options.lookahead))
-        header = find_header({ONE_COLUMN: top}, ONE_COLUMN, options)
-        return cls(header, (row for row in chain(top, rows) if row.number > header.number), options)
 
     def __iter__(self) -> Iterator[TableRow]:
         if self.header.is_absent:
@@ -115,13 +106,16 @@ class Table:
 
     def _check_is_no_other_header(self, row: TableRow) -> None:
         """Refuses a file that was joined from tables whose columns differ, or are in another order."""
-        if len(self._heading_words.intersection(map(str.lower, row.texts))) < 2:
+        if self._options.header_row or self.header.number == 0:  # it is named, or it is Parquet's
+            return
+        if len(self._heading_words.intersection(text.strip().lower() for text in row.texts)) < 2:
             return
         keys = [normalize_key(text) for text in row.texts]
         if has_prompt_columns(keys, set(map(normalize_key, self._options.columns))):
             raise UnreadableBodyError(
-                f"Line {row.number} is a header whose columns differ from those of line "
-                f"{self.header.number}. Split the table there."
+                f"Line {row.number} looks like a header whose columns differ from those of line "
+                f"{self.header.number}. Split the table there. If it is data, add "
+                f"header={self.header.number} to Content-Type, or give --header {self.header.number}."
             )
 
     def _is_rule(self, row: TableRow) -> bool:

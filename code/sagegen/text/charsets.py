@@ -1,4 +1,4 @@
-"""Bytes to text with plain line ends: Unicode, or the encoding that the user names."""
+"""Bytes to text: Unicode, or the encoding that the user names."""
 
 import codecs
 import io
@@ -59,14 +59,18 @@ def encoding_of(start: bytes, charset: str | None) -> str:
 
 
 def read_text(data: bytes | bytearray | str, charset: str | None = None) -> str:
-    """Returns the whole text of a body or a small file. Raises UnreadableBodyError."""
+    """Returns the whole text of a body or a small file, with plain line ends. Raises UnreadableBodyError."""
     if isinstance(data, str):  # a toolkit has decoded it
-        return data.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    return "".join(read_chunks(io.BytesIO(data), charset))
+        return plain_line_ends(data.removeprefix("\ufeff"))
+    return plain_line_ends("".join(read_chunks(io.BytesIO(data), charset)))
+
+
+def plain_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_chunks(file: BinaryIO, charset: str | None = None) -> Iterator[str]:
-    """Yields a file's text in pieces of bounded size. Raises UnreadableBodyError, naming the line."""
+    """Yields a file's text in bounded pieces that never split a CRLF. Raises UnreadableBodyError."""
     data = file.read(_CHUNK_BYTES)
     for magic, kind in _BINARY.items():
         if data.startswith(magic):
@@ -74,7 +78,7 @@ def read_chunks(file: BinaryIO, charset: str | None = None) -> Iterator[str]:
                 f"This is {kind}, not text. Send JSON, JSON Lines, CSV, TSV or plain text."
             )
     encoding = encoding_of(data, charset)
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(_AS_ZERO), translate=True)
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(_AS_ZERO), translate=False)
     line = 1
     while True:
         try:
@@ -83,11 +87,11 @@ def read_chunks(file: BinaryIO, charset: str | None = None) -> Iterator[str]:
             raise _not_valid(line, encoding) from None
         fault = _NOT_TEXT.search(text)
         if fault:
-            raise _not_valid(line + text.count("\n", 0, fault.start()), encoding)
+            raise _not_valid(line + plain_line_ends(text[: fault.start()]).count("\n"), encoding)
         yield text
         if not data:
             return
-        line += text.count("\n")
+        line += plain_line_ends(text).count("\n")
         data = file.read(_CHUNK_BYTES)
 
 

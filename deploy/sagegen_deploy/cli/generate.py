@@ -12,6 +12,7 @@ from sagegen import disk
 from sagegen.errors import RequestError
 from sagegen.hooks import HookedModel
 from sagegen.protocol import read_text
+from sagegen.protocol.user_message import asks_for_full_text
 from sagegen_deploy.cli import options
 from sagegen_deploy.cli.generate_models import LocalModel, Model, RunningModel
 from sagegen_deploy.cli.printing import print_events, report_shortfalls
@@ -98,7 +99,9 @@ def generate(
         answerer = LocalModel(model, overrides, code, region, profile)
     if records is None:
         answerer.prepare(install=not no_install)
-        _answer_prompt(answerer, read_prompt(prompt, encoding), chat, as_json)
+        text = read_prompt(prompt, encoding)
+        sending = asked_sending(chat, overrides) or default_sending(answerer.takes_chats())
+        _answer_prompt(answerer, text, sending, as_json)
         return
 
     table = Input(
@@ -111,6 +114,7 @@ def generate(
         header=header,
         quoting=quoting,
         carries=formats.is_table(output),
+        full_text=asks_for_full_text(overrides),
     )
     if output:
         Output(output, force).check_place(records)
@@ -124,7 +128,7 @@ def generate(
             formats.check_fit(output, table)
         if not is_pipe:
             answerer.prepare(install=not no_install)
-        sending = asked_sending(chat, table) or default_sending(answerer.takes_chats())
+        sending = asked_sending(chat, overrides) or default_sending(answerer.takes_chats())
 
         if output is None or disk.is_stream(output):
             sink = stack.enter_context(_opened_stream(output))
@@ -135,7 +139,7 @@ def generate(
             files = PartialFiles(output, table, answerer.run(table, sending))
             with disk.writing(output):
                 if resume:
-                    command = first_format.Command(model, overrides, code, bool(chat))
+                    command = first_format.Command(model, overrides, code, sending)
                     partial = files.resume(command, allow_model_change=allow_model_change)
                 else:
                     partial = files.start()
@@ -161,8 +165,7 @@ def _opened_stream(path: Path | None) -> Iterator[BinaryIO]:
             file.close()
 
 
-def _answer_prompt(answerer: Model, prompt: str, chat: bool | None, as_json: bool) -> None:
-    sending = asked_sending(chat, None) or default_sending(answerer.takes_chats())
+def _answer_prompt(answerer: Model, prompt: str, sending: Sending, as_json: bool) -> None:
     if sending is Sending.CHAT:  # --json then shows the whole chat, as an endpoint gives it
         body = {"inputs": [{"role": "user", "content": prompt}]}
     else:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from itertools import tee
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from sagegen_deploy.bundle import local_model, local_settings
 from sagegen_deploy.script_environment import restart_for_script
 from sagegen_deploy.tables import chat_choice
 from sagegen_deploy.tables.answers import Ask, ModelWatch
-from sagegen_deploy.tables.chat_choice import Sending
+from sagegen_deploy.tables.chat_choice import Sending, under_own_key
 from sagegen_deploy.tables.partial_file import Answer, Run
 from sagegen_deploy.tables.rows import Input
 
@@ -52,7 +53,9 @@ class Model(ABC):
         with ExitStack() as stack:
 
             def ask(records: Iterable[Any]) -> Iterator[Answer]:
-                return stack.enter_context(self.opened()).answer_records(map(sending.body, records))
+                asked, kept = tee(records)
+                answers = stack.enter_context(self.opened()).answer_records(map(sending.body, asked))
+                return (under_own_key(record, answer) for answer, record in zip(answers, kept, strict=False))
 
             yield ask
 

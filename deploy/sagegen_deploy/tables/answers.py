@@ -111,7 +111,7 @@ def answer_to_file(
 
 def _fill(ask: Ask, table: Input, partial: PartialFile, output: Output, watch: ModelWatch | None) -> None:
     num_saved = partial.count
-    failed = set(partial.failed)
+    failed = set(partial.to_ask_again)
     checked_size = partial.size
 
     def is_wanted(number: int) -> bool:

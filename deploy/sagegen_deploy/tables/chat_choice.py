@@ -1,18 +1,20 @@
 """Decides whether a file's prompts go through the model's chat template."""
 
 import re
+from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
 from sagegen.hooks.user_code import UserCode
-from sagegen.protocol.user_message import as_chat, as_chat_if_plain
+from sagegen.parameters import normalize_key
+from sagegen.protocol.user_message import as_chat, as_chat_if_plain, asks_for_full_text, prompt_key
 from sagegen.sources import Source
 from sagegen.sources.chat_template import read_chat_template
 from sagegen_deploy.bundle.code import Scripts
-from sagegen_deploy.tables.rows import Input
 from sagegen_deploy.terminal import console
 
 _READS_THE_BODY = re.compile(rb"\b(input_fn|predict_fn|transform_fn)\b|\bimport \*")
+_ASK_KEYS = {"generated_text": "answer"}
 
 
 class Sending(Enum):
@@ -29,14 +31,22 @@ class Sending(Enum):
         return record
 
 
-def asked_sending(chat: bool | None, table: Input | None) -> Sending | None:
-    """What `--chat`, `--raw` or the kind of file decide. None leaves it to the model."""
+def under_own_key(record: Any, answer: dict[str, Any]) -> dict[str, Any]:
+    """An `ask` goes as `inputs` when it is a chat. Returns its answer with the text in `answer` again."""
+    if normalize_key(prompt_key(record)) != "ask":
+        return answer
+    return {_ASK_KEYS.get(key, key): value for key, value in answer.items()}
+
+
+def asked_sending(chat: bool | None, overrides: Mapping[str, Any]) -> Sending | None:
+    """Returns what `--chat`, `--raw` or `--set` decide. None leaves it to the model."""
     if chat:
         return Sending.CHAT
     if chat is False:
         return Sending.RAW
-    if table and table.layout.format == "jsonl" and not table.named_columns:
-        return Sending.RAW  # its records are whole requests, which get what an endpoint would give them
+    if asks_for_full_text(overrides):
+        console.print("With return_full_text, prompts are continued. --chat sends chats.", style="dim")
+        return Sending.RAW
     return None
 
 

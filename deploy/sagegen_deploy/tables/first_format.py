@@ -5,7 +5,7 @@ Its name, FILE.partial-RUN-N, has a digest of the rows and the command's words, 
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from sagegen.errors import RequestError
 from sagegen.protocol import dumps
 from sagegen.protocol.records import is_unreadable
 from sagegen.protocol.shortfalls import mark_shortfalls
-from sagegen.protocol.user_message import as_chat
+from sagegen_deploy.tables.chat_choice import Sending
 from sagegen_deploy.tables.partial_file import Answer, read_lines
 from sagegen_deploy.tables.rows import Input, Row, as_text
 
@@ -27,12 +27,14 @@ class Command:
     model: str
     overrides: dict[str, Any]
     code: Path | None
-    chat: bool
+    sending: Sending  # that release sent prompts raw, or with --chat as chats
 
     def run_name(self, table: Input) -> str:
         digest = hashlib.sha256()
-        for row in table.rows():
-            record = as_chat(row.record) if self.chat else row.record
+        for row in replace(table, full_text=False).rows():
+            record = row.record
+            if self.sending is Sending.CHAT:
+                record = _as_chat(record)
             digest.update(dumps([record, _carried(table, row)]).encode())
         run = (digest.hexdigest(), self.model, self.overrides, self.code)
         return hashlib.sha256(repr(run).encode()).hexdigest()[:8]
@@ -54,8 +56,18 @@ def read_answers(path: Path, table: Input) -> Iterator[Answer]:
             yield mark_shortfalls({key: value for key, value in line.items() if key not in carried_names})
 
 
+def _as_chat(record: Any) -> Any:
+    """Returns the chat with its keys in the record's order, which enters the digest."""
+    chat = Sending.CHAT.body(record)
+    if isinstance(record, dict) and "inputs" in record:
+        return record | chat
+    return chat
+
+
 def _carried(table: Input, row: Row) -> dict[str, Any]:
     """Returns the cells that format 1 kept of a row."""
+    if not isinstance(row.record, dict):
+        return {}
     if table.named_columns or table.layout.format not in ("csv", "tsv"):
         return row.carried
     if table.carries and not is_unreadable(row.record):

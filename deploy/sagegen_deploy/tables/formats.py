@@ -11,7 +11,7 @@ from sagegen.protocol.shortfalls import warnings_of
 from sagegen_deploy.tables import workbook
 from sagegen_deploy.tables.columns import NOTE_COLUMNS, RESERVED_COLUMNS, joined, renames, without_echoed_id
 from sagegen_deploy.tables.formula_guard import guard, guard_row, listed_columns
-from sagegen_deploy.tables.rows import Input, Row, as_text
+from sagegen_deploy.tables.rows import Input, Row, as_text, shown_value
 from sagegen_deploy.tables.separated import write_separated
 
 Answers = Callable[[], Iterator[dict[str, Any]]]  # gives each row's answer in order, as often as it is called
@@ -107,7 +107,12 @@ class _AnsweredTable:
 
     def whole_rows(self) -> Iterator[list[Any]]:
         for row, values in self.rows():
-            yield [*(_value(row, name) for name in self.layout.columns), *values]
+            yield [*(self._carried(row, name) for name in self.layout.columns), *values]
+
+    def _carried(self, row: Row, name: str) -> Any:
+        if self.layout.format == "xlsx" and name in row.cells:
+            return shown_value(row.cells[name])
+        return _value(row, name)
 
     def _pairs(self) -> Iterator[tuple[Row, dict[str, Any]]]:
         for row, answer in zip(self.table.rows(), self._answers(), strict=True):

@@ -15,11 +15,12 @@ from sagegen import disk
 from sagegen.errors import GenerationError, OverloadedError, RequestError
 from sagegen.hooks.fingerprint import digest_of
 from sagegen.protocol import dumps
+from sagegen.protocol.records import is_unreadable
 from sagegen.protocol.shortfalls import TRUNCATED
 
 FORMAT = 2  # format 1 has no header
 _FORMAT_KEY = "sagegen_resume_format"
-# Asking again may mend these. The others are the row's own fault.
+# Asking again may mend these even if nothing else changes.
 _PASSING_ERRORS = (TRUNCATED, GenerationError.error_type, OverloadedError.error_type)
 
 Answer = dict[str, Any]
@@ -79,7 +80,7 @@ class PartialFile:
         self._read()
 
     def add(self, number: int, cells: Mapping[str, Any], answer: Answer) -> None:
-        """Saves the answer to the next record, or to one of `failed`. Records are numbered from 1."""
+        """Saves the answer to the next record, or to one of `to_ask_again`. Records are numbered from 1."""
         line = line_of(number, cells, answer)
         self._file.write(line)
         self._file.flush()
@@ -113,7 +114,8 @@ class PartialFile:
 
     def _read(self) -> None:
         self.count = 0  # of the records that have an answer or an error
-        self.failed: set[int] = set()  # the records that are worth asking again
+        self.to_ask_again: set[int] = set()  # those with an error, which another limit or model may mend
+        self.failed: set[int] = set()  # those of them for which the file is worth keeping
         self._replaced: dict[int, int] = {}  # where a record's later line starts
         self._file.seek(0)
         self.size = len(self._file.readline())
@@ -130,5 +132,8 @@ class PartialFile:
         self.count = max(self.count, number)
         self.size = end
         self.failed.discard(number)
+        self.to_ask_again.discard(number)
+        if "error" in answer and not is_unreadable(answer):
+            self.to_ask_again.add(number)
         if "error" in answer and answer.get("error_type") in _PASSING_ERRORS:
             self.failed.add(number)

@@ -17,10 +17,11 @@ _MAY_BE_TOKEN = re.compile(r"[<\[＜][^\s<\[＜]+[>\]＞]")
 
 
 class PromptTemplate:
-    def __init__(self, template: str | None, column: str | None) -> None:
+    def __init__(self, template: str | None, column: str | None, *, full_text: bool = False) -> None:
         """Raises RequestError. With neither argument, `columns` is empty."""
         if column and template:
             raise RequestError("--column NAME is short for --template {NAME}; give only one.")
+        self._parameters = {"return_full_text": full_text}
         self._text = template or ""
         self.columns = [place[1] for place in _PLACE.finditer(self._text) if place[1] is not None]
         if column:
@@ -55,7 +56,7 @@ class PromptTemplate:
         """Returns the request for a row's cells in `columns`, or what stands for an unreadable record."""
         for name, cell in cells.items():
             if _is_chat(cell.value) and self._is_one_cell:
-                return body_for(cell.value, {})
+                return body_for(cell.value, self._parameters)
             if _is_chat(cell.value):
                 return unreadable(
                     f"{quote(name)} holds a chat, which cannot go into a text. Send it with --column alone."
@@ -73,8 +74,8 @@ class PromptTemplate:
         prompt = self._fill(cells)
         # Only where it can matter, since a script's own model or an older endpoint may not know the key.
         if _MAY_BE_TOKEN.search(prompt):
-            return body_for(prompt, {"split_special_tokens": True})
-        return body_for(prompt, {})
+            return body_for(prompt, self._parameters | {"split_special_tokens": True})
+        return body_for(prompt, self._parameters)
 
     def _fill(self, cells: Mapping[str, Cell]) -> str:
         def text_for(place: re.Match[str]) -> str:

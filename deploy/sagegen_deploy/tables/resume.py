@@ -12,12 +12,14 @@ from pathlib import Path
 from sagegen import disk
 from sagegen.errors import RequestError
 from sagegen_deploy.tables import first_format
+from sagegen_deploy.tables.chat_choice import Sending
 from sagegen_deploy.tables.partial_file import Answer, PartialFile, Run, line_of, read_run
 from sagegen_deploy.tables.rows import Input
 from sagegen_deploy.terminal import console, harmless
 
 _UNCHECKED = "An earlier run gave this answer, and sagegen cannot tell whether its model was the same."
 _OTHER_MODEL = "An earlier run gave this answer, with another model or other settings."
+_KEEP_THEM = "To keep those answers all the same, each marked with a warning, add --allow-model-change."
 
 
 @dataclass(frozen=True)
@@ -47,13 +49,21 @@ class PartialFiles:
             if run == self.run:
                 return self._take_over(path, _UNCHECKED)
         for path, run in stopped.items():
-            if run is None and (allow_model_change or self._is_same_command(path, command)):
-                return self._move(path, first_format.read_answers(path, self.table), _UNCHECKED)
+            if run is None and self._is_same_command(path, command):
+                return self._from_first_format(path, command, allow_model_change)
         for path, run in stopped.items():
             if run and run.rows == self.run.rows:
                 if not allow_model_change:
                     raise _other_model(path, run, self.run)
                 return self._take_over(path, _OTHER_MODEL)
+        for path, run in stopped.items():
+            if run is None:
+                if not allow_model_change:
+                    raise RequestError(
+                        f"{path.name} is from sagegen's first release, and may be from other rows, another "
+                        f"template or another model. Leave out --resume to start again. {_KEEP_THEM}"
+                    )
+                return self._move(path, first_format.read_answers(path, self.table), _UNCHECKED)
         raise RequestError(
             f"{next(iter(stopped)).name} is from other rows, another template or another model. Run the "
             "command that made it, or leave out --resume to start again."
@@ -77,9 +87,21 @@ class PartialFiles:
         return sorted(paths, key=lambda path: path.stat().st_size, reverse=True)
 
     def _is_same_command(self, path: Path, command: first_format.Command) -> bool:
-        if self.table.layout.format in ("xlsx", "parquet"):
-            return True  # format 1 read their cells in another way, so only its lines can be compared
+        """Format 1 read some cells in another way, so the same command may give another name."""
         return f".partial-{command.run_name(self.table)}-" in path.name
+
+    def _from_first_format(
+        self, path: Path, command: first_format.Command, allow_model_change: bool
+    ) -> PartialFile:
+        warning = _UNCHECKED
+        if command.sending is Sending.CHAT_IF_PLAIN:
+            if not allow_model_change:
+                raise RequestError(
+                    f"{path.name} holds answers to raw prompts, and the rest would go through the chat "
+                    f"template. Add --raw, or leave out --resume to start again. {_KEEP_THEM}"
+                )
+            warning = _OTHER_MODEL
+        return self._move(path, first_format.read_answers(path, self.table), warning)
 
     def _take_over(self, path: Path, warning: str) -> PartialFile:
         with closing(PartialFile(path)) as earlier:
@@ -131,8 +153,7 @@ def _with_warning(answer: Answer, warning: str) -> Answer:
 def _other_model(path: Path, earlier: Run, present: Run) -> RequestError:
     return RequestError(
         f"{path.name} holds another model's answers: {changed_parts(earlier.model, present.model)} changed. "
-        "Put that back, or leave out --resume to start again. To keep those answers all the same, each "
-        "marked with a warning, add --allow-model-change."
+        f"Put that back, or leave out --resume to start again. {_KEEP_THEM}"
     )
 
 

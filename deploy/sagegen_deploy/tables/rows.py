@@ -1,6 +1,7 @@
 """An input file as rows: what each asks of the model, and the columns that go on to its answer."""
 
 import hashlib
+import json
 import logging
 import math
 import shutil
@@ -17,6 +18,7 @@ from sagegen.protocol import dumps
 from sagegen.protocol.records import is_unreadable, unreadable
 from sagegen.protocol.table_header import ONE_COLUMN, TableOptions, TableRow, is_header_option
 from sagegen.protocol.tables import TEXT_COLUMNS, Table
+from sagegen.protocol.user_message import with_full_text
 from sagegen_deploy.tables.cells import EMPTY, Cell
 from sagegen_deploy.tables.formula_guard import unguard_row
 from sagegen_deploy.tables.prompt_template import PromptTemplate
@@ -58,6 +60,7 @@ class Input:
     quoting: str | None = None
     carries: bool = False  # the fields of a text file's records too, as named columns' rows always are
     sheet: str | None = None
+    full_text: bool = False  # each answer is to begin with its prompt, unless its row says otherwise
     # What `checked` finds:
     count: int = 0
     digest: str = ""  # of the rows, however the file spells them
@@ -86,11 +89,14 @@ class Input:
             if isinstance(sheet.content, Table):
                 blanks = dict.fromkeys(self.layout.columns, _blank_of(sheet))
             for row in self._rows(sheet, _names_of(sheet)):
-                yield replace(row, carried=blanks | row.carried)
+                record = row.record
+                if self.full_text:
+                    record = with_full_text(record)
+                yield replace(row, record=record, carried=blanks | row.carried)
 
     @cached_property
     def _template(self) -> PromptTemplate:
-        return PromptTemplate(self.template, self.column)
+        return PromptTemplate(self.template, self.column, full_text=self.full_text)
 
     def _check_flags(self) -> None:
         if self.header is not None and not is_header_option(self.header):
@@ -151,16 +157,19 @@ class Input:
         places = self._template.places(table.header.headings)
         for row in table:
             cells = _cells_by_name(row, names)
+            values = {name: cell.value for name, cell in cells.items()}
+            if sheet.format == "xlsx":
+                values = {name: shown_value(cell) for name, cell in cells.items()}
             if row.problem:
                 record = unreadable(row.problem)
             elif places:
                 named = {name: cells.get(names.names[place], EMPTY) for name, place in places.items()}
                 record = self._template.request(named)
             else:
-                record = _request_of(table, row, list(cells.values()))
+                record = _request_of(table, row, list(cells.values()), list(values.values()))
             carried = {}
             if self._carries_columns(sheet):
-                carried = {name: _plain(cell.value) for name, cell in cells.items()}
+                carried = _plain(values)
             if row.cells:
                 yield Row(record, carried, row.number, cells)
             else:
@@ -173,6 +182,8 @@ class Input:
         if not self.named_columns:
             if self.carries and isinstance(record, dict):
                 return Row(record, record, number)
+            if self.carries:
+                return Row(record, {"inputs": record}, number)
             return Row(record, {}, number)
         if not isinstance(record, dict):
             return Row(unreadable(f"{quote(record)} is not an object."), {}, number)
@@ -194,6 +205,15 @@ def as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     return dumps(value)
+
+
+def shown_value(cell: Cell) -> Any:
+    """Returns a workbook's cell for JSON or Parquet: its text, if that says more, as `02134` does."""
+    if not cell.text or isinstance(cell.value, bool) or cell.text == as_text(_plain(cell.value)):
+        return cell.value
+    if isinstance(cell.value, float) and cell.text == f"{cell.value:.15g}":  # Excel shows no more digits
+        return json.loads(cell.text)
+    return cell.text
 
 
 def _copy(source: Path, copy: Path) -> None:
@@ -220,25 +240,30 @@ def _blank_of(sheet: Sheet) -> str | None:
 
 def _cells_by_name(row: TableRow, names: ColumnNames) -> dict[str, Cell]:
     """Returns a row's cells up to its last filled one."""
-    cells = list(row.cells) or [Cell(text, text) for text in row.texts]
+    cells = list(row.cells) or list(map(Cell, row.originals, row.texts))
     while cells and cells[-1].value in (None, "") and not cells[-1].problem:
         cells.pop()
     names.widen(len(cells))
     if row.cells:
         return dict(zip(names.names, cells, strict=False))
     texts = unguard_row({name: cell.text for name, cell in zip(names.names, cells, strict=False)})
-    return {name: Cell(text, text) for name, text in texts.items()}
+    originals = unguard_row({name: cell.value for name, cell in zip(names.names, cells, strict=False)})
+    return {name: Cell(originals[name], text) for name, text in texts.items()}
 
 
-def _request_of(table: Table, row: TableRow, cells: Sequence[Cell]) -> dict[str, Any]:
+def _request_of(table: Table, row: TableRow, cells: Sequence[Cell], carried: Sequence[Any]) -> dict[str, Any]:
     """Returns the request that a row is by itself. The prompt is shown text; parameters are values."""
+    if not row.cells:
+        return table.request(row, [cell.text for cell in cells])
     values = [_plain(cell.value) for cell in cells]
     for place, (key, cell) in enumerate(zip(table.request_keys, cells, strict=False)):
         if isinstance(cell.value, list | dict):
             continue  # a chat, several prompts or a parameter's list, which is checked as in any request
         if cell.problem:
             return unreadable(cell.problem)
-        if key in TEXT_COLUMNS and key != "id":
+        if key == "id":
+            values[place] = _plain(carried[place])
+        elif key in TEXT_COLUMNS:
             values[place] = cell.text
     return table.request(row, values)
 

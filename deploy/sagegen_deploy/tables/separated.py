@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
+from sagegen.protocol.delimited import SEPARATORS
 from sagegen_deploy.tables.formula_guard import GUARD_COLUMN
 from sagegen_deploy.tables.rows import Layout
 
@@ -49,11 +50,15 @@ def _encoding(layout: Layout) -> tuple[str, str]:
 
 
 def _line(cells: Iterable[str], separator: str) -> str:
-    return separator.join(_quoted(cell, separator) for cell in cells) + "\r\n"
+    return separator.join(map(_quoted, cells)) + "\r\n"
 
 
-def _quoted(cell: str, separator: str) -> str:
-    """The csv module leaves white space at a cell's ends unquoted, where readers take it for padding."""
-    if cell != cell.strip() or any(mark in cell for mark in (separator, '"', "\r", "\n")):
+def _quoted(cell: str) -> str:
+    """Quotes more than the csv module does.
+
+    Readers take white space at a cell's ends for padding. A spreadsheet may split at any separator, and so
+    find a formula in `x;=1`.
+    """
+    if cell != cell.strip() or any(mark in cell for mark in (*SEPARATORS, '"', "\r", "\n")):
         return '"' + cell.replace('"', '""') + '"'
     return cell

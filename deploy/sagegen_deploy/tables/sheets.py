@@ -3,9 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from sagegen.protocol.table_header import (
     without_last_blanks,
 )
 from sagegen.protocol.tables import Table
-from sagegen.text.charsets import MARKED_ENCODINGS, encoding_of, read_chunks
+from sagegen.text.charsets import MARKED_ENCODINGS, encoding_of, plain_line_ends, read_chunks
 from sagegen_deploy.tables import workbook
 from sagegen_deploy.tables.cells import Cell
 
@@ -71,14 +71,17 @@ def open_sheet(
     if format == "xlsx":
         with workbook.Workbook(path) as book:
             name = book.choose_sheet(name)
-            yield Sheet(format, Table.of_cells(_table_rows(book.rows(name)), options), name=name)
+            yield Sheet(format, _workbook_table(book, name, options), name=name)
     elif format == "parquet":
         yield Sheet(format, _parquet_table(path, options))
     else:
         with path.open("rb") as file:
             found_encoding = encoding_of(file.peek(4), encoding)
             start, chunks = peek(read_chunks(file, encoding))
-            format = format or guess_format(start, options)
+            if format is None:
+                format = guess_format(plain_line_ends(start), options)
+                if format == "text" and found_encoding == "utf-16":
+                    format = "tsv"  # Excel's "Unicode Text", of which one column shows no tab
             yield Sheet(format, _text_content(chunks, format, options), found_encoding)
 
 
@@ -125,6 +128,7 @@ def _starts_like_table(start: str, options: TableOptions) -> bool:
 def _text_content(chunks: Iterator[str], format: str, options: TableOptions) -> Table | Iterator[Any]:
     if format in _SEPARATORS:
         return read_table(chunks, _SEPARATORS[format], options)
+    chunks = map(plain_line_ends, chunks)
     if format == "jsonl" and options.columns:
         return json_records(chunks)
     if options.header not in (None, "absent") or options.quoting == "present":
@@ -132,6 +136,14 @@ def _text_content(chunks: Iterator[str], format: str, options: TableOptions) -> 
     if format == "jsonl":
         return json_records(chunks)
     return ({"inputs": line} for line in split_lines(chunks) if line.strip())
+
+
+def _workbook_table(book: workbook.Workbook, sheet: str, options: TableOptions) -> Table:
+    with closing(book.rows(sheet)) as start:
+        top = list(islice(_table_rows(start), options.lookahead))
+    header = find_header({ONE_COLUMN: top}, ONE_COLUMN, options)
+    rows = _table_rows(book.rows(sheet, header_row=header.number, headings=header.keys))
+    return Table(header, (row for row in rows if row.number > header.number), options)
 
 
 def _parquet_table(path: Path, options: TableOptions) -> Table:

@@ -134,6 +134,7 @@ def test_a_table_is_split_across_the_instances_and_comes_back_as_one_file(cloud,
         ({"a.txt": "One\rTwo\r"}, (), "CR alone"),
         ({"a.txt": "One\nTwo\n".encode("utf-16")}, (), "Save it as UTF-8"),
         ({"a.txt": "写一个文章\n".encode("gbk")}, (), "--encoding"),
+        ({"a.csv": "1,a\nid,inputs\n2,b\n"}, ("--header", "2"), "needs a name such as answers.csv"),
         ({"a.jsonl.gz": LINE}, (), "not a gzip file"),
         ({"a.jsonl": LINE}, ("--output", "s3://data/in/out"), "would read these results"),
         ({"a.jsonl": LINE}, ("--input", "data/in", "-o", "out.csv"), "neither a file nor an s3://"),
@@ -346,3 +347,21 @@ def test_a_table_and_a_file_of_prompts_get_the_chat_template(cloud, tiny_llama, 
     assert json.loads((tmp_path / "out.jsonl").read_text()) == {"generated_text": expected}
     job = run(*command, *PLACES, "--raw", "--dry-run", "--json").planned("CreateTransformJob")
     assert job["TransformInput"]["ContentType"] == "text/plain"
+
+
+@pytest.mark.parametrize(
+    ("flags", "ending"), [((), "; chat=true"), (("--chat",), "; chat=true"), (("--raw",), "")]
+)
+def test_json_lines_under_a_prefix_get_the_chat_template(cloud, tiny_llama, flags, ending):
+    put(cloud, {"a.jsonl": LINE})
+    job = run("transform", tiny_llama, *PLACES, *flags, "--dry-run", "--json").planned("CreateTransformJob")
+    assert job["TransformInput"]["ContentType"] == f"application/jsonlines{ending}"
+
+
+def test_the_headers_number_is_taken_from_s3_to_s3(cloud, tiny_t5):
+    put(cloud, {"a.csv": "1,a\nid,inputs\n2,b\n"})
+    places = ("--input", "s3://data/in/a.csv", "-o", "s3://data/out.csv", "--role", ROLE)
+    job = run("transform", tiny_t5, *places, "--header", "2", "--dry-run", "--json").planned(
+        "CreateTransformJob"
+    )
+    assert job["TransformInput"]["ContentType"] == "application/jsonlines"

@@ -16,15 +16,16 @@ from sagegen.protocol import dumps, media
 from sagegen.protocol.limits import MEGABYTE
 from sagegen.protocol.records import is_unreadable, line_for, unreadable
 from sagegen.protocol.shortfalls import mark_shortfalls
+from sagegen.protocol.user_message import asks_for_full_text
 from sagegen_deploy.aws.arguments import BatchOptions
 from sagegen_deploy.aws.batch import outputs
 from sagegen_deploy.aws.batch.transform_input import TransformInput
 from sagegen_deploy.aws.batch.transform_job import BatchResult, TransformJob
 from sagegen_deploy.aws.client import Account, DeployError, Json, naming, s3
 from sagegen_deploy.tables import formats
-from sagegen_deploy.tables.chat_choice import Sending, asked_sending
+from sagegen_deploy.tables.chat_choice import Sending, under_own_key
 from sagegen_deploy.tables.output import Output
-from sagegen_deploy.tables.rows import Input
+from sagegen_deploy.tables.rows import Input, Row
 from sagegen_deploy.tables.sheets import BINARY
 from sagegen_deploy.tables.tally import Tally
 from sagegen_deploy.terminal import console, harmless
@@ -50,7 +51,15 @@ def _sagemaker_can_split(given: Json) -> bool:
         return False
     if PurePosixPath(input.lower()).suffix in (*BINARY, ".tsv") or given.get("format") == "tsv":
         return False
-    return not given.get("chat") and not any(map(given.get, _TABLE_FLAGS))
+    if given.get("header") not in (None, "present", "absent"):  # a row's number
+        return False
+    if given.get("chat") and _names_a_file(str(given["output"])):
+        return False
+    return not any(map(given.get, _TABLE_FLAGS))
+
+
+def _names_a_file(output: str) -> bool:
+    return not output.endswith("/") and bool(PurePosixPath(output).suffix)
 
 
 class _TableOptions(BatchOptions):
@@ -59,7 +68,7 @@ class _TableOptions(BatchOptions):
 
     @model_validator(mode="after")
     def _check_places(self) -> Self:
-        if self.output.endswith("/") or not PurePosixPath(self.output).suffix or Path(self.output).is_dir():
+        if not _names_a_file(self.output) or Path(self.output).is_dir():
             raise ValueError("A table's answers go to one file, so --output needs a name such as answers.csv")
         if self.input == self.output:
             raise ValueError(
@@ -91,6 +100,7 @@ class TableJob:
             place = str(saved.path.absolute())
         saved.check_place(path)
         flags = {key: given[key] for key in _INPUT_FLAGS if given.get(key) is not None}
+        flags["full_text"] = asks_for_full_text(options.settings)
         table = stack.enter_context(Input(path, **flags, carries=formats.is_table(saved.path)).checked())
         formats.check_fit(saved.path, table)
         if output.startswith("s3://") and not dry_run:
@@ -101,7 +111,7 @@ class TableJob:
         num_files = min(options.instances, table.count)
         options = options.model_copy(update={"instances": num_files, "output": place})
         job = TransformJob.of(options, lambda *_: TransformInput(media.JSON_LINES, False, num_files), dry_run)
-        sending = asked_sending(options.chat, table) or job.default_sending()
+        sending = job.sending()
         run = naming.fingerprint([table.digest, num_files, job.model.name, sending.value])
         home = f"s3://{job.model.access.bucket}/{naming.tables_prefix(job.model.owner)}{run}"
         options = options.model_copy(update={"input": f"{home}/input/", "output": f"{home}/output/"})
@@ -170,23 +180,25 @@ class TableJob:
         return key in s3.list_objects(self.job.model.account, bucket, key)
 
     def _records(self) -> Iterator[Any]:
-        """Yields each row's request. One over the job's limit is an error, since it would fail all of it."""
-        limit = self.job.payload_mb
-        for row in self.table.rows():
-            record = self.sending.body(row.record)
-            if len(dumps(record).encode()) < limit * MEGABYTE:
-                yield record
-            else:
-                yield unreadable(f"The row is over the job's limit of {limit} MB.")
+        return map(self._request, self.table.rows())
+
+    def _request(self, row: Row) -> Any:
+        """Returns a row's request. One over the job's limit is an error, since it would fail all of it."""
+        record = self.sending.body(row.record)
+        if len(dumps(record).encode()) < self.job.payload_mb * MEGABYTE:
+            return record
+        return unreadable(f"The row is over the job's limit of {self.job.payload_mb} MB.")
 
     def _answers(self, parts: list[Path]) -> Iterator[dict[str, Any]]:
         """Yields each row's answer, taking them from the parts in the turn in which the rows were dealt."""
         results = cycle([_lines(Path(f"{part}.out")) for part in parts])
-        for record in self._records():
+        for row in self.table.rows():
+            record = self._request(row)
             if is_unreadable(record):
                 yield record
             else:
-                yield mark_shortfalls(line_for(None, as_data(next(next(results)))))
+                line = line_for(None, as_data(next(next(results))))
+                yield under_own_key(row.record, mark_shortfalls(line))
 
     def _split(self) -> list[Path]:
         """Deals the rows out in turn, which also evens out a table that is sorted by length."""

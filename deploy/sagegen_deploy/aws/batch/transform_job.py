@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Self
 
 from sagegen.hooks.user_code import find_code
-from sagegen.protocol import media
 from sagegen_deploy.aws.arguments import BatchOptions
 from sagegen_deploy.aws.batch import outputs
 from sagegen_deploy.aws.batch.transform_input import TransformInput
@@ -19,7 +18,7 @@ from sagegen_deploy.aws.model.environment import LONGEST_REQUEST
 from sagegen_deploy.aws.model.role_and_bucket import RoleAndBucket, needs_no_lookup
 from sagegen_deploy.aws.model.sagemaker_model import SageMakerModel, check_hardware
 from sagegen_deploy.aws.sizing.instances import has_local_disk
-from sagegen_deploy.tables.chat_choice import Sending, default_sending, takes_chats
+from sagegen_deploy.tables.chat_choice import Sending, asked_sending, default_sending, takes_chats
 from sagegen_deploy.terminal import console
 
 _IN_FLIGHT_MB = 100  # SageMaker's limit on payload x concurrency
@@ -49,8 +48,7 @@ class TransformJob:
         if not dry_run and not options.force:
             outputs.check_results(Account(options.region, options.profile), options.input, options.output)
         job = cls.of(options, TransformInput.find, dry_run)
-        has_requests = job.input.content_type.startswith(media.JSON_LINES)
-        if has_requests or options.chat is False or job.default_sending() is Sending.RAW:
+        if job.sending() is Sending.RAW:
             return job
         return replace(job, input=replace(job.input, content_type=f"{job.input.content_type}; chat=true"))
 
@@ -69,8 +67,11 @@ class TransformJob:
         model.announce()
         return cls(options, model, found)
 
-    def default_sending(self) -> Sending:
-        """How the model is to get plain prompts, when no flag says."""
+    def sending(self) -> Sending:
+        """Returns how the model is to get plain prompts."""
+        asked = asked_sending(self.options.chat, self.options.settings)
+        if asked:
+            return asked
         source = self.model.bundle.source
         return default_sending(takes_chats(source, find_code(source, self.options.code)))
 

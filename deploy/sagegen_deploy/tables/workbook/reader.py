@@ -1,7 +1,8 @@
 """A workbook's sheets, and their rows as a person sees them."""
 
 import datetime
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -38,6 +39,7 @@ class Workbook:
         self.sheets: dict[str, Sheet] = {}
         self.epoch = serial_dates.EPOCH_1900
         self._is_uncalculated = False
+        self._merged: dict[str, list[Range]] = {}  # by part, since finding them reads all of it
         with reading(path, "xlsx"), ExitStack() as stack:
             self.archive = Archive(path)
             stack.enter_context(self.archive.zip)
@@ -81,12 +83,19 @@ class Workbook:
             )
         return names[0]
 
-    def rows(self, sheet: str) -> Iterator[tuple[int, list[Cell]]]:
-        """Yields the number and the cells of each row that holds something of its own, hidden or not."""
+    def rows(
+        self, sheet: str, *, header_row: int = 0, headings: Sequence[str] = ()
+    ) -> Generator[tuple[int, list[Cell]], None, None]:
+        """Yields the number and the cells of each row that holds something of its own, hidden or not.
+
+        Below `header_row`, a merged cell also fills each of its later columns that has one of `headings`.
+        """
         part = self.sheets[sheet].part
         with reading(self.path, "xlsx"):
             unpacked = UnpackedSize(self.path)
-            merges = _Merges(merged_ranges(self.archive, part), unpacked)
+            if part not in self._merged:
+                self._merged[part] = merged_ranges(self.archive, part)
+            merges = _Merges(self._merged[part], unpacked, header_row, headings)
             for stored in stored_rows(self.archive, part):
                 own_cells = self._cells(stored, unpacked)
                 cells = merges.apply(stored.number, own_cells)
@@ -196,10 +205,14 @@ class Workbook:
 
 
 class _Merges:
-    """Gives each row of a merged range the range's value, in its first column. Rows must come in order."""
+    """Gives each row of a merged range the range's value. Rows must come in order."""
 
-    def __init__(self, ranges: list[Range], unpacked: UnpackedSize) -> None:
+    def __init__(
+        self, ranges: list[Range], unpacked: UnpackedSize, header_row: int, headings: Sequence[str]
+    ) -> None:
         self._unpacked = unpacked
+        self._header_row = header_row
+        self._headed = [column for column, heading in enumerate(headings, 1) if heading]
         self._ahead = ranges[::-1]
         self._open: dict[Range, Cell] = {}
 
@@ -217,12 +230,20 @@ class _Merges:
         self._clear_covered(row, cells)
         if cells:
             for merged, cell in self._open.items():
-                if cell is not EMPTY:
-                    gap = max(0, merged.left - len(cells))
-                    self._unpacked.add(cells=gap, text_bytes=len(cell.text))
+                if cell is EMPTY:
+                    continue
+                for column in self._filled_columns(merged):
+                    gap = max(0, column - len(cells))
+                    self._unpacked.add(cells=max(gap, 1), text_bytes=len(cell.text))
                     cells.extend([EMPTY] * gap)
-                    cells[merged.left - 1] = cell
+                    cells[column - 1] = cell
         return cells
+
+    def _filled_columns(self, merged: Range) -> list[int]:
+        if merged.top <= self._header_row:
+            return [merged.left]
+        start = bisect_right(self._headed, merged.left)
+        return [merged.left, *self._headed[start : bisect_right(self._headed, merged.right)]]
 
     def _clear_covered(self, row: int, cells: list[Cell]) -> None:
         """LibreOffice can keep values under a merged range, where nobody sees them."""
