@@ -267,6 +267,22 @@ def test_a_second_pass_sees_what_the_workbook_showed(sagegen, tmp_path, format):
         assert pyarrow.parquet.read_table("out.parquet")["count"].to_pylist() == [3, 4]
 
 
+def test_what_a_format_hides_is_carried(sagegen, tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["ratio", "time", "price"])
+    book.active.append([3.14159, datetime.datetime(2024, 2, 1, 9, 30), 1234.5])
+    for cell, code in zip(book.active[2], ["0.00", "d mmm yyyy", "$#,##0.00"], strict=True):
+        cell.number_format = code
+    book.save(tmp_path / "in.xlsx")
+    line = json.loads(sagegen(*ECHO, "--input=in.xlsx", "--template={ratio} {time}").out)
+    assert line == {
+        "ratio": 3.14159,
+        "time": "2024-02-01 09:30:00",
+        "price": "$1,234.50",
+        "generated_text": "3.14 1 Feb 2024",
+    }
+
+
 def test_bare_strings_are_carried_and_any_separator_is_quoted(sagegen, tmp_path):
     put(tmp_path, {"in.jsonl": '"x;=cmd"\n'})
     put(tmp_path, {"code/inference.py": SCRIPT.replace('data["inputs"]', "data")})

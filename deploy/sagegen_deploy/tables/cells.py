@@ -1,6 +1,8 @@
 """What workbooks and Parquet files have in common: cells with types, and packed data that can be huge."""
 
+import datetime
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +24,19 @@ class Cell(NamedTuple):
 
 
 EMPTY = Cell(None, "")
+
+
+def hides_digits(cell: Cell) -> bool:
+    """Whether a cell's format rounds its number, or leaves out a part of its date or time."""
+    numbers = re.findall("[0-9]+", cell.text)
+    if isinstance(cell.value, int | float):
+        digits = f"{abs(cell.value):.14e}".partition("e")[0].replace(".", "").rstrip("0")
+        return digits not in "".join(numbers)
+    if isinstance(cell.value, datetime.date | datetime.time):
+        shown = {0, *(int(number) % 100 for number in numbers)}
+        parts = {getattr(cell.value, name, 0) % 100 for name in ("year", "day", "minute", "second")}
+        return not parts <= shown or (getattr(cell.value, "hour", 0) > 0 and ":" not in cell.text)
+    return False
 
 
 class UnpackedSize:

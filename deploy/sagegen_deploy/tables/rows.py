@@ -19,7 +19,7 @@ from sagegen.protocol.records import is_unreadable, unreadable
 from sagegen.protocol.table_header import ONE_COLUMN, TableOptions, TableRow, is_header_option
 from sagegen.protocol.tables import TEXT_COLUMNS, Table
 from sagegen.protocol.user_message import with_full_text
-from sagegen_deploy.tables.cells import EMPTY, Cell
+from sagegen_deploy.tables.cells import EMPTY, Cell, hides_digits
 from sagegen_deploy.tables.formula_guard import unguard_row
 from sagegen_deploy.tables.prompt_template import PromptTemplate
 from sagegen_deploy.tables.sheets import MAX_COLUMNS, ColumnNames, Sheet, open_sheet
@@ -208,11 +208,13 @@ def as_text(value: Any) -> str:
 
 
 def shown_value(cell: Cell) -> Any:
-    """Returns a workbook's cell for JSON or Parquet: its text, if that says more, as `02134` does."""
+    """Returns a workbook's cell for JSON or Parquet: its text, if that only says more, as `02134` does."""
     if not cell.text or isinstance(cell.value, bool) or cell.text == as_text(_plain(cell.value)):
         return cell.value
     if isinstance(cell.value, float) and cell.text == f"{cell.value:.15g}":  # Excel shows no more digits
         return json.loads(cell.text)
+    if hides_digits(cell):
+        return cell.value
     return cell.text
 
 
