@@ -3,12 +3,15 @@
 import re
 
 from sagegen_deploy.bundle.entry import Entry
-from sagegen_deploy.bundle.secrets import find_secrets
+from sagegen_deploy.bundle.secrets import MODEL_PASS, SECRETS_NAME, find_secrets
 
 _SECRET_NAME = re.compile(
     r"(^|[\W_])(TOKEN|SECRET|PASSWORD|PASSWD|PASS|PASSPHRASE|CREDENTIALS?|AUTHORIZATION"
     r"|(API|ACCESS|SECRET|PRIVATE|LICENSE|ENCRYPTION|SIGNING)[\W_]?KEY)S?(?<!TOKENS)$",
     re.IGNORECASE,
+)
+_VOCABULARY_TOKEN = re.compile(
+    r"(^|_)(BOS|EOS|PAD|UNK|SEP|CLS|MASK|STOP|START|END|SPECIAL|FIRST|LAST|PER)_TOKEN$", re.IGNORECASE
 )
 _PASSWORD_IN_ADDRESS = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
 _HUB_TOKEN = re.compile(r"hf_[A-Za-z0-9]{20,}")  # of any length
@@ -26,6 +29,10 @@ def looks_secret(name: str, value: str) -> bool:
     """Whether the value has the form of a credential, or the name says that it is one."""
     if holds_a_credential(value):
         return True
+    if MODEL_PASS.search(name) or _VOCABULARY_TOKEN.search(name):
+        return False
+    if name.upper().endswith("SECRET") and SECRETS_NAME.fullmatch(value):
+        return False
     is_reference = value.startswith(_REFERENCE) and len(value) != 40  # an AWS secret key may begin with /
     is_switch = value.lower() in ("", "0", "1", "true", "false", "yes", "no")
     return bool(_SECRET_NAME.search(name)) and not is_reference and not is_switch

@@ -13,6 +13,7 @@ from sagegen_deploy.bundle import plan
 from sagegen_deploy.bundle.archive import write_folder
 from sagegen_deploy.bundle.entry import Entry
 from sagegen_deploy.bundle.secrets import find_secrets
+from sagegen_deploy.secret_text import looks_secret
 from support import ROOT
 from support.checkpoints import listing, model, put
 
@@ -48,6 +49,17 @@ SECRETS = [
     ("settings.py", f"DB_PASSWORD = '{PASSWORD}'", 1, "password"),
     ("database.yaml", f"user: app\npassword: {PASSWORD}\n", 2, "password"),
     ("environment", f"export DB_PASSWORD={PASSWORD}", 1, "password"),
+    ("a.py", f'os.environ["AWS_SECRET_ACCESS_KEY"] = "{AWS_SECRET}"', 1, ""),
+    ("a.py", f'os.environ["DB_PASSWORD"] = "{PASSWORD}"', 1, "password"),
+    ("a.py", f'os.getenv("DB_PASSWORD", "{PASSWORD}")', 1, "password"),
+    ("a.py", f'password: str | None = "{PASSWORD}"', 1, "password"),
+    ("a.py", f'run(first_pass=True, elastic_pass="{PASSWORD}")', 1, "password"),
+    ("a.py", f'wandb.login(key="{made_up(40, "0123456789abcdef")}")', 1, ""),
+    ("env.production", f"DB_PASSWORD={PASSWORD}\n", 1, "password"),
+    ("kaggle.json", json.dumps({"username": "me", "key": made_up(32, "0123456789abcdef")}), 1, ""),
+    ("_netrc", f"machine a.internal login me password {PASSWORD}\n", 1, ""),
+    ("secrets.toml", f'password = "{PASSWORD}.x"', 1, "password"),
+    ("secrets.toml", f'token="{made_up(32)}"', 1, "token"),
     ("store.py", f"connect('postgresql://app:{PASSWORD}@db.internal/app')", 1, "credential-uri"),
     ("requirements.txt", f"# ours\n\n--extra-index-url https://me:{PASSWORD}@127.0.0.1/s", 3, "credential"),
     ("requirements.txt", f"jieba\ngit+https://{made_up(30)}@127.0.0.1/a.git", 2, "credential"),
@@ -62,6 +74,8 @@ HARMLESS = {
     "requirements.txt": "--extra-index-url https://aws:${TOKEN}@host/simple\ngit+ssh://git@host/a.git@v1",
     "README.md": "export HF_TOKEN=hf_" + "x" * 34 + "\nUse postgres://user:password@localhost/db",
     "config.yaml": "password: ${DB_PASSWORD2}\napi_key: your-key-123\nsecret: null\n",
+    "passes.yaml": "forward_pass: float16\ndb_secret: prod/db-v2\n",
+    "passes.py": 'first_pass = "layer1"\nSECRET = "prod/llm-v2"\nclient_secret = "client2.json"\n',
     "inference.py": """
 password = os.environ["DB_PASSWORD2"]
 client = OpenAI(api_key="EMPTY", base_url=f"https://{user}:{password}@{host}/v1")
@@ -100,6 +114,12 @@ def test_the_models_files_and_the_settings_are_checked_too(tmp_path, files, sett
 @pytest.mark.parametrize("name", HARMLESS)
 def test_what_only_speaks_of_secrets_passes(name):
     assert [secret.allowance for secret in find_secrets(Entry.of(name, HARMLESS[name].encode()))] == []
+
+
+def test_a_variable_that_only_sounds_like_a_secret_is_none():
+    harmless = {"FIRST_PASS": "greedy", "EOS_TOKEN": "</s>", "DB_SECRET": "prod/llm-v2"}
+    assert [name for name, value in harmless.items() if looks_secret(name, value)] == []
+    assert all(looks_secret(name, PASSWORD) for name in ("DB_PASS", "DB_SECRET", "PIP_TOKEN"))
 
 
 def test_the_examples_and_our_own_code_raise_no_alarm():

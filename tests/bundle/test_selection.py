@@ -16,7 +16,9 @@ LEFTOVERS = [
     "optimizer.pt", "scheduler.pt", "rng_state_0.pth", "trainer_state.json", "training_args.bin",
     "out/checkpoint-500/model.safetensors", "runs/a/events.out.tfevents.1", "wandb/run-1/config.yaml",
     "data/train.csv", "data/Validation-0001.parquet", "train.json", "reviews.xlsx", "trial.ipynb", "prod.env",
-    "v1.tar.gz", "sagegen.toml.bak", ".git/config", "venv/pyvenv.cfg",
+    "v1.tar.gz", "sagegen.toml.bak", ".git/config", "venv/pyvenv.cfg", "data/train.json.gz", "train.pkl",
+    "train.npy", "train.source", "train_clean.json", "train/0001.txt", "alpaca_data.json", "customers.sqlite",
+    "optim.pt", "optimizer_state.pt", "optimizer.safetensors",
 ]  # fmt: skip
 
 
@@ -140,9 +142,40 @@ def test_a_folder_that_is_itself_ignored_is_not_emptied(tmp_path):
 
 def test_what_git_ignores_and_the_script_needs_is_packed(tmp_path):
     script = "import lib.words\nopen('private/labels.json')\nload('reranker')"
-    needed = {"lib/__init__.py", "lib/words.py", "private/labels.json", "reranker/a.onnx", "head.safetensors"}
-    others = ["lib/dump.json", "private/customers.json", "outputs/model.safetensors", "local_settings.py"]
+    needed = {"lib/__init__.py", "lib/words.py", "private/labels.json", "reranker/a.onnx"}
+    others = [
+        "head.pt",
+        "lib/dump.json",
+        "private/customers.json",
+        "outputs/model.safetensors",
+        "local_settings.py",
+    ]
     assert from_code(tmp_path, {"inference.py": script, ".gitignore": "*"}, [*needed, *others]) == needed
+
+
+@pytest.mark.parametrize(
+    ("script", "packed"),
+    [
+        ("for key in ('inputs', 'data'): print(key, dict(kind='data'))", False),
+        ("get('https://api.example.com/v1/data'), get(f'{host}/v1/data'), 'text/csv'", False),
+        ("fetch('s3://bucket/data/train.csv'), open(f'/tmp/{name}.csv', 'w')", False),
+        ("NAME = 'data'\nos.listdir(os.path.join(here, NAME))", True),
+        ("index(folder='data')", True),
+        ("index(f'{model_dir}/code/data/')", True),
+    ],
+    ids=range(6),
+)
+def test_an_ignored_folder_is_packed_only_when_its_name_is_used_as_a_path(tmp_path, script, packed):
+    inside = {"data/customers.csv", "data/patients.h5"}
+    files = {"inference.py": script, ".gitignore": "data/\ncsv/\n*.ckpt"}
+    names = [*inside, "data/train.csv", "csv/customers.csv", "last.ckpt"]
+    assert from_code(tmp_path, files, names) == (inside if packed else set())
+
+
+def test_ignored_weights_and_likely_data_are_packed_when_the_script_names_them(tmp_path):
+    script = "load('head.pt'), load('ranker'), open('ranker/config.json'), open(f'{a}_data.json'), 'a.db'"
+    needed = {"head.pt", "ranker/config.json", "ranker/model.pt", "de_data.json", "a.db"}
+    assert from_code(tmp_path, {"inference.py": script, ".gitignore": "*.pt"}, [*needed, "b.pt"]) == needed
 
 
 def test_what_the_requirements_name_is_packed(tmp_path):
@@ -178,7 +211,7 @@ def test_a_link_out_of_the_folder_is_followed_only_to_what_is_needed(tmp_path):
         (code / path.name).symlink_to(path)
     (code / "alias.txt").symlink_to("near.txt")
     (far / "shared/back").symlink_to(code)
-    assert from_code(tmp_path, {"inference.py": "import shared.words"}) == {
+    assert from_code(tmp_path, {"inference.py": "import shared.words\nload('a.pt')"}) == {
         "shared/words.py", "a.pt", "near.txt", "alias.txt",
     }  # fmt: skip
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sagegen.hooks.script import Script
 from sagegen.sources import Source
-from sagegen.sources.cache import cache_folder
+from sagegen.sources.digests import file_digest, file_stamp
 from sagegen.sources.files import MODEL_FILES, REMOTE_CODE, REQUIREMENTS, TOKENIZER_FILES
 from sagegen.sources.folder import Folder
 from sagegen.sources.weight_files import adapter_files, weight_files
@@ -24,7 +24,6 @@ _TUNING = {
     "overlap", "shared_engine", "log_text", "api_key",
 }  # fmt: skip
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".onnx", ".gguf")
-_LARGE_BYTES = 4 << 20  # a larger file's digest is worth remembering
 
 Files = dict[str, Path]  # by a name that stays the same when their folder moves
 
@@ -43,7 +42,7 @@ class Fingerprint:
             "adapters": _adapters(source),
             "script": _script(script),
         }
-        self._stamps = {path: _stamp(path) for files in self._files.values() for path in files.values()}
+        self._stamps = {path: file_stamp(path) for files in self._files.values() for path in files.values()}
 
     @cached_property
     def parts(self) -> dict[str, str]:
@@ -55,8 +54,9 @@ class Fingerprint:
 
     def _digest(self, path: Path) -> str:
         with suppress(OSError):
-            if _stamp(path) == self._stamps[path]:
-                return _file_digest(path)
+            stamp = file_stamp(path)
+            if stamp == self._stamps[path]:
+                return file_digest(path) if stamp else ""
         return uuid.uuid4().hex  # what was loaded is gone, so no other model can be known to equal it
 
 
@@ -113,27 +113,3 @@ def _script(script: Script) -> Files:
 def _take(folder: Path, patterns: tuple[str, ...]) -> Files:
     paths = Folder(folder, str(folder)).take(patterns)
     return {path.relative_to(folder).as_posix(): path for path in paths}
-
-
-def _stamp(path: Path) -> str | None:
-    """Changes whenever the file does. None for a broken link."""
-    if not path.is_file():
-        return None
-    status = path.stat()
-    return ascii((path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-
-
-def _file_digest(path: Path) -> str:
-    """The SHA-256 of a file. A large one is read again only when it has changed."""
-    if not path.is_file():
-        return ""
-    if path.stat().st_size <= _LARGE_BYTES:
-        return hashlib.sha256(path.read_bytes()).hexdigest()
-    note = cache_folder("digests") / hashlib.sha256(str(_stamp(path)).encode()).hexdigest()
-    if note.is_file() and len(note.read_text()) == 64:
-        return note.read_text()
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    with suppress(OSError):  # the note only saves time
-        note.write_text(digest)
-    return digest

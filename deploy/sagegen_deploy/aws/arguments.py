@@ -63,7 +63,8 @@ def _environment(variables: dict[str, str]) -> dict[str, str]:
         if looks_secret(name, value):
             raise DeployError(
                 f"--env {name} looks like a secret, and anyone who may describe the model could read it. "
-                "The weights are in the bundle, so no Hub token is needed; keep others in Secrets Manager."
+                "The weights are in the bundle, so no Hub token is needed; keep others in Secrets Manager. "
+                "If it is no secret, give the variable another name."
             )
         if name == TENSOR_PARALLEL and not re.fullmatch(r"[1-9][0-9]?", value):
             raise DeployError(f"--env {name} must be a number of GPUs; got {quote(value)}.")

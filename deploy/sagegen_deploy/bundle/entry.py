@@ -3,15 +3,12 @@
 import hashlib
 import io
 import os
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Self
 
 from sagegen.errors import LoadError
-from sagegen.sources.cache import cache_folder
-
-LARGE = 4 << 20  # bytes; above this a file is weights or a wheel, and worth remembering the digest of
+from sagegen.sources.digests import file_digest
 
 
 @dataclass(frozen=True)
@@ -35,16 +32,7 @@ class Entry:
         return self.content if isinstance(self.content, bytes) else self.content.read_bytes()
 
     def digest(self) -> str:
-        """The SHA-256 of the content. A large file is read again only when it has changed."""
-        if isinstance(self.content, bytes) or self.size <= LARGE:
-            return hashlib.sha256(self.read()).hexdigest()
-        status = self.content.stat()
-        identity = ascii((self.content, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-        note = cache_folder("digests") / hashlib.sha256(identity.encode()).hexdigest()
-        if note.is_file() and len(known := note.read_text()) == 64:
-            return known
-        with self.content.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        with suppress(OSError):  # the note only saves time
-            note.write_text(digest)
-        return digest
+        """The SHA-256 of the content."""
+        if isinstance(self.content, bytes):
+            return hashlib.sha256(self.content).hexdigest()
+        return file_digest(self.content)

@@ -23,9 +23,15 @@ CREDENTIALS = Kind("files that keep secrets", needs_consent=True)
 CHECKPOINTS = Kind("checkpoints")
 TRAINING_LOGS = Kind("training logs")
 TABLES = Kind("tables that no script names")
+DATA = Kind("data that no script names")
 NOTEBOOKS = Kind("notebooks")
 ARCHIVES = Kind("archives")
-ALL = (TRAINING_STATE, TRAINING_DATA, CREDENTIALS, CHECKPOINTS, TRAINING_LOGS, TABLES, NOTEBOOKS, ARCHIVES)
+GIT_IGNORED = Kind("named by .gitignore")
+UNUSED = Kind("not needed by the engine")
+ALL = (
+    TRAINING_STATE, TRAINING_DATA, CREDENTIALS, CHECKPOINTS, TRAINING_LOGS, TABLES, DATA, NOTEBOOKS, ARCHIVES,
+    GIT_IGNORED,
+)  # fmt: skip
 
 # Libraries find these in a folder by themselves, so a script need not name them.
 _WEIGHTS = (
@@ -37,8 +43,7 @@ _BESIDE_WEIGHTS = (*MODEL_FILES, *TOKENIZER_FILES, ADAPTER_CONFIG, "*.index.json
 _FILES = {
     # What transformers' Trainer, accelerate, DeepSpeed and FSDP save to resume from.
     TRAINING_STATE: (
-        "optimizer.pt", "optimizer.pth", "optimizer.bin", "optimizer_[0-9]*", "*-optimizer.pt", "*.distcp",
-        "scheduler.pt", "scheduler.bin", "scheduler_[0-9]*", "scaler.pt", "rng_state*.pth",
+        "optimizer_[0-9]*", "*.distcp", "scheduler_[0-9]*", "scaler.pt", "rng_state*.pth",
         "random_states_*.pkl", "*_optim_states.pt", "trainer_state.json", "training_args.bin",
     ),
     TRAINING_LOGS: ("events.out.tfevents.*", "*.log", "nohup.out"),
@@ -55,10 +60,22 @@ _FOLDERS = {
     TRAINING_LOGS: ("runs", "wandb", "mlruns", "lightning_logs"),
 }
 
-_TABLE = re.compile(r".*\.(csv|tsv|jsonl|ndjson|parquet|arrow|feather|xlsx?|tfrecords?)(\.gz|\.zst)?")
+_OPTIMIZER_STATE = re.compile(
+    r"(.*[-_.])?(optim|optimizer|scheduler)([-_]states?|[-_]state_dict)?([-_]\d+)?"
+    r"\.(pt|pth|bin|safetensors|ckpt|pkl|msgpack)"
+)
+_COMPRESSED = r"(\.gz|\.zst|\.bz2|\.xz)?"
+_TABLE = re.compile(rf".*\.(csv|tsv|jsonl|ndjson|parquet|arrow|feather|xlsx?|tfrecords?){_COMPRESSED}")
 _SPLIT = r"(train|training|valid|validation|val|eval|test)"
 _TABLE_OF_A_SPLIT = re.compile(rf"(^|[\W_])({_SPLIT}|dev)[\W_\d]")
-_TEXT_OF_A_SPLIT = re.compile(rf"{_SPLIT}([-_]?(data|set|dataset))?\.(json|txt)")
+_RECORDS = r"json|txt|pkl|pickle|npy|npz|hdf5|source|target|src|tgt"
+_WHOLE_SPLIT = re.compile(rf"{_SPLIT}([-_]?(data|set|dataset))?\.({_RECORDS}|bin|h5){_COMPRESSED}")
+# These only may be data, so a script that names one gets it.
+_DATABASE = re.compile(r".*\.(sqlite3?|db|duckdb)")
+_MAY_HOLD_RECORDS = re.compile(rf".*\.({_RECORDS}|jpe?g|png|wav|flac|mp3){_COMPRESSED}")
+_WORD_FOR_DATA = re.compile(r"(^|[\W_])(train|validation|val|eval|test|data|dataset|corpus)[\W_\d]")
+_FOLDER_OF_A_SPLIT = re.compile(r"(^|/)(train|valid|validation|val|eval|test)/([^/]+/)?[^/]+$")
+_WORD_FOR_SETTINGS = re.compile(r"config|args|params|settings|label|vocab|merges|token|modules|index")
 
 
 def kind_of_file(name: str) -> Kind | None:
@@ -69,9 +86,22 @@ def kind_of_file(name: str) -> Kind | None:
         if _TABLE_OF_A_SPLIT.search(name):
             return TRAINING_DATA
         return TABLES
-    if _TEXT_OF_A_SPLIT.fullmatch(base_name):
+    if _WHOLE_SPLIT.fullmatch(base_name):
         return TRAINING_DATA
-    return _match(base_name, _FILES)
+    if _OPTIMIZER_STATE.fullmatch(base_name):
+        return TRAINING_STATE
+    kind = _match(base_name, _FILES)
+    if kind is None and _may_be_data(name, base_name):
+        return DATA
+    return kind
+
+
+def _may_be_data(name: str, base_name: str) -> bool:
+    if _DATABASE.fullmatch(base_name):
+        return True
+    if not _MAY_HOLD_RECORDS.fullmatch(base_name) or _WORD_FOR_SETTINGS.search(base_name):
+        return False
+    return bool(_WORD_FOR_DATA.search(base_name) or _FOLDER_OF_A_SPLIT.search(name))
 
 
 def kind_of_folder(name: str) -> Kind | None:

@@ -21,6 +21,8 @@ from sagegen_deploy.bundle.pins import Pins
 from sagegen_deploy.bundle.secrets import refuse_secrets, without_saved_token
 
 Target = Literal["sagemaker", "hf-endpoint"]
+# What becomes of an endpoint's own bundle. One that is kept is planned only to be sized.
+Deployed = Literal["kept", "changed"]
 _LISTING = f"code/{REQUIREMENTS}"
 
 
@@ -65,12 +67,13 @@ def plan(
     pinned: bool = True,
     server: bool = True,
     stock: bool = True,
+    deployed: Deployed | None = None,
 ) -> Bundle:
     """Finds `model` and lists its bundle. `code` is laid over code/; `vendor` adds the wheels it needs.
 
     For SageMaker, its requirements are `pinned` for the stock image and include those of sagegen's `server`.
     An image that is not a `stock` one may load models that sagegen cannot.
-    Raises LoadError if a file holds a secret.
+    `deployed` is given when `model` is an endpoint's own bundle. Raises LoadError if a file holds a secret.
     """
     if target not in get_args(Target):
         raise SettingsError(f"target must be {' or '.join(get_args(Target))}; got {quote(target)}.")
@@ -87,7 +90,9 @@ def plan(
     opens_any = source.local and (scripts.own_model or found.code.handler is not None)
     parts = model_files(source, keep_place=bool(code or source.code or opens_any), any_type=opens_any)
     bundled = [path for path in (Path(model), *parts.values()) if isinstance(path, Path)]
-    gathered = user_files.gather(source, found.code, code, pins, bundled=bundled, opens_any=opens_any)
+    gathered = user_files.gather(
+        source, found.code, code, pins, bundled=bundled, opens_any=opens_any, deployed=bool(deployed)
+    )
     theirs = gathered.code
     needs = requirements.needs(source, pins, scripts, server=server and target == "sagemaker")
     listing = requirements.listing(pins, needs)
@@ -102,8 +107,9 @@ def plan(
         files[HANDLER] = endpoint_handler(theirs, found.code)
         files[REQUIREMENTS] = listing.encode()
     entries = tuple(without_saved_token(Entry.of(name, files[name])) for name in sorted(files))
-    refuse_secrets(entries, pins, [Path.cwd(), *found.code.folders])
-    user_files.report(gathered, parts, has_script=found.code.script is not None)
+    if deployed != "kept":
+        refuse_secrets(entries, pins, [Path.cwd(), *found.code.folders])
+        user_files.report(gathered, parts, has_script=found.code.script is not None)
 
     bundle = Bundle(source, entries, scripts, pins, tuple(needs), gathered.left_out)
     # Any other bundle is for an image whose packages are unknown.

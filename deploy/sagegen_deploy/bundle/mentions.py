@@ -9,14 +9,21 @@ from pathlib import Path, PurePosixPath
 from typing import Self
 
 from sagegen_deploy.bundle.ignore_files import read_lines
+from sagegen_deploy.bundle.path_use import words_used_as_paths
 from sagegen_deploy.bundle.pins import Pins, requirement
 
 _MODULES = (".py", ".so")
 _CONFIGS = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg")
 _LARGEST_CONFIG = 64 << 10  # bytes; a larger one is data
-_WORD = re.compile(r"[\w./-]+")
+_WORD = re.compile(r"(?:\w+://)?[\w./-]+")
 _PLACEHOLDER = re.compile(r"\{[^{}]*\}|%[sd]")
 _PATTERN = re.compile(r"[\w.*-]+\.\w+")
+# An address, a media type, or a place on the host.
+_ELSEWHERE = re.compile(
+    r"(?!file:)\w+://[^/].*|(application|text|image|audio|video)/[\w+*-]+(;.*)?|/(tmp|opt/ml/(input|output))/.*"
+)
+# What may stand before the name of a folder that lies at the top of the user's own.
+_TOPS = ("", "*", ".", "..", "code", "model")
 
 
 @dataclass
@@ -24,6 +31,8 @@ class Mentions:
     """What a script spells out, with the modules that it imports and the configs that it names."""
 
     names: set[str] = field(default_factory=set)  # of files and folders: "data/a.json" gives both
+    words: set[str] = field(default_factory=set)  # strings such as "data" that are not used as paths
+    ends: set[tuple[str, str]] = field(default_factory=set)  # the last two names of each path
     patterns: set[str] = field(default_factory=set)  # f"words_{language}.csv" gives words_*.csv
     modules: set[str] = field(default_factory=set)  # `import a.b` gives both
 
@@ -33,7 +42,8 @@ class Mentions:
         mentions = cls()
         for line in pins.lines:
             if requirement(line) is None or "file:" in line:  # such as ./lib, or --find-links wheels
-                mentions.names.update(re.split(r"[\s/=\[]", line))
+                for word in re.split(r"[\s=\[]", line):
+                    mentions._add_path(word)
         for script in scripts:
             mentions._add_code(_run_by_a_host(_parse(script)))
         unread = {name: path for name, path in files.items() if path not in scripts}
@@ -50,12 +60,19 @@ class Mentions:
             return False
         return module in self.modules or module == "__init__" or path.name in self.names
 
-    def matches(self, name: str) -> bool:
+    def matches(self, name: str, *, by_suffix_alone: bool = True) -> bool:
         """Whether the file with this path fits a name that is completed only at run time."""
-        return any(fnmatchcase(PurePosixPath(name).name, pattern) for pattern in self.patterns)
+        patterns = [pattern for pattern in self.patterns if by_suffix_alone or not pattern.startswith("*.")]
+        return any(fnmatchcase(PurePosixPath(name).name, pattern) for pattern in patterns)
+
+    def ends_at(self, folder: str, top: str) -> bool:
+        """Whether a path leads to this folder and no further. `top` is the name of the user's folder."""
+        path = PurePosixPath(top, folder)
+        return any((parent, path.name) in self.ends for parent in (*_TOPS, path.parent.name))
 
     def _knows_folders(self, path: PurePosixPath) -> bool:
-        return all(folder in self.modules or folder in self.names for folder in path.parent.parts)
+        known = (self.modules, self.names, self.words)
+        return all(any(folder in names for names in known) for folder in path.parent.parts)
 
     def _leads_to(self, name: str) -> bool:
         path = PurePosixPath(name)
@@ -72,22 +89,36 @@ class Mentions:
                     self._add_path(word)
 
     def _add_code(self, statements: Iterable[ast.AST]) -> None:
-        for node in _nodes(statements):
+        nodes = list(_nodes(statements))
+        used_as_paths = words_used_as_paths(nodes)
+        for node in nodes:
             if isinstance(node, ast.alias):
                 self.modules.update(node.name.split("."))
             elif isinstance(node, ast.ImportFrom) and node.module:
                 self.modules.update(node.module.split("."))
             elif isinstance(node, ast.JoinedStr):
                 self._add_path("".join(_text_of(piece) or "*" for piece in node.values))
+            elif _text_of(node).isidentifier() and _text_of(node) not in used_as_paths:
+                self.words.add(_text_of(node))
             else:
                 self._add_path(_text_of(node))
 
     def _add_path(self, text: str) -> None:
-        for part in re.split(r"[/\\]", _PLACEHOLDER.sub("*", text)):
+        if _ELSEWHERE.fullmatch(text):
+            return
+        parts = re.split(r"[/\\]", _PLACEHOLDER.sub("*", text))
+        spelled_out = ["", "", *parts]
+        while len(spelled_out) > 2 and not spelled_out[-1].strip("*"):  # data/ and data/* end at data
+            spelled_out.pop()
+        parent, last = spelled_out[-2:]
+        self.ends.add(("*" if "*" in parent else parent, last))
+        for part in parts:
             if "*" not in part:
                 self.names.add(part)
-            elif _PATTERN.fullmatch(part):
+                continue
+            if _PATTERN.fullmatch(part):
                 self.patterns.add(re.sub(r"\*+", "*", part))
+            self.names.add(part.strip("*"))  # as in f"{folder}labels.csv"
 
 
 def _parse(path: Path) -> list[ast.stmt]:
@@ -128,6 +159,8 @@ def _nodes(statements: Iterable[ast.AST]) -> Iterator[ast.AST]:
         node = pending.pop()
         yield node
         not_paths = {id(child) for child in _keys_of(node) if _text_of(child)}
+        if isinstance(node, ast.JoinedStr):  # its pieces of text mean nothing apart
+            not_paths = {id(piece) for piece in node.values if _text_of(piece)}
         pending += [child for child in ast.iter_child_nodes(node) if id(child) not in not_paths]
 
 

@@ -11,8 +11,9 @@ from pathlib import Path
 from kingfisher_sdk import Finding, Rules, ScanInput, Scanner
 
 from sagegen.errors import LoadError
+from sagegen.sources.digests import LARGE
 from sagegen.sources.files import REQUIREMENTS
-from sagegen_deploy.bundle.entry import LARGE, Entry
+from sagegen_deploy.bundle.entry import Entry
 from sagegen_deploy.bundle.ignore_files import read_lines
 from sagegen_deploy.bundle.pins import Pins
 from sagegen_deploy.bundle.shipped import runtime_files
@@ -24,6 +25,15 @@ LARGEST_SCANNED = 32 << 20  # bytes
 _MOST_SHOWN = 20
 # As in a README's postgres://user:password@host.
 _PLACEHOLDER = re.compile(r"(my|your)?[-_]?(pass|passwd|password|pwd|secret|token)", re.IGNORECASE)
+# Names that end like a password's, and mean a pass of a model over its input.
+MODEL_PASS = re.compile(
+    r"(first|second|third|last|final|next|forward|backward|fwd|bwd|single|multi|one|two|per|low|high|band"
+    r"|prefill|decode|decoder|encoder|draft|warmup)_pass\b",
+    re.IGNORECASE,
+)
+# The name of a secret in Secrets Manager, such as prod/llm-v2. A key with a slash has capitals too.
+SECRETS_NAME = re.compile(r"[a-z][a-z0-9_.-]*(/[a-z0-9_.-]+)+")
+_FILE_OR_ATTRIBUTE = re.compile(r"[\w/-]+\.(json|txt|ya?ml|toml|pem|key|env)|[a-z_]\w*(\.[a-z_]+\d?)+")
 _TOKEN_AS_VALUE = re.compile(rb'(?<=:)(\s*)"hf_[A-Za-z0-9]{34}"')
 
 
@@ -69,8 +79,8 @@ def refuse_secrets(entries: Iterable[Entry], pins: Pins, folders: Iterable[Path]
         lines.append(f"  and {len(secrets) - len(shown):,} more")
     lines.append(
         f"Remove each, or name its file in a {IGNORE_FILE}. A script can read a secret from a variable or "
-        f"from Secrets Manager, and pip from ${{NAME}}. To pack one all the same, add its line to "
-        f"{ALLOW_FILE}, in --code or the current folder:"
+        f"from Secrets Manager, and pip can install a wheel from --code. To pack one all the same, add its "
+        f"line to {ALLOW_FILE}, in --code or the current folder:"
     )
     lines += [f"  {secret.allowance}" for secret in shown]
     raise LoadError("\n".join(lines))
@@ -88,11 +98,28 @@ def find_secrets(entry: Entry) -> list[Secret]:
     on_line: dict[int, list[Finding]] = defaultdict(list)
     for finding in sorted(findings, key=lambda finding: finding.rule_id):
         # An invisible finding is a part, such as a host's name, that some rule looks for nearby.
-        if finding.visible and not _PLACEHOLDER.fullmatch(finding.secret):
+        if finding.visible and not _is_false_alarm(finding, content):
             others = on_line[finding.location["line"]]
             if not any(_is_same(finding, other) for other in others):
                 others.append(finding)
     return [Secret(entry, line, _kind(finding)) for line in sorted(on_line) for finding in on_line[line]]
+
+
+def _is_false_alarm(finding: Finding, content: bytes) -> bool:
+    """Whether the value is a placeholder, or only stands under a name that is like a password's."""
+    if _PLACEHOLDER.fullmatch(finding.secret):
+        return True
+    if _kind(finding) not in ("password", "default-password", "unquoted-password"):
+        return False
+    lines = content.split(b"\n")
+    line = lines[min(finding.location["line"], len(lines)) - 1].decode(errors="replace")
+    before_value = line.partition(finding.secret)[0]
+    name = re.split(r"[;{(]|, (?=\W?\w+\W*[:=])", before_value)[-1].lower()
+    if MODEL_PASS.search(name):
+        return True
+    if "pass" in name or "pwd" in name:
+        return False
+    return bool(SECRETS_NAME.fullmatch(finding.secret) or _FILE_OR_ATTRIBUTE.fullmatch(finding.secret))
 
 
 @cache

@@ -6,20 +6,20 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from sagegen.errors import LoadError
-from sagegen.sources.files import HANDLER, INFERENCE, REQUIREMENTS
+from sagegen.sources.files import ADAPTER_CONFIG, CONFIG, HANDLER, INFERENCE, REQUIREMENTS
 from sagegen_deploy.bundle import file_kinds
-from sagegen_deploy.bundle.file_kinds import Kind
+from sagegen_deploy.bundle.file_kinds import GIT_IGNORED, UNUSED, Kind
 from sagegen_deploy.bundle.ignore_files import GitIgnore, IgnoreFile
 from sagegen_deploy.bundle.mentions import Mentions
 from sagegen_deploy.bundle.walk import ALLOW_FILE, IGNORE_FILE, Listing, walk
 
 # A folder holds code, a model that the engine loads, or one that a script loads.
-Role = Literal["code", "engine's model", "script's model"]
+# "earlier code" is that of a deployed bundle, whose script is being replaced.
+Role = Literal["code", "earlier code", "engine's model", "script's model"]
 
 _LISTED = Kind(f"named by {IGNORE_FILE}")
-_GIT_IGNORED = Kind("named by .gitignore")
+_REPLACED = Kind("deployed code that the new script does not name")
 _LINKED = Kind("links that lead out of the folder")
-_UNUSED = Kind("not needed by the engine")
 
 
 def select(
@@ -55,6 +55,7 @@ class _Selector:
 
         self._packages: set[str] = set()  # folders with a module that is imported
         self._model_folders: set[str] = set()  # those with weights right in them
+        self._loadable_folders: set[str] = set()  # those with a model's config, or weights that are named
         self._partly_named: set[str] = set()  # those of which the script names something inside
         for name in names:
             folders = _folders_of(name)
@@ -62,6 +63,8 @@ class _Selector:
                 self._packages.update(folders)
             if folders and file_kinds.is_weights(name):
                 self._model_folders.add(folders[-1])
+            if folders and self._is_a_models_entry(name):
+                self._loadable_folders.add(folders[-1])
             for depth, path in enumerate([*folders, name]):
                 if self._is_named(path):
                     self._partly_named.update(folders[:depth])
@@ -100,12 +103,14 @@ class _Selector:
         own_kind = file_kinds.kind_of_file(name)
         if own_kind:
             marks.setdefault(own_kind, name)
-        if _GIT_IGNORED not in marks and self._gitignore.ignores(name, is_folder=False):
-            marks[_GIT_IGNORED] = name
+        if GIT_IGNORED not in marks and self._gitignore.ignores(name, is_folder=False):
+            marks[GIT_IGNORED] = name
         if self._leads_out(name):
             marks.setdefault(_LINKED, name)
         if self._role == "engine's model":
-            marks[_UNUSED] = PurePosixPath(name).parts[0]
+            marks[UNUSED] = PurePosixPath(name).parts[0]
+        if self._role == "earlier code":
+            marks[_REPLACED] = PurePosixPath(name).parts[0]
         return {kind: marked for kind, marked in marks.items() if kind not in self._spared}
 
     def _kinds_of_folder(self, folder: str) -> list[Kind]:
@@ -114,7 +119,7 @@ class _Selector:
         if own_kind:
             kinds.append(own_kind)
         if self._gitignore.ignores(folder, is_folder=True):
-            kinds.append(_GIT_IGNORED)
+            kinds.append(GIT_IGNORED)
         if self._leads_out(folder):
             kinds.append(_LINKED)
         return kinds
@@ -131,9 +136,12 @@ class _Selector:
         """Whether the file is needed although `marked`, which is the file or a folder of it, is of `kind`."""
         if kind.needs_consent:
             return self._is_named(name)
-        if kind in (_GIT_IGNORED, _LINKED) and self._is_part_of_a_model(name, marked):
+        if kind in (GIT_IGNORED, _LINKED) and self._is_part_of_a_model(name, marked):
             return True
         if marked != name:
+            is_a_word = PurePosixPath(marked).name in self._mentions.words
+            if is_a_word and self._is_named(name):
+                return True
             if not self._is_named(marked) and marked not in self._packages:
                 return False
             if self._is_named(marked) and self._is_found_by_a_library(name):
@@ -142,25 +150,37 @@ class _Selector:
         may_fit = kind is file_kinds.TABLES or any(map(self._is_named, _folders_of(name)))
         if may_fit and self._mentions.matches(name):
             return True
-        if kind is not _UNUSED and self._mentions.imports(name):  # modules are imported from code/
+        if kind is file_kinds.DATA and self._mentions.matches(name, by_suffix_alone=False):
+            return True
+        if kind is not UNUSED and self._mentions.imports(name):  # modules are imported from code/
             return True
         return self._is_named(name) or self._is_in_a_named_folder(name)
 
     def _is_part_of_a_model(self, name: str, marked: str) -> bool:
         """Weights are seldom kept in git, and often on another disk. Neither makes them private."""
-        if self._role == "code":
-            return marked == name and file_kinds.is_weights(name)
+        if self._role in ("code", "earlier code"):  # where a .bin or an .h5 is as likely to be data
+            if marked != name or not file_kinds.is_weights(name):
+                return False
+            folder = name.rpartition("/")[0]
+            return folder in self._loadable_folders and self._is_named(folder)
         return file_kinds.is_model_file(name) or not self._model_folders.isdisjoint(_folders_of(name))
 
     def _is_found_by_a_library(self, name: str) -> bool:
         """Whether naming its folder is enough to load it."""
         if name.endswith(".py"):
             return True
-        return file_kinds.is_model_file(name) and not self._model_folders.isdisjoint(_folders_of(name))
+        return file_kinds.is_model_file(name) and not self._loadable_folders.isdisjoint(_folders_of(name))
+
+    def _is_a_models_entry(self, name: str) -> bool:
+        """Whether loading it makes a library look for other files beside it."""
+        if PurePosixPath(name).name in (CONFIG, ADAPTER_CONFIG):
+            return True
+        return file_kinds.is_weights(name) and self._is_named(name)
 
     def _is_in_a_named_folder(self, name: str) -> bool:
         """A script that names a folder, and nothing inside it, may open all that it holds."""
-        return any(self._is_named(folder) for folder in set(_folders_of(name)) - self._partly_named)
+        folders = set(_folders_of(name)) - self._partly_named
+        return any(self._mentions.ends_at(folder, self._top.absolute().name) for folder in folders)
 
     def _is_named(self, name: str) -> bool:
         return name.rpartition("/")[2] in self._mentions.names

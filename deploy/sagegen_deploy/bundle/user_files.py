@@ -12,9 +12,10 @@ from sagegen.sources import Source
 from sagegen.sources.files import HANDLER, REQUIREMENTS
 from sagegen_deploy.bundle import file_kinds
 from sagegen_deploy.bundle.code import WHEELS, importable_files
+from sagegen_deploy.bundle.earlier_parts import earlier_parts
 from sagegen_deploy.bundle.mentions import Mentions
 from sagegen_deploy.bundle.pins import Pins
-from sagegen_deploy.bundle.selection import select
+from sagegen_deploy.bundle.selection import Role, select
 from sagegen_deploy.bundle.walk import IGNORE_FILE, Listing, is_bundle
 
 logger = logging.getLogger(__name__)
@@ -37,24 +38,34 @@ def gather(
     *,
     bundled: Sequence[Path],
     opens_any: bool,
+    deployed: bool,
 ) -> UserFiles:
     """Selects the files to pack beside those that are `bundled` as the model's own. `given` is --code.
 
-    A script with its own model `opens_any` file of the model's folder.
+    A script with its own model `opens_any` file of the model's folder. A `deployed` bundle keeps all its
+    files, but for those that a flag replaces.
     """
     scripts = [script for script in (code.script, *code.unused) if script]
     mentions = Mentions.of(scripts, importable_files(code), pins)
     listings: list[Listing] = []
     gathered = UserFiles()
     if source.local:
-        listings.append(_beside_the_model(source, given, mentions, bundled, opens_any=opens_any))
+        listings.append(
+            _beside_the_model(source, given, mentions, bundled, opens_any=opens_any, deployed=deployed)
+        )
         gathered.beside_model = listings[-1].files
-    if source.code:
-        listings.append(_models_code(source.code, mentions))
-        gathered.code |= listings[-1].files
+    given_code = None
     if given is not None:
-        listings.append(_given_code(source, given, mentions, bundled))
+        given_code = _given_code(source, given, mentions, bundled)
+    if source.code:
+        role: Role = "code"
+        if deployed and given is not None and code.script and code.script.parent == given.resolve():
+            role = "earlier code"
+        listings.append(_models_code(source.code, role, mentions, given_code))
         gathered.code |= listings[-1].files
+    if given_code:
+        listings.append(given_code)
+        gathered.code |= given_code.files
     gathered.left_out = _left_out(listings, bundled)
     for name, path in list(gathered.code.items()):
         if "/" not in name and is_shipped(path):
@@ -80,12 +91,20 @@ def report(files: UserFiles, model_files: Container[str], *, has_script: bool) -
 
 
 def _beside_the_model(
-    source: Source, given: Path | None, mentions: Mentions, bundled: Sequence[Path], *, opens_any: bool
+    source: Source,
+    given: Path | None,
+    mentions: Mentions,
+    bundled: Sequence[Path],
+    *,
+    opens_any: bool,
+    deployed: bool,
 ) -> Listing:
-    skip = [source.root / "code", source.root / SETTINGS_FILE]
+    skip = [source.root / "code", source.root / SETTINGS_FILE, *earlier_parts(source, opens_any=opens_any)]
     if given is not None:
         skip.append(given)
     spared = _chosen_before(source.root)
+    if deployed:
+        spared.append(file_kinds.UNUSED)
     if not opens_any:
         skip += [*bundled, source.root / HANDLER, source.root / REQUIREMENTS]
         return select(source.root, "engine's model", mentions, skip=skip, spared=spared)
@@ -94,12 +113,14 @@ def _beside_the_model(
     return select(source.root, "script's model", mentions, skip=skip, spared=spared)
 
 
-def _models_code(folder: Path, mentions: Mentions) -> Listing:
+def _models_code(folder: Path, role: Role, mentions: Mentions, given: Listing | None) -> Listing:
     # An earlier bundle's copy of sagegen, and its wheels, give way to this version's.
     skip = [folder / "sagegen"]
     if (folder / "sagegen").is_dir():
         skip.append(folder / WHEELS)
-    return select(folder, "code", mentions, skip=skip, spared=_chosen_before(folder.parent))
+    if given and is_bundle(folder.parent):  # it may hold a copy of what --code now leaves out
+        skip += [folder / name for name in given.left_out]
+    return select(folder, role, mentions, skip=skip, spared=_chosen_before(folder.parent))
 
 
 def _given_code(source: Source, given: Path, mentions: Mentions, bundled: Sequence[Path]) -> Listing:

@@ -10,6 +10,7 @@ from sagegen_deploy.aws.client.account import Account, Json
 OWNER = "sagegen:name"  # on every model, config, endpoint and job: the name that it was made for
 STACK = "sagegen:stack"  # in its place, on what an exported stack owns
 VENDORED = "sagegen:vendored"  # on a model that was made with --vendor
+CHOSEN = "sagegen:chosen"  # on a model: which of --workers, tokenizer, revision and the like were given
 SERVER = "sagegen:server"  # on a model that was made with --server toolkit
 CONCURRENCY = "sagegen:concurrency"  # on a model: the requests that an instance takes at once
 # On an endpoint:

@@ -1,12 +1,11 @@
 """Adapters that are added to a running endpoint. Each is an inference component inside the model's own."""
 
 import tarfile
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from sagegen import disk
 from sagegen.errors import quote, suggest
 from sagegen.sources.cache import cache_folder
-from sagegen.sources.files import GENERATION_CONFIG, TOKENIZER_CONFIG
 from sagegen_deploy.aws.client import (
     Account,
     ApiCall,
@@ -18,6 +17,7 @@ from sagegen_deploy.aws.client import (
     s3,
 )
 from sagegen_deploy.aws.client.cloudwatch import Log
+from sagegen_deploy.aws.endpoint.adapter_checks import check_adapter
 from sagegen_deploy.aws.endpoint.description import (
     EndpointDescription,
     model_data_of,
@@ -25,8 +25,6 @@ from sagegen_deploy.aws.endpoint.description import (
     wait_until_idle,
 )
 from sagegen_deploy.aws.endpoint.versions import Version
-from sagegen_deploy.aws.model import vllm
-from sagegen_deploy.aws.model.contents import read_files
 from sagegen_deploy.aws.model.environment import server_in
 from sagegen_deploy.aws.runtime import invoke
 from sagegen_deploy.aws.runtime.smoke_test import try_adapters
@@ -75,8 +73,7 @@ def add_adapter(
             "put the adapter in its bundle with `sagegen deploy --adapter`."
         )
     folder, paths = local_adapter(place, account.region, account.profile)
-    if vllm.runs(version.variables):
-        _check_for_vllm(account, version, adapter, folder)
+    check_adapter(account, name, version, adapter, folder)
     files = [without_saved_token(Entry.of(path.relative_to(folder).as_posix(), path)) for path in paths]
     component, kms_key = naming.adapter_component(name, adapter), version.config.get("KmsKeyId")
     before = account.wait(_KIND, component)
@@ -153,16 +150,6 @@ def _host(account: Account, name: str, adapter: str) -> tuple[EndpointDescriptio
             "add them to a running endpoint, deploy one with --component or --min-instances 0."
         )
     return endpoint, version
-
-
-def _check_for_vllm(account: Account, version: Version, adapter: str, folder: Path) -> None:
-    """Compares the adapter's chat template and generation config with those in the deployed bundle."""
-    tokenizer = PurePosixPath(version.contents.settings.get("tokenizer", "."))
-    names = [GENERATION_CONFIG, str(tokenizer / TOKENIZER_CONFIG), str(tokenizer / "chat_template.jinja")]
-    with disk.scratch() as base:
-        for name, content in read_files(account, model_data_of(version.model), names).items():
-            (base / PurePosixPath(name).name).write_bytes(content)
-        vllm.check_added(adapter, folder, base, version.variables)
 
 
 def archive_of(component: Json) -> str:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from sagegen.errors import quote, suggest
 from sagegen.settings import choose
 from sagegen.settings.parse import PREFIX
+from sagegen.settings.task import HF_TASK
 from sagegen_deploy.aws.arguments import EndpointOptions
 from sagegen_deploy.aws.client import Account, DeployError, Json, naming
 from sagegen_deploy.aws.client.pricing import PriceList
@@ -24,7 +25,7 @@ from sagegen_deploy.aws.endpoint.description import (
 from sagegen_deploy.aws.endpoint.inherit import inherit
 from sagegen_deploy.aws.endpoint.removals import check_removals
 from sagegen_deploy.aws.endpoint.versions import Version
-from sagegen_deploy.aws.model import ecr, environment, images, vllm
+from sagegen_deploy.aws.model import chosen, ecr, environment, images, vllm
 from sagegen_deploy.aws.model.contents import dotted
 from sagegen_deploy.aws.model.model_data import location_of
 from sagegen_deploy.aws.model.sagemaker_model import DeployedModel, SageMakerModel
@@ -49,6 +50,8 @@ def amended_version(
     present, deployed = _deployed(account, options.name, dry_run)
     user_variables = deployed.user_variables(options.name)
     for name in options.unset_env:
+        if name == HF_TASK:
+            raise DeployError(f"{HF_TASK} holds the setting task. To remove it, give --set task=.")
         if name not in user_variables:
             raise DeployError(
                 f"{options.name} has no variable {quote(name)} that came from --env."
@@ -68,6 +71,7 @@ def amended_version(
             variables=deployed.variables,
             contents=deployed.contents,
             keeps_bundle=not changes_bundle,
+            chosen=chosen.amended(deployed.chosen, options),
         )
         return endpoint_config.new_version(
             _repeating(account, options, deployed), dry_run=dry_run, deployed=kept
@@ -148,6 +152,9 @@ def _repeating(account: Account, options: EndpointOptions, deployed: Version) ->
         variables[vllm.SERVED_NAMES] = deployed.variables[vllm.SERVED_NAMES]
     repeated: Json = {"model": bundle, "env": _with_changes(variables, options)}
 
+    has_the_bases_tokenizer = deployed.contents.settings.get("tokenizer") == "base"
+    if has_the_bases_tokenizer and options.settings.keys() & {"model", "base_model"}:
+        repeated["settings"] = {"tokenizer": ""} | options.settings
     if options.uncompressed is None and options.mode != "serverless":
         repeated["uncompressed"] = bundle.endswith("/")
     image = image_of(deployed.model)
@@ -155,12 +162,14 @@ def _repeating(account: Account, options: EndpointOptions, deployed: Version) ->
     if chosen_by_user and not options.image_uri and not options.streaming:
         repeated["image_uri"] = image
 
-    server_named = options.server or options.workers or options.streaming
-    if ran_vllm or runs_vllm or server_named or ecr.is_ours(image):
+    if ran_vllm or runs_vllm or options.workers or options.streaming or ecr.is_ours(image):
         return options.model_copy(update=repeated)
-    repeated["server"] = environment.server_in(deployed.variables)
-    same_hardware = not options.instance_type and not options.mode and deployed.mode != "serverless"
-    if repeated["server"] == "toolkit" and same_hardware:
+    earlier_server = environment.server_in(deployed.variables)
+    repeated["server"] = options.server or earlier_server
+    same_hardware = not options.instance_type and not options.mode
+    keeps_count = same_hardware or chosen.WORKERS in deployed.chosen
+    is_serverless = "serverless" in (options.mode, deployed.mode)
+    if repeated["server"] == earlier_server == "toolkit" and keeps_count and not is_serverless:
         repeated["workers"] = int(deployed.variables[environment.WORKERS])
     return options.model_copy(update=repeated)
 

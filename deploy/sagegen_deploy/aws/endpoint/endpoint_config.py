@@ -109,11 +109,13 @@ def _version(options: EndpointOptions, model: SageMakerModel, inherited: Inherit
         }
     tags = {naming.ADOPTED: inherited.adopted_from} if inherited.adopted_from else {}
     config = model.creation("EndpointConfig", params, tags).params
-    recorded = {naming.CONCURRENCY: str(concurrency)} | (
-        {naming.SERVER: "toolkit"} if options.server == "toolkit" else {}
-    )
+    recorded = {naming.CONCURRENCY: str(concurrency)}
+    if options.server == "toolkit":
+        recorded[naming.SERVER] = "toolkit"
+    if model.chosen:
+        recorded[naming.CHOSEN] = " ".join(sorted(model.chosen))
     created = created | {"Tags": created["Tags"] + naming.tag_list(recorded)}
-    return Version(config, created, model.contents, concurrency, start_seconds, component)
+    return Version(config, created, model.contents, concurrency, start_seconds, component, model.chosen)
 
 
 def instance_limit(options: EndpointOptions, present_limit: int) -> int:

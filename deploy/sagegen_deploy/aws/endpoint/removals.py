@@ -15,7 +15,7 @@ from sagegen_deploy.aws.endpoint.description import (
 )
 from sagegen_deploy.aws.endpoint.inherit import VARIANT_FEATURES
 from sagegen_deploy.aws.endpoint.versions import Version
-from sagegen_deploy.aws.model import images, stored_code
+from sagegen_deploy.aws.model import chosen, environment, images, stored_code, vllm
 from sagegen_deploy.aws.model.ecr import is_ours
 from sagegen_deploy.bundle import Bundle
 from sagegen_deploy.terminal import console, harmless
@@ -104,6 +104,7 @@ def _from_the_bundle(
         if value != "" or new.contents.settings.get("preset"):  # "" only takes a preset's value away
             yield f"setting {key} = {value!r}"
 
+    yield from _places(options, old, new, bundle)
     if old.contents.parts.get("scripts") != new.contents.parts["scripts"]:
         yield from _code(account, old, bundle)
 
@@ -116,6 +117,32 @@ def _from_the_bundle(
     loses_toolkit = old.variables.get(start.SERVER) == "toolkit" and start.SERVER not in new.variables
     if loses_toolkit and options.server is None and not options.streaming:
         yield "the toolkit as its server (--workers, or --server toolkit)"
+    elif _loses_its_workers(options, old, new):
+        yield f"--workers {old.variables[environment.WORKERS]}"
+
+
+def _places(options: EndpointOptions, old: Version, new: Version, bundle: Bundle) -> Iterator[str]:
+    """The parts of the model that a setting chose, and that MODEL's own would replace."""
+    if old.contents.parts.get("weights") == new.contents.parts["weights"]:
+        return
+    keys = set(old.chosen)
+    if not bundle.source.local and "@" in str(options.model):
+        keys.discard("revision")
+    for key in chosen.PLACES:
+        if key in keys and key not in bundle.source.chosen and key not in options.settings:
+            yield f"setting {key}"
+
+
+def _loses_its_workers(options: EndpointOptions, old: Version, new: Version) -> bool:
+    if options.workers or options.streaming or vllm.runs(new.variables):
+        return False
+    if {environment.server_in(old.variables), environment.server_in(new.variables)} != {"toolkit"}:
+        return False
+    if old.variables.get(environment.WORKERS) == new.variables.get(environment.WORKERS):
+        return False
+    if old.runs_earlier_code and old.instance_types == new.instance_types:
+        return True  # that release recorded no choices, and sagegen's own count would be the same again
+    return chosen.WORKERS in old.chosen
 
 
 def _has_setting(version: Version, key: str) -> bool:

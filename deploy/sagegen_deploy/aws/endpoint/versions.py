@@ -13,6 +13,7 @@ from sagegen_deploy.aws.endpoint.description import (
     model_data_of,
     variant_of,
 )
+from sagegen_deploy.aws.model import environment, vllm
 from sagegen_deploy.aws.model.contents import Contents
 from sagegen_deploy.aws.model.user_variables import user_variables
 from sagegen_deploy.aws.sizing.instances import placed_on
@@ -31,6 +32,7 @@ class Version:
     concurrency: int  # the requests that an instance takes at once
     start_seconds: int = LONGEST_START  # for the download, and again for the start
     component: Json | None = None  # the Specification of the inference component that runs the model
+    chosen: frozenset[str] = frozenset()  # see `model.chosen`
 
     @classmethod
     def read(cls, account: Account, endpoint: EndpointDescription, name: str) -> Self | None:
@@ -45,10 +47,16 @@ class Version:
         untagged = variables.get("SAGEMAKER_MODEL_SERVER_WORKERS") or contents.settings.get(
             "max_batch_size", 32
         )
-        concurrency = int(account.tags(model["ModelArn"]).get(naming.CONCURRENCY, untagged))
+        tags = account.tags(model["ModelArn"])
+        concurrency = int(tags.get(naming.CONCURRENCY, untagged))
+        chosen = frozenset(tags.get(naming.CHOSEN, "").split())
+        # Before 0.2.0 no choice was recorded. This one shows in the bundle, unless a preset made it.
+        has_tokenizer_apart = contents.settings.get("tokenizer") == "tokenizer"
+        if _is_earlier_code(variables) and has_tokenizer_apart and not contents.settings.get("preset"):
+            chosen |= {"tokenizer"}
         if resources := endpoint.component.get("Specification", {}).get("ComputeResourceRequirements"):
             component = specification(name, resources, LONGEST_START)
-        return cls(config, model, contents, concurrency, component=component)
+        return cls(config, model, contents, concurrency, component=component, chosen=chosen)
 
     @property
     def name(self) -> str:
@@ -68,6 +76,11 @@ class Version:
         return dict(container_of(self.model).get("Environment", {}))
 
     @property
+    def runs_earlier_code(self) -> bool:
+        """Whether the sagegen that serves is from before 0.2.0."""
+        return _is_earlier_code(self.variables)
+
+    @property
     def mode(self) -> Mode:
         return mode_of(self.config)
 
@@ -82,6 +95,10 @@ class Version:
         return user_variables(
             self.variables, endpoint, self.contents, self.instance_types, component=bool(self.component)
         )
+
+
+def _is_earlier_code(variables: dict[str, str]) -> bool:
+    return not vllm.runs(variables) and environment.ENDPOINT_NAME not in variables
 
 
 def specification(model_name: str, resources: Json, start_seconds: int) -> Json:

@@ -9,7 +9,7 @@ from sagegen_deploy import container
 from sagegen_deploy.aws.arguments import TENSOR_PARALLEL, AnyOptions, BatchOptions, EndpointOptions
 from sagegen_deploy.aws.client import Account, ApiCall, DeployError, Json, naming
 from sagegen_deploy.aws.client.pricing import PriceList
-from sagegen_deploy.aws.model import environment, images, vllm
+from sagegen_deploy.aws.model import chosen, environment, images, vllm
 from sagegen_deploy.aws.model.contents import Contents
 from sagegen_deploy.aws.model.ecr import OwnImage
 from sagegen_deploy.aws.model.model_data import ModelData, location_of
@@ -20,8 +20,7 @@ from sagegen_deploy.aws.sizing.footprint import Footprint
 from sagegen_deploy.aws.sizing.preview import preview
 from sagegen_deploy.aws.sizing.sizer import Sizing, size, unsized
 from sagegen_deploy.bundle import Bundle, local_model, local_settings, plan, with_pins, with_wheels
-from sagegen_deploy.bundle.code import WHEELS
-from sagegen_deploy.bundle.entry import Entry
+from sagegen_deploy.bundle.manifest import Deployed
 from sagegen_deploy.bundle.requirements import check_loadable, misfit
 from sagegen_deploy.bundle.sharing import holds_a_copy_a_worker
 from sagegen_deploy.terminal import console
@@ -45,7 +44,9 @@ def check_hardware(account: Account, options: AnyOptions) -> None:
         images.stock_image(account.region, gpu=False)
 
 
-def package(options: AnyOptions, choices: Sequence[str], task: str | None = None) -> tuple[Bundle, Sizing]:
+def package(
+    options: AnyOptions, choices: Sequence[str], task: str | None = None, deployed: Deployed | None = None
+) -> tuple[Bundle, Sizing]:
     """The bundle, and the hardware for it. `choices` are the instance types to choose from.
 
     `task` is that of the running endpoint.
@@ -58,7 +59,15 @@ def package(options: AnyOptions, choices: Sequence[str], task: str | None = None
     settings = local_settings(model, options.settings, options.region, options.profile)
     server = not options.image_uri or options.server == "sagegen"
     stock = not options.image_uri and options.engine != "vllm"
-    bundle = plan(model, overrides=settings, code=options.code, pinned=False, server=server, stock=stock)
+    bundle = plan(
+        model,
+        overrides=settings,
+        code=options.code,
+        pinned=False,
+        server=server,
+        stock=stock,
+        deployed=deployed,
+    )
     bundle = _with_task(bundle, options, task)
     if options.engine == "vllm":
         bundle = vllm.without_code(bundle)
@@ -89,18 +98,6 @@ def _with_task(bundle: Bundle, options: AnyOptions, running: str | None) -> Bund
     return replace(bundle, source=replace(source, settings=settings))
 
 
-def _with_deployed_files(bundle: Bundle) -> Bundle:
-    """`bundle`, planned from a deployed one, with those of its files that packaging would now leave out."""
-    root = bundle.source.root
-    entries = {entry.name: entry for entry in bundle.entries}
-    for path in root.rglob("*"):
-        name = path.relative_to(root).as_posix()
-        is_made_anew = name.startswith(("adapters/", "code/sagegen/", f"code/{WHEELS}/"))
-        if path.is_file() and not is_made_anew and "__pycache__" not in name:
-            entries.setdefault(name, Entry.of(name, path))
-    return replace(bundle, entries=tuple(entries[name] for name in sorted(entries)))
-
-
 def _size(options: AnyOptions, bundle: Bundle, choices: Sequence[str]) -> Sizing:
     """Which server runs depends on the hardware, and the toolkit's workers then need room on it."""
     copies = not options.streaming and holds_a_copy_a_worker(bundle)  # sagegen's image is one process
@@ -122,6 +119,11 @@ class DeployedModel:
     variables: dict[str, str]
     contents: Contents
     keeps_bundle: bool  # no flag changes it, so it serves on as it is, with the code of its own release
+    chosen: frozenset[str]  # see `chosen`; with this deployment's changes
+
+    @property
+    def fate(self) -> Deployed:
+        return "kept" if self.keeps_bundle else "changed"
 
 
 class SageMakerModel:
@@ -137,9 +139,7 @@ class SageMakerModel:
         """Packages and sizes the model. Nothing on AWS changes before `upload`."""
         self.account, self.access, self.options, self._prices = account, access, options, prices
         choices = instances.choices(account.region, prices.prices, batch=options.mode == "batch")
-        self.bundle, self.sizing = package(options, choices, task)
-        if deployed and options.engine != "vllm":
-            self.bundle = _with_deployed_files(self.bundle)
+        self.bundle, self.sizing = package(options, choices, task, deployed.fate if deployed else None)
         self._disk_warning = check_disk(options.mode, self.sizing, self.bundle.size)
         # The name that it is made for, which `sagegen delete` takes.
         if isinstance(options, BatchOptions):
@@ -166,6 +166,13 @@ class SageMakerModel:
     @property
     def uploads(self) -> bool:
         return self._kept is None
+
+    @property
+    def chosen(self) -> frozenset[str]:
+        """The user's choices that leave no trace in the bundle or the variables."""
+        if self._deployed:
+            return self._deployed.chosen
+        return chosen.of(self.options, self.bundle.source)
 
     @cached_property
     def contents(self) -> Contents:

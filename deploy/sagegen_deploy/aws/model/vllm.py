@@ -170,7 +170,7 @@ def _bundle_problems(bundle: Bundle) -> Iterator[str]:
     for name, folder in source.adapters.items():
         yield from _adapter_problems(name, folder, _RANKS[-1])
         yield from _own_defaults(name, folder, source.weights, source.tokenizer)
-    if unread := _unread_defaults(_generation_config(source.weights)):
+    if unread := _unread_defaults(generation_config(source.weights)):
         yield f"{', '.join(unread)} in the model's {GENERATION_CONFIG}, which vLLM would pass over"
 
 
@@ -179,21 +179,21 @@ def _own_defaults(name: str, folder: Path, weights: Path, tokenizer: Path) -> It
     template = read_chat_template(folder)
     if template is not None and template != read_chat_template(tokenizer):
         yield f"the adapter {quote(name)}, whose chat template is not the model's"
-    own = _generation_config(folder)
-    base = _generation_config(weights)
+    own = generation_config(folder)
+    base = generation_config(weights)
     differing = [key for key in _READ_DEFAULTS if own.get(key) not in (None, base.get(key))]
-    if not _end_tokens(own) <= _end_tokens(base):
+    if not end_tokens(own) <= end_tokens(base):
         differing.append("eos_token_id")
     if keys := [*differing, *_unread_defaults(own)]:
         yield f"the adapter {quote(name)}, whose {GENERATION_CONFIG} has its own {', '.join(keys)}"
 
 
-def _generation_config(folder: Path) -> Json:
+def generation_config(folder: Path) -> Json:
     path = folder / GENERATION_CONFIG
     return read_json(path) if path.is_file() else {}
 
 
-def _end_tokens(generation: Json) -> set[object]:
+def end_tokens(generation: Json) -> set[object]:
     ids = generation.get("eos_token_id")
     return set(ids) if isinstance(ids, list) else {ids} - {None}
 
