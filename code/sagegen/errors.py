@@ -7,6 +7,8 @@ from typing import ClassVar
 
 from pydantic import ValidationError
 
+CANNOT_READ = "The model cannot read"  # starts the refusal of text that its tokenizer loses
+
 
 class SagegenError(Exception):
     """An error whose message is meant for the user: it names the cause and the remedy."""

@@ -79,8 +79,8 @@ class Fields:
         self.left = {key: value}
         self.refuse_near_misses(_PARAMETERS)
         raise RequestError(
-            f"{quote(key)} is not a known key.{suggest(key, _PARAMETERS | self._asked)} Leave it out, or serve "
-            'with unknown_keys = "warn".'
+            f"{quote(key)} is not a known key.{suggest(key, _PARAMETERS | self._asked)} Leave it out, or "
+            'serve with unknown_keys = "warn".'
         )
 
 
@@ -89,7 +89,7 @@ def refuse_parameters_in(field: str, ignored: Mapping[str, Any]) -> None:
     for key in map(normalize_key, ignored):
         if meant := near_miss(key, _EFFECTIVE):
             raise RequestError(
-                f"{quote(field)} is not read, so its {meant} has no effect. Put that in parameters."
+                f"{quote(field)} is not read, so its {meant} has no effect. Put it in parameters."
             )
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import islice
 
-from sagegen.errors import RequestError, quote
+from sagegen.errors import CANNOT_READ, RequestError, quote
 from sagegen.text.truncation import counted
 from sagegen.text.vocabulary import Vocabulary
 
@@ -154,7 +154,7 @@ def _refuse_large_loss(name: str, text: str, lost: Counter[str]) -> None:
     else:
         return
     raise RequestError(
-        f"The model cannot read {name}: its tokenizer loses {amount}: {_listed(lost)}. "
+        f"{CANNOT_READ} {name}: its tokenizer loses {amount}: {_listed(lost)}. "
         "Write the text without them, or use a model that knows them."
     )
 

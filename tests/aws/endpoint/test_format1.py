@@ -32,7 +32,7 @@ def test_it_is_updated_rolled_back_and_deleted(cloud, tmp_path, scaled):
         cloud.endpoint("demo").tags["sagegen:instances"] = "1-1"
     statements = list(RELEASE["policy"].values())[: None if scaled else 3]
     cloud.permits = " ".join(statements).split().__contains__
-    before = answer()
+    before = answer(prompt="one")
 
     status = run("status", "demo", "--json")
     assert "last_hour is left out" in status.err and "cloudwatch:GetMetricData" in status.err
@@ -43,7 +43,7 @@ def test_it_is_updated_rolled_back_and_deleted(cloud, tmp_path, scaled):
         run("deploy", "--name", "demo", *flags)
         container = cloud.params("CreateModel")["PrimaryContainer"]
         assert container["ModelDataUrl"] == bundle and container["Environment"]["A"] == "b"
-        assert "SAGEGEN_ENDPOINT_NAME" not in container["Environment"] and answer() == before
+        assert "SAGEGEN_ENDPOINT_NAME" not in container["Environment"] and answer(prompt="one") == before
     run("rollback", "demo", "--to", version["id"])
     repackaged = run("deploy", "--name", "demo", "--set", "max_queue=9", "--dry-run").err
     assert "setting max_queue: 9" in repackaged and "REMOVED" not in repackaged.partition("version ")[0]
@@ -55,7 +55,9 @@ def test_it_is_updated_rolled_back_and_deleted(cloud, tmp_path, scaled):
     assert ("This update has no alarms" in said and "cloudwatch:" in said) != scaled
 
     said = run("rollback", "demo").err
-    assert "adapter tuned: added" in said and "weights: REMOVED" not in said and answer() == before
+    assert (
+        "adapter tuned: added" in said and "weights: REMOVED" not in said and answer(prompt="one") == before
+    )
     assert cloud.bounds() == [(1, 3)] * scaled
     assert not scaled or cloud.params("PutScalingPolicy") == RELEASE["calls"][-1]["params"]
     run("logs", "demo")

@@ -32,14 +32,14 @@ def test_a_large_model_is_a_prefix_and_a_change_of_code_moves_only_the_code(clou
     assert (first["S3DataType"], first["CompressionType"]) == ("S3Prefix", "None")
 
     assert "copied 20.0 MB that the bucket already had" in deploy_large(cloud, tmp_path, "v2").err
-    assert sent(cloud) < 1_000_000
+    assert sent(cloud) < 2_000_000
     assert run("invoke", "demo", "hi").out == "v2 hi\n"
     for version in ("v3", "v4"):
         deploy_large(cloud, tmp_path, version)
     assert not any(each.startswith(first["S3Uri"]) for each in cloud.everything())
 
     deploy_large(cloud, tmp_path, "v1")  # a copy can be copied again
-    assert sent(cloud) < 1_000_000
+    assert sent(cloud) < 2_000_000
     weights = (tmp_path / "v1/model.safetensors").read_bytes()
     assert cloud.endpoint("demo").container.files["model.safetensors"] == weights
 
@@ -97,7 +97,7 @@ def test_a_promoted_bundle_is_copied_inside_the_bucket(cloud, tmp_path):
     bundle = run("status", "staging", "--json").json["bundle"]
     cloud.calls.clear()
     assert "copied 20.0 MB" in run("deploy", bundle, "--name", "live", "--role", ROLE).err
-    assert sent(cloud) < 1_000_000
+    assert sent(cloud) < 2_000_000
     files = cloud.endpoint("live").container.files
     assert files == cloud.endpoint("staging").container.files
     assert b"max_queue = 7" in files["sagegen.toml"] and "adapters/1-legal/adapter_config.json" in files

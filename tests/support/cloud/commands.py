@@ -82,8 +82,8 @@ def spawn(*arguments, status=0, command=SAGEGEN, stdin=""):
     return finish(start(*arguments, command=command), stdin).expect(status)
 
 
-def answer(name="demo"):
-    return run("invoke", name, "hi").out.strip()
+def answer(name="demo", prompt="hi"):
+    return run("invoke", name, prompt).out.strip()
 
 
 def why_not_cuda(model):

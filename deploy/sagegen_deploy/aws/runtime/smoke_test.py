@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from functools import partial
 
-from sagegen.errors import NotReadyError, OverloadedError, RequestError
+from sagegen.errors import CANNOT_READ, NotReadyError, OverloadedError, RequestError
 from sagegen.protocol import attributes
 from sagegen.settings.task import NEEDS_LANGUAGES
 from sagegen_deploy.aws.client.waiting import retry
@@ -55,6 +55,8 @@ def _ask(route: Route, body: object, patience: int, what: str) -> Answer:
             if ours and NEEDS_LANGUAGES in str(error):
                 # Only the tokenizer knows its languages, and any first token proves that the model generates.
                 return ask(ours | {"forced_bos_token_id": 0})
+            if ours and CANNOT_READ in str(error):  # a vocabulary with no English still has a token 0
+                return ask({"prompt": [0], "parameters": ours["parameters"]})
             raise
 
     with console.status("Sending a test request"):
