@@ -55,8 +55,9 @@ def _ask(route: Route, body: object, patience: int, what: str) -> Answer:
             if ours and NEEDS_LANGUAGES in str(error):
                 # Only the tokenizer knows its languages, and any first token proves that the model generates.
                 return ask(ours | {"forced_bos_token_id": 0})
-            if ours and CANNOT_READ in str(error):  # a vocabulary with no English still has a token 0
-                return ask({"prompt": [0], "parameters": ours["parameters"]})
+            if ours and CANNOT_READ in str(error):
+                # Its vocabulary has no English. Only an engine that has generated at its start says so.
+                return Answer(str(error).encode())
             raise
 
     with console.status("Sending a test request"):
