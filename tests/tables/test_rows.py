@@ -375,3 +375,11 @@ def test_excels_unicode_text_of_one_column_is_a_table():
         read("a.txt")
     assert prompts("a.txt", header="present") == ["Good, but slow", "Bad"]
     assert len(prompts("a.txt", format="text")) == 3
+
+
+@pytest.mark.parametrize("column", [None, "inputs"])
+def test_a_chat_in_parquet_may_hold_its_text_as_bytes(column):
+    table = pyarrow.table({"inputs": [[{"role": b"user", "content": "Grüß dich".encode()}]]})
+    pyarrow.parquet.write_table(table, "a.parquet")
+    [record] = records("a.parquet", column=column)
+    assert record["inputs"] == [{"role": "user", "content": "Grüß dich"}]

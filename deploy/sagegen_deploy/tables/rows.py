@@ -6,7 +6,7 @@ import logging
 import math
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -164,7 +164,7 @@ class Input:
                 record = unreadable(row.problem)
             elif places:
                 named = {name: cells.get(names.names[place], EMPTY) for name, place in places.items()}
-                record = self._template.request(named)
+                record = _plain(self._template.request(named))  # a chat may hold dates or bytes
             else:
                 record = _request_of(table, row, list(cells.values()), list(values.values()))
             carried = {}
@@ -290,4 +290,7 @@ def _plain(value: Any) -> Any:
         return str(value)
     if isinstance(value, str | int | float | None):
         return value
+    if isinstance(value, bytes):
+        with suppress(UnicodeDecodeError):  # older programs do not mark their text as such
+            return value.decode()
     return str(value).removesuffix(" 00:00:00")
