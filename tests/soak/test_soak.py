@@ -45,7 +45,8 @@ def code(tmp_path):
 @pytest.fixture
 def client():
     # No connection is kept: a server may close an idle one just as a request is sent on it.
-    with httpx.Client(timeout=300, limits=httpx.Limits(max_keepalive_connections=0)) as client:
+    # It takes the header: told to keep none idle, httpx may close one that another thread has just taken.
+    with httpx.Client(timeout=300, headers={"connection": "close"}) as client:
         yield client
 
 
