@@ -21,6 +21,7 @@ from sagegen.launcher.gate import PROBE, report_loaded
 from sagegen.protocol import attributes, media
 from sagegen.protocol.encode import encode_error, encode_stream, end_of_stream, error_headers, server_sent
 from sagegen.protocol.json_text import dumps
+from sagegen.protocol.limits import MEGABYTE
 from sagegen.protocol.records import Records
 from sagegen.service.base import Service
 from sagegen.service.call import current_call
@@ -223,7 +224,9 @@ def as_bytes(output: Any) -> bytes:
         output = output[0]
     if isinstance(output, bytes | bytearray):
         return bytes(output)
-    return (output if isinstance(output, str) else dumps(output) + "\n").encode()
+    text = output if isinstance(output, str) else dumps(output) + "\n"
+    # In parts, since encoding all of a large response would hold the GIL, and so /ping.
+    return b"".join([text[start : start + MEGABYTE].encode() for start in range(0, len(text), MEGABYTE)])
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 from sagegen.errors import SagegenError
 from sagegen.protocol import media
-from sagegen.protocol.json_text import dumps, dumps_small
+from sagegen.protocol.json_text import dump_in_parts, dumps_small
 from sagegen.protocol.records import Records, error_body
 
 END_OF_OPENAI_STREAM = "data: [DONE]\n\n"
@@ -15,7 +15,11 @@ def encode(result: Any, accept: str | None = None) -> str:
     """A result or one event as a line of JSON, or records as a line each. Raises NotAcceptableError."""
     media.response_type(accept)
     lines = result if isinstance(result, Records) else [result]
-    return "\n".join(map(dumps, lines)) + "\n"
+    parts: list[str] = []
+    for line in lines:
+        parts += dump_in_parts(line)
+        parts.append("\n")
+    return "".join(parts) or "\n"
 
 
 def server_sent(text: str) -> str:

@@ -1,6 +1,5 @@
 """JSON and JSON Lines to and from text, within the limits."""
 
-import io
 import json
 import re
 from collections import Counter
@@ -19,6 +18,7 @@ _STEP = {"[": 1, "{": 1, "]": -1, "}": -1, "": 0}
 _DOCUMENT = re.compile(r'\s*(\[|\{(.*[,\[{])?[ \t]*\n\s*"[^"\n]*"\s*:|\{[ \t]*\n)')
 _VALUE_START = re.compile(r"[^\s,]")
 _SCANNER = json.JSONDecoder(strict=False)
+_PIECES_A_PART = 64
 
 
 class SeveralValuesError(UnreadableBodyError):
@@ -45,9 +45,14 @@ def loads(text: str, first_line: int = 1) -> Any:
 
 def dumps(value: Any) -> str:
     """One line of JSON, with text in other scripts left readable."""
-    # In pieces, since `encode` would hold the GIL, and so /ping, for all of a large result.
-    (buffer := io.StringIO()).writelines(_ENCODER.iterencode(value))
-    return _sendable(buffer.getvalue())
+    return "".join(dump_in_parts(value))
+
+
+def dump_in_parts(value: Any) -> Iterator[str]:
+    """`dumps`, a little at a time. Work on all of a large result would hold the GIL, and so /ping."""
+    pieces = _ENCODER.iterencode(value)
+    while part := "".join(islice(pieces, _PIECES_A_PART)):
+        yield _sendable(part)
 
 
 def dumps_small(value: Any) -> str:

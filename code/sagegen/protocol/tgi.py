@@ -56,7 +56,8 @@ class TgiRequest(ParsedBody):
         """One returned sequence, with its text under `key`."""
         result: dict[str, Any] = {key: self._text(completion, task)}
         if self._details:
-            tokens, prefill = completion.tokens, prefill_of(completion) if self._scores_prompt else ()
+            tokens = list(completion.tokens)  # each reading would make them anew
+            prefill = prefill_of(completion) if self._scores_prompt else ()
             listed = {"prefill": list(map(_token, prefill)), "tokens": list(map(_token, tokens))}
             result["details"] = _summary(completion) | listed
             if self._top_tokens:

@@ -220,14 +220,15 @@ class Exchange(Response):
 
     async def _send_whole(self, reply: Reply) -> None:
         await self._start(reply.status, reply.headers | {"content-length": str(len(reply.body))})
-        await self._write(reply.body, last=True)
+        # Through a view, the transport copies what it cannot send at once only once.
+        await self._write(memoryview(reply.body), last=True)
 
     async def _start(self, status: int, headers: dict[str, str]) -> None:
         headers = headers | {"x-request-id": self._call.id}
         raw = [(name.encode(), value.encode("latin-1", "replace")) for name, value in headers.items()]
         await self._deliver({"type": "http.response.start", "status": status, "headers": raw})
 
-    async def _write(self, data: bytes, *, last: bool) -> None:
+    async def _write(self, data: bytes | memoryview, *, last: bool) -> None:
         await self._deliver({"type": "http.response.body", "body": data, "more_body": not last})
 
     async def _deliver(self, message: Message) -> None:

@@ -90,7 +90,8 @@ class LocalService(Service):
                 if parsed.stream:
                     raise RequestError(STREAMING_RECORD)
             except RequestError as error:
-                bodies.append(error)
+                error.__context__ = None  # thousands of errors would each keep their frames alive
+                bodies.append(error.with_traceback(None))
                 continue
             bodies.append(parsed)
             tasks += parsed.tasks
