@@ -29,6 +29,7 @@ from sagegen.models.loader import LoadedModel
 from sagegen.models.lora import Adapter, Updates
 from sagegen.models.plan import check_adapter_fits
 from sagegen.service.profiles import Profile, Profiles
+from sagegen.sources.digests import file_digest
 from sagegen.sources.folder import Folder
 from sagegen.sources.weight_files import adapter_files
 from sagegen.types import ModelInfo
@@ -152,8 +153,7 @@ def _digest(name: str, folder: Path) -> str:
     """Tells an adapter from another that had its name before."""
     digest = hashlib.sha256(name.encode())
     for path in adapter_files(Folder(folder, str(folder))):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
+        digest.update(file_digest(path).encode())
     return digest.hexdigest()[:16]
 
 

@@ -63,27 +63,48 @@ def without_saved_token(entry: Entry) -> Entry:
 
 
 def refuse_secrets(entries: Iterable[Entry], pins: Pins, folders: Iterable[Path]) -> None:
-    """Raises LoadError for any secret that the allow file of none of `folders` lists."""
+    """Raises LoadError for any secret in a bundle that the allow file of none of `folders` lists."""
+    secrets = _unlisted_secrets(entries, folders)
+    if secrets:
+        advice = (
+            f"Remove each, or name its file in a {IGNORE_FILE}. A script can read a secret from a variable "
+            f"or from Secrets Manager, and pip can install a wheel from --code. To pack one all the same, "
+            f"add its line to {ALLOW_FILE}, in --code or the current folder:"
+        )
+        raise LoadError(_refusal("the bundle", secrets, pins, advice))
+
+
+def refuse_adapter_secrets(entries: Iterable[Entry]) -> None:
+    """Raises LoadError for any secret in the files of an adapter that is uploaded on its own."""
+    secrets = _unlisted_secrets(entries, [Path.cwd()])
+    if secrets:
+        advice = (
+            f"Remove each. To upload one all the same, add its line to {ALLOW_FILE} in the current folder:"
+        )
+        raise LoadError(_refusal("the adapter's archive", secrets, Pins(), advice))
+
+
+def _unlisted_secrets(entries: Iterable[Entry], folders: Iterable[Path]) -> list[Secret]:
+    """Finds the secrets in the user's files that the allow file of none of `folders` lists."""
     allowed = {line.strip() for folder in folders for line in read_lines(folder / ALLOW_FILE)}
     ours = {path.resolve() for path in runtime_files().values()}
     secrets = []
     for entry in entries:
         if entry.content not in ours:
             secrets += [secret for secret in find_secrets(entry) if secret.allowance not in allowed]
-    if not secrets:
-        return
+    return secrets
+
+
+def _refusal(archive: str, secrets: list[Secret], pins: Pins, advice: str) -> str:
+    """Words the refusal: where each secret is, the `advice`, and the lines that would let them pass."""
     shown = secrets[:_MOST_SHOWN]
-    lines = ["Whoever can read the bundle would get these secrets:"]
+    lines = [f"Whoever can read {archive} would get these secrets:"]
     lines += [f"  {_origin(secret, pins)}: {secret.kind}" for secret in shown]
     if len(secrets) > len(shown):
         lines.append(f"  and {len(secrets) - len(shown):,} more")
-    lines.append(
-        f"Remove each, or name its file in a {IGNORE_FILE}. A script can read a secret from a variable or "
-        f"from Secrets Manager, and pip can install a wheel from --code. To pack one all the same, add its "
-        f"line to {ALLOW_FILE}, in --code or the current folder:"
-    )
+    lines.append(advice)
     lines += [f"  {secret.allowance}" for secret in shown]
-    raise LoadError("\n".join(lines))
+    return "\n".join(lines)
 
 
 def find_secrets(entry: Entry) -> list[Secret]:

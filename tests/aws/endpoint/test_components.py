@@ -1,5 +1,7 @@
 """A model as an inference component: it scales to zero and wakes, and adapters come and go."""
 
+import json
+
 import pytest
 
 import sagegen
@@ -96,6 +98,21 @@ def test_a_component_that_outlived_its_endpoint_is_found(cloud, deploy):
 def test_the_toolkit_takes_no_adapters_while_it_runs(deploy):
     deploy("v1", "--component", "--server", "toolkit")
     assert "--server sagegen" in run("adapter", "add", "demo", "sql", ".", status=1).err
+
+
+def test_an_adapter_that_holds_a_secret_is_not_uploaded(cloud, deploy, tiny_llama, tmp_path):
+    deploy("v1", "--component")
+    folder = adapters.save(tmp_path / "sql", tiny_llama)
+    config = json.loads((folder / "adapter_config.json").read_text())
+    config["base_model_name_or_path"] = "https://me:k7Qp2xVb9Lm4@git.corp.test/base"
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    stored = cloud.everything()
+
+    refusal = run("adapter", "add", "demo", "sql", folder, status=1).err
+
+    assert "would get these secrets" in refusal and "adapter_config.json:1:" in refusal
+    assert "k7Qp2xVb9Lm4" not in refusal
+    assert cloud.everything() == stored
 
 
 @integration

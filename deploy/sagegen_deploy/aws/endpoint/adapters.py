@@ -30,7 +30,7 @@ from sagegen_deploy.aws.runtime import invoke
 from sagegen_deploy.aws.runtime.smoke_test import try_adapters
 from sagegen_deploy.bundle import local_adapter
 from sagegen_deploy.bundle.entry import Entry
-from sagegen_deploy.bundle.secrets import without_saved_token
+from sagegen_deploy.bundle.secrets import refuse_adapter_secrets, without_saved_token
 from sagegen_deploy.terminal import console
 
 _KIND = "InferenceComponent"
@@ -73,8 +73,9 @@ def add_adapter(
             "put the adapter in its bundle with `sagegen deploy --adapter`."
         )
     folder, paths = local_adapter(place, account.region, account.profile)
-    check_adapter(account, name, version, adapter, folder)
     files = [without_saved_token(Entry.of(path.relative_to(folder).as_posix(), path)) for path in paths]
+    refuse_adapter_secrets(files)
+    check_adapter(account, name, version, adapter, folder)
     component, kms_key = naming.adapter_component(name, adapter), version.config.get("KmsKeyId")
     before = account.wait(_KIND, component)
     if before and adapter not in adapters_of(account, name):
