@@ -34,8 +34,9 @@ MOST_RATIO = 12  # of time and of memory, over those of a tenth the size
 MOST_SECONDS = 30
 MOST_MEMORY = 500e6
 MOST_PING = 0.2
-LEAST_MEMORY = 6e6  # a smaller growth is the allocator's noise, and counts as this
-LEAST_SECONDS = 0.02  # likewise
+# A request first uses the memory that the server's start has freed, so its growth may read this much too low.
+MEMORY_NOISE = 6e6
+LEAST_SECONDS = 0.02  # a shorter time is noise, and counts as this
 ROUNDS = 3
 CROWD_PAUSE = 0.001  # after opening a connection, and after closing it
 SHORT = {"max_new_tokens": 2}
@@ -266,8 +267,7 @@ def measure(model, name):
         figures = []
         for size in (math.ceil(limit / 10), limit):
             seconds, pings = zip(*(send(client, body(size), refused) for _ in range(ROUNDS)), strict=True)
-            growth = max(memory("VmHWM") - before, LEAST_MEMORY)
-            figures.append(Figures(min(seconds), growth, max(pings)))
+            figures.append(Figures(min(seconds), memory("VmHWM") - before, max(pings)))
     return figures
 
 
@@ -278,7 +278,8 @@ def over_their_bounds(small, large):
         f"over {MOST_MEMORY / 1e6:.0f} MB": large.memory > MOST_MEMORY,
         f"over {MOST_RATIO} times a tenth's time": large.seconds
         > MOST_RATIO * max(small.seconds, LEAST_SECONDS),
-        f"over {MOST_RATIO} times a tenth's memory": large.memory > MOST_RATIO * small.memory,
+        f"over {MOST_RATIO} times a tenth's memory": large.memory
+        > MOST_RATIO * (small.memory + MEMORY_NOISE),
         f"/ping over {MOST_PING} s": max(small.ping, large.ping) > MOST_PING,
     }
     return [phrase for phrase, is_over in bounds.items() if is_over]
@@ -301,7 +302,7 @@ def main():
                 f"{large.seconds:.2f}",
                 f"{large.seconds / max(small.seconds, LEAST_SECONDS):.1f}",
                 f"{large.memory / 1e6:.0f}",
-                f"{large.memory / small.memory:.1f}",
+                f"{large.memory / max(small.memory, MEMORY_NOISE):.1f}",
                 f"{max(small.ping, large.ping) * 1e3:.0f}",
             ]
             print(*row, file=sys.stderr)
