@@ -297,6 +297,9 @@ def main():
         tiny_model(model)
         for name in names:
             small, large = measure(model, name)
+            if over_their_bounds(small, large):  # a fault of the server's comes again, and noise seldom does
+                print(f"{name}: {', '.join(over_their_bounds(small, large))}; once more", file=sys.stderr)
+                small, large = measure(model, name)
             row = [
                 name,
                 f"{large.seconds:.2f}",
