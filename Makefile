@@ -12,7 +12,7 @@ ON_GPU := $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) on_gpu.py
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help run test lint test-integration test-slow test-oldest test-cards container-test test-aws test-gpu soak fuzz
+.PHONY: help run test lint test-integration test-slow test-oldest test-cards test-tiles container-test test-aws test-gpu soak fuzz
 .PHONY: local deploy bench bench-features bench-host bench-limits bench-toolkit bench-gpu docs clean
 
 help: ## List these targets
@@ -46,6 +46,10 @@ test-oldest: $(READY) ## Run the bundle's tests on the stock image's versions of
 
 test-cards: $(READY) ## Compile the Triton kernels for every GPU, on both versions of Triton
 	$(BIN)/pytest --numprocesses 2 -m cards $(ARGS)
+
+test-tiles: $(READY) ## Run the CPU tiles of AVX-512, AMX and Graviton under emulators, which it installs
+	tests/kernels/install-emulators
+	CI=true $(BIN)/pytest --numprocesses 2 -m emulated $(ARGS)
 
 container-test: $(READY) ## Build the Dockerfile, start it as SageMaker does and invoke it
 	$(BIN)/pytest -m container $(ARGS)

@@ -13,7 +13,7 @@ import pytest
 
 from support.environments import need
 
-pytestmark = pytest.mark.integration
+pytestmark = pytest.mark.emulated
 HERE = Path(__file__).parent
 ARM_START = """
 .text
