@@ -11,13 +11,13 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from sagegen_deploy.aws.api import BatchResult, DeployError, Endpoint, deploy, transform
+    from sagegen_deploy.aws.api import DeployError, Endpoint, deploy, transform
 
-__all__ = ["BatchResult", "DeployError", "Endpoint", "deploy", "transform"]
+__all__ = ["DeployError", "Endpoint", "deploy", "transform"]
 
 
 def __getattr__(name: str) -> object:
-    """boto3 is slow to import, and the commands that stay on this machine have no use for it."""
+    """Imports a public name on first use. boto3 is slow to import, and local commands do not need it."""
     if name in __all__:
         return getattr(importlib.import_module("sagegen_deploy.aws.api"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
