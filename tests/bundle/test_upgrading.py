@@ -5,16 +5,17 @@ import json
 import subprocess
 import sys
 import tarfile
-from pathlib import Path
 
 import httpx
 import pytest
 
+from sagegen.errors import LoadError
 from sagegen.hooks.user_code import SHIPPED_DIGESTS
+from sagegen.settings import load_settings
 from sagegen_deploy.bundle import archive, plan
 from sagegen_deploy.bundle.code import ENDPOINT_HANDLER, HANDLER_HOOKS
 from sagegen_deploy.bundle.sharing import holds_a_copy_a_worker
-from support import ROOT
+from support import ROOT, releases
 from support.server import running_server
 
 SHIPPED = ("inference.py", "handler.py")
@@ -32,11 +33,10 @@ print(json.dumps([handler(body) for body in json.load(sys.stdin)]))
 """
 
 
-@pytest.fixture
-def old(tmp_path):
-    with tarfile.open(Path(__file__).with_name("format1.tgz")) as tar:
-        tar.extractall(tmp_path / "old", filter="data")
-    return tmp_path / "old"
+def unpacked(release, folder):
+    with tarfile.open(releases.bundle(release)) as tar:
+        tar.extractall(folder / "old", filter="data")
+    return folder / "old"
 
 
 def edit(path, before, after):
@@ -65,19 +65,41 @@ def scripts(folder):
     return [(folder / "code" / name).read_bytes() for name in SHIPPED]
 
 
-def test_files_that_sagegen_wrote_are_replaced(old):
+@pytest.mark.parametrize("release", releases.ALL)
+def test_files_that_sagegen_wrote_are_replaced_and_the_settings_stay(release, tmp_path):
+    old = unpacked(release, tmp_path)
     new = repackaged(old)
-    assert scripts(new) == scripts(ROOT) != scripts(old)
+    assert scripts(new) == scripts(ROOT)
+    assert load_settings(new, {}) == load_settings(old, {})
     assert served(old) == handled(new) == ANSWERS
 
 
-def test_edited_files_are_kept_and_still_work(old):
+def test_the_first_release_s_edited_files_are_migrated_and_still_work(tmp_path):
+    old = unpacked(releases.FIRST, tmp_path)
     edit(old / "code/inference.py", "model.answer(data)", '[*model.answer(data), "hook"]')
     edit(old / "code/handler.py", "return as_data(output)", 'return [*as_data(output), "handler"]')
     new = repackaged(old)
-    assert scripts(new) == scripts(old)
+    assert scripts(new)[0] == scripts(old)[0]
     assert served(old) == [[*answer, "hook"] for answer in ANSWERS]
     assert handled(new) == [[*answer, "hook", "handler"] for answer in ANSWERS]
+
+
+def test_the_second_release_s_edited_files_are_kept_and_still_work(tmp_path):
+    old = unpacked(releases.SECOND, tmp_path)
+    edit(
+        old / "code/inference.py", "hooks.predict_fn(data, model)", '[*hooks.predict_fn(data, model), "hook"]'
+    )
+    edit(old / "code/handler.py", "self.model.invoke(data)", '[*self.model.invoke(data), "handler"]')
+    new = repackaged(old)
+    assert scripts(new)[1] == scripts(old)[1]
+    assert handled(new) == [[*answer, "hook", "handler"] for answer in ANSWERS]
+
+
+def test_a_handler_that_cannot_be_migrated_is_refused_with_the_way_out(tmp_path):
+    old = unpacked(releases.FIRST, tmp_path)
+    edit(old / "code/handler.py", "Call(hosted=True)", 'Call(hosted=True, id="mine")')
+    with pytest.raises(LoadError, match=r"handler.py uses Call .* invoke\(data\)"):
+        plan(old)
 
 
 @pytest.mark.parametrize("texts", [scripts(ROOT), [HANDLER_HOOKS, ENDPOINT_HANDLER]], ids=["code", "written"])

@@ -25,61 +25,85 @@ SHIPPED_DIGESTS = {
 }
 
 _DEFINES_A_HOOK = re.compile(rb"^def (model|input|predict|output|transform)_fn\b", re.MULTILINE)
+_STARTS_THE_HANDLER = re.compile(rb"\b(import|from) handler\b|\bload_handler\(")
 
 
 @dataclass(frozen=True)
 class UserCode:
-    folders: tuple[Path, ...]  # to import from; the first has the last word
+    """The user's own files: the script that answers, and the folders that it imports from."""
+
+    folders: tuple[Path, ...]  # a file in an earlier one hides that of a later one
     script: Path | None  # the file that answers; None leaves that to sagegen's hooks
     unused: tuple[Path, ...]  # the user's other scripts
 
     @property
     def handler(self) -> Path | None:
+        """The script that answers, if it is a handler.py."""
         return self.script if self.script and self.script.name == HANDLER else None
 
     @property
     def requirements(self) -> Path | None:
-        return next((file for folder in self.folders if (file := folder / REQUIREMENTS).is_file()), None)
+        """The user's requirements.txt, from the first folder that has one."""
+        for folder in self.folders:
+            if (folder / REQUIREMENTS).is_file():
+                return folder / REQUIREMENTS
+        return None
 
     def announce(self, root: Path) -> None:
-        """Says what a user could not tell from the command: a script of theirs that does not run."""
-        if (
-            self.script
-            and not self.handler
-            and re.search(rb"\b(import|from) handler\b|\bload_handler\(", _read(self.script))
-        ):
-            return  # it runs the handler itself
+        """Logs each script of the user's that does not run, which they could not tell from the command."""
+        if self.script and not self.handler and _STARTS_THE_HANDLER.search(_read(self.script)):
+            return
         for path in self.unused:
-            kept = path.name == HANDLER and path.parent != root.resolve()
-            fate = "runs only on Hugging Face Inference Endpoints; elsewhere" if kept else "does not run:"
+            fate = "does not run:"
+            if path.name == HANDLER and path.parent != root.resolve():
+                fate = "runs only on Hugging Face Inference Endpoints; elsewhere"
             logger.warning("%s %s %s answers.", path, fate, self.script or "sagegen's engine")
 
 
 def find_code(source: Source | None, given: Path | None, *, hf_endpoint: bool = False) -> UserCode:
-    """`given` is --code, which lies over the model's own code/. Last comes a handler.py beside the model.
+    """Finds the user's scripts, and chooses the one that answers.
 
-    Many Hub repositories have one, so it takes the engine's place only where the engine is not an option.
+    It looks in `given`, which is --code, then in the model's own code/, and last beside the model's files.
     """
     if given is not None and not given.is_dir():
         problem = "is not a folder" if given.exists() else "does not exist"
         raise LoadError(f"--code {given} {problem}. Give the folder that holds {INFERENCE} or {HANDLER}.")
     folders = [folder.resolve() for folder in (given, source and source.code) if folder]
-    visible: dict[str, Path] = {}
-    for path in (folder / name for folder in folders for name in (INFERENCE, HANDLER)):
-        if path.is_file():
-            visible.setdefault(path.name, path)
-    scripts = [path for path in visible.values() if path.name == INFERENCE or has_handler(path)]
-    runnable = list(scripts)
-    if source and source.local and has_handler(beside := source.root.resolve() / HANDLER):
-        scripts.append(beside)
-        packaged = INFERENCE in visible and b"load_handler(" in _read(visible[INFERENCE])
-        if source.problem or packaged or (hf_endpoint and not source.settings.preset):
-            runnable.append(beside)
-    script = next((path for path in runnable if not is_shipped(path) and not _calls_the_hooks(path)), None)
+    scripts = _scripts_in(folders)
+    candidates = list(scripts)
+    if source and source.local:
+        root_handler = source.root.resolve() / HANDLER
+        if has_handler(root_handler):
+            if _root_handler_may_answer(source, scripts, hf_endpoint):
+                candidates.append(root_handler)
+            scripts.append(root_handler)
+
+    script = next((path for path in candidates if not is_shipped(path) and not _calls_the_hooks(path)), None)
     if script and script.parent not in folders:
         folders.append(script.parent)
-    unused = (path for path in dict.fromkeys(scripts) if path != script and not is_shipped(path))
+    unused = [path for path in dict.fromkeys(scripts) if path != script and not is_shipped(path)]
     return UserCode(tuple(folders), script, tuple(unused))
+
+
+def _scripts_in(folders: list[Path]) -> list[Path]:
+    """Returns the inference.py and the handler.py of `folders`. An earlier folder's hides a later one's."""
+    visible: dict[str, Path] = {}
+    for folder in folders:
+        for name in (INFERENCE, HANDLER):
+            if (folder / name).is_file():
+                visible.setdefault(name, folder / name)
+    return [path for path in visible.values() if path.name == INFERENCE or has_handler(path)]
+
+
+def _root_handler_may_answer(source: Source, scripts: list[Path], hf_endpoint: bool) -> bool:
+    """Whether a handler.py beside the model's files may take the engine's place.
+
+    Many Hub repositories have one, so it does only where the engine is not an option, or where a bundle's
+    inference.py starts it.
+    """
+    if source.problem or (hf_endpoint and not source.settings.preset):
+        return True
+    return any(path.name == INFERENCE and b"load_handler(" in _read(path) for path in scripts)
 
 
 def require_choice(code: UserCode, source: Source) -> None:
@@ -115,7 +139,10 @@ def refuse_stray_settings(source: Source, given: Path) -> None:
 
 
 def require_use(code: UserCode, given: Path) -> None:
-    """Without a script, --code may hold packages alone, or data and modules for the model's own script."""
+    """Refuses a --code folder of which nothing would be used.
+
+    Without a script, it may hold packages alone, or data and modules for the model's own script.
+    """
     folder = Folder(given, str(given))
     if folder.has(INFERENCE) or has_handler(given / HANDLER):
         return
@@ -139,11 +166,12 @@ def is_shipped(path: Path) -> bool:
 
 
 def has_handler(path: Path) -> bool:
+    """Whether the file exists and mentions an EndpointHandler."""
     return path.is_file() and b"EndpointHandler" in _read(path)
 
 
 def _calls_the_hooks(path: Path) -> bool:
-    """As an edited copy of our own handler.py does. So the hooks cannot call it."""
+    """Whether a handler.py runs the hooks itself, as an edited copy of ours does, so they cannot run it."""
     return path.name == HANDLER and bool(re.search(rb"\b(HookedModel|bundled_handler)\b", _read(path)))
 
 

@@ -39,7 +39,7 @@ _LOADER = create_loader(os.environ.get("AWS_DATA_PATH"))
 
 
 def core_session() -> Any:
-    """A new botocore session that shares the parsed service models, which take half a second to read."""
+    """Returns a new botocore session. All share the service models, which take half a second to read."""
     session = botocore.session.get_session()
     session.register_component("data_loader", _LOADER)
     return session
@@ -55,6 +55,8 @@ class ApiCall:
 
 
 class Account:
+    """One AWS account in one region, with a boto3 client for each service."""
+
     def __init__(self, region: str | None = None, profile: str | None = None) -> None:
         with explained():
             self._session = boto3.Session(
@@ -72,6 +74,7 @@ class Account:
             raise DeployError(f"{quote(self.region)} is not a region.{suggest(self.region, known)}")
 
     def client(self, service: str) -> Any:
+        """Returns the boto3 client of a service, with sagegen's retries and time-outs."""
         if service not in self._clients:
             retries: Json = {"mode": "standard"}
             if "AWS_MAX_ATTEMPTS" not in os.environ:
@@ -83,38 +86,44 @@ class Account:
         return self._clients[service]
 
     def credentials(self) -> Any:
-        """One consistent set, renewed first if it is about to expire."""
-        if (found := self._session.get_credentials()) is None:
+        """Returns one consistent set of credentials, renewed first if it is about to expire."""
+        credentials = self._session.get_credentials()
+        if credentials is None:
             raise NoCredentialsError
-        return found.get_frozen_credentials()
+        return credentials.get_frozen_credentials()
 
     def make(self, call: ApiCall) -> Json:
+        """Makes an API call, and returns AWS's answer."""
         answer: Json = getattr(self.client(call.service), xform_name(call.operation))(**call.params)
         return answer
 
     def create(self, *calls: ApiCall) -> None:
-        """A create whose answer was lost is sent again by boto3, and then finds its own work."""
+        """Makes Create calls, and accepts that a resource exists already.
+
+        boto3 sends a call again when its answer was lost, and the second then finds the first's work.
+        """
         for call in calls:
             with ignoring(is_duplicate):
                 self.make(call)
 
     def items(self, service: str, operation: str, **params: Any) -> Iterator[Json]:
-        """What `operation` lists, over all its pages."""
+        """Yields the items that a List or Describe operation gives, over all its pages."""
         pages = self.client(service).get_paginator(xform_name(operation)).paginate(**params)
         return filter(None, pages.search(pages.result_keys[0].expression))
 
     def describe(self, kind: str, name: str) -> Json:
-        """`kind` is as in DescribeEndpoint or DescribeModel. Empty when there is no such thing."""
+        """Describes a SageMaker resource of a `kind` such as Endpoint. Returns {} if there is none."""
         with ignoring_missing():
             return self.make(ApiCall("sagemaker", f"Describe{kind}", {f"{kind}Name": name}))
         return {}
 
     def wait(self, kind: str, name: str, *, limit: float = math.inf) -> Json:
-        """Describes an endpoint, a component or a job once it is no longer busy. `limit` is in hours."""
+        """Waits until an endpoint, a component or a job is not busy, and describes it. `limit` is hours."""
         with console.status("") as spinner:
             for waited in polling():
                 found = self.describe(kind, name)
-                if (status := found.get(f"{kind}Status")) not in BUSY:
+                status = found.get(f"{kind}Status")
+                if status not in BUSY:
                     break
                 if waited > limit * 3600:
                     raise DeployError(f"{name} is still {status} after {limit} hours.")
@@ -122,10 +131,12 @@ class Account:
         return found
 
     def tags(self, arn: str) -> dict[str, str]:
+        """Returns the tags of a SageMaker resource."""
         return {tag["Key"]: tag["Value"] for tag in self.items("sagemaker", "ListTags", ResourceArn=arn)}
 
     @cached_property
     def identity(self) -> Json:
+        """Who the credentials belong to, as GetCallerIdentity says."""
         return self.make(ApiCall("sts", "GetCallerIdentity", {}))
 
     @property
@@ -134,5 +145,7 @@ class Account:
 
     @property
     def flags(self) -> str:
-        """What a printed command needs in order to reach this account."""
-        return f"--region {self.region}" + (f" --profile {self.profile}" if self.profile else "")
+        """The flags that a printed command needs in order to reach this account."""
+        if self.profile:
+            return f"--region {self.region} --profile {self.profile}"
+        return f"--region {self.region}"

@@ -26,12 +26,13 @@ _TRAFFIC = {
 
 
 def metric(name: str, dimensions: dict[str, str]) -> Json:
+    """Returns one of SageMaker's metrics, as CloudWatch's calls name it."""
     listed = [{"Name": key, "Value": value} for key, value in dimensions.items()]
     return {"Namespace": "AWS/SageMaker", "MetricName": name, "Dimensions": listed}
 
 
 def recent_traffic(account: Account, dimensions: dict[str, str]) -> dict[str, int]:
-    """The calls, errors and latencies of the last hour."""
+    """Returns the calls, errors and latencies of the last hour."""
     end = time.time() // 60 * 60  # CloudWatch rounds a start down to the minute, which would add a period
     queries = [
         {
@@ -43,46 +44,56 @@ def recent_traffic(account: Account, dimensions: dict[str, str]) -> dict[str, in
     found = account.items(
         "cloudwatch", "GetMetricData", MetricDataQueries=queries, StartTime=end - _RECENT_SECONDS, EndTime=end
     )
-    values = {each["Id"][1:]: each["Values"][0] for each in found if each["Values"]}
-    # Latencies are in microseconds, and there are none without a call.
-    known = (key for key in _TRAFFIC if key in values or not key.endswith("_ms"))
-    return {key: round(values.get(key, 0) / (1000 if key.endswith("_ms") else 1)) for key in known}
+    values = {result["Id"][1:]: result["Values"][0] for result in found if result["Values"]}
+    traffic = {}
+    for key in _TRAFFIC:
+        if not key.endswith("_ms"):
+            traffic[key] = round(values.get(key, 0))
+        elif key in values:  # latencies are in microseconds, and there are none without a call
+            traffic[key] = round(values[key] / 1000)
+    return traffic
 
 
 @dataclass(frozen=True)
 class Log:
+    """The CloudWatch log of an endpoint or a batch job. Each of its instances writes a stream."""
+
     account: Account
     group: str
     stream_prefix: str | None = None
 
     @classmethod
     def of_endpoint(cls, account: Account, name: str, *, component: bool = False) -> Self:
-        return cls(account, f"/aws/sagemaker/{'InferenceComponents' if component else 'Endpoints'}/{name}")
+        kind = "InferenceComponents" if component else "Endpoints"
+        return cls(account, f"/aws/sagemaker/{kind}/{name}")
 
     @classmethod
     def of_job(cls, account: Account, job: str) -> Self:
         return cls(account, "/aws/sagemaker/TransformJobs", f"{job}/")
 
     def created_at(self) -> float | None:
-        """When the group was created, in seconds of the epoch. None if there is none."""
+        """Returns when the log group was created, in seconds of the epoch, or None if there is none."""
         for group in self.account.items("logs", "DescribeLogGroups", logGroupNamePrefix=self.group):
             if group["logGroupName"] == self.group:
                 return float(group["creationTime"] / 1000)
         return None
 
     def tail(self, lines: int, since: float = 0) -> list[Json]:
-        """The last events, oldest first. `since` is in seconds of the epoch."""
+        """Returns the last events of all streams, oldest first. `since` is in seconds of the epoch."""
         events: list[Json] = []
         order: Json = {"orderBy": "LastEventTime", "descending": True}
         choice = {"logStreamNamePrefix": self.stream_prefix} if self.stream_prefix else order
         with ignoring_missing():
             streams = self.account.items("logs", "DescribeLogStreams", logGroupName=self.group, **choice)
             for stream in islice(streams, _STREAMS):
-                events += self._end_of(stream["logStreamName"], lines, since)
+                events += self._stream_tail(stream["logStreamName"], lines, since)
         return sorted(events, key=lambda event: event["timestamp"])[-lines:]
 
-    def _end_of(self, stream: str, lines: int, since: float) -> list[Json]:
-        """CloudWatch may return a short or empty page before the end; the token repeats only at the end."""
+    def _stream_tail(self, stream: str, lines: int, since: float) -> list[Json]:
+        """Returns the last events of one stream.
+
+        CloudWatch may return a short or empty page before the end. The token repeats only at the end.
+        """
         query = {"logGroupName": self.group, "logStreamName": stream, "startTime": int(since * 1000)}
         events: list[Json] = []
         token: Json = {}
@@ -95,7 +106,7 @@ class Log:
         return events
 
     def follow(self, lines: int) -> Iterator[Json]:
-        """The last events, then each new one as it arrives. Never ends."""
+        """Yields the last events, then each new one as it arrives. Never ends."""
         recent = self.tail(_PAGE, time.time() - _LATE_SECONDS)
         ending = self.tail(lines)
         yield from ending
@@ -108,7 +119,7 @@ class Log:
             seen = {_identity(event) for event in recent}
 
     def ending(self, since: float) -> str:
-        """The end of the log, for the report of a failure, which an unreadable log must not hide."""
+        """Returns the end of the log as text, for the report of a failure. An unreadable log is no error."""
         try:
             events = self.tail(_TAIL_LINES, since)
         except AWS_ERRORS as error:
@@ -121,4 +132,5 @@ class Log:
 
 
 def _identity(event: Json) -> tuple[object, ...]:
+    """Returns what tells one log event from another."""
     return event["logStreamName"], event["timestamp"], event["message"]

@@ -27,6 +27,8 @@ _HURRIED = Config(connect_timeout=2, read_timeout=5, retries={"total_max_attempt
 
 @dataclass(frozen=True)
 class PriceList:
+    """The prices of one mode of hosting in one region."""
+
     region: str
     prices: dict[str, float] = field(default_factory=dict)  # by instance type or serverless size
     currency: str = "USD"
@@ -34,11 +36,12 @@ class PriceList:
 
     @classmethod
     def read(cls, account: Account, mode: str, *, offline: bool = False) -> Self:
-        """Never fails, since no deployment depends on it."""
+        """Asks AWS for the prices. It never fails, since no deployment depends on them."""
         if offline:
             return cls(account.region, problem="this dry run asks AWS nothing")
         try:
-            if not (client := _client(account)):
+            client = _pricing_client(account)
+            if not client:
                 return cls(account.region, problem=f"there is no price list for {account.region}")
             found = list(_prices(client, account.region, mode))
         except AWS_ERRORS as error:
@@ -47,20 +50,25 @@ class PriceList:
             return cls(account.region, problem="the price list did not answer")
         except (AttributeError, KeyError, TypeError, ValueError):
             return cls(account.region, problem="the price list has a form that sagegen does not know")
-        return cls(account.region, {name: price for name, price, _ in found}, found[0][2] if found else "USD")
+        if not found:
+            return cls(account.region)
+        _, _, currency = found[0]
+        return cls(account.region, {name: price for name, price, _ in found}, currency)
 
     def of_instances(self, names: Sequence[str], fewest: int, most: int) -> str:
-        """The line that gives the price of `fewest` to `most` instances, each of one of the types `names`."""
-        if missing := self._missing(names):
+        """Words the price of `fewest` to `most` instances, each of one of the types `names`."""
+        missing = self._missing(names)
+        if missing:
             return missing
         prices = [self.prices[name] for name in names]
-        total = _range(*(f"{price:,.3f}" for price in (fewest * min(prices), most * max(prices))))
+        total = _range(f"{fewest * min(prices):,.3f}", f"{most * max(prices):,.3f}")
         return (
             f"Price: {total} {self.currency} an hour for {_range(fewest, most)} x {' or '.join(names)}, "
             f"on demand in {self.region}."
         )
 
     def of_serverless(self, memory: int) -> str:
+        """Words the price of a serverless endpoint with `memory` MB."""
         name = f"Mem-{memory // 1024}GB"
         return self._missing([name]) or (
             f"Price: {self.prices[name]:.7f} {self.currency} for each second of a request with {memory} MB "
@@ -68,13 +76,14 @@ class PriceList:
         )
 
     def _missing(self, names: Sequence[str]) -> str | None:
+        """Says why no price can be shown for `names`. Returns None if all have one."""
         unlisted = ", ".join(name for name in names if name not in self.prices)
         why = self.problem or f"the price list has no {unlisted} in {self.region}, so it may not be offered"
         return f"No price is shown: {why}." if unlisted else None
 
 
-def _client(account: Account) -> Any:
-    """One list covers a whole partition, and only a few of its regions serve it."""
+def _pricing_client(account: Account) -> Any:
+    """Returns a client in one of the few regions that serve the partition's price list, or None."""
     keys = account.credentials()  # or a new session would ask for an MFA code again
     session = boto3.Session(
         keys.access_key, keys.secret_key, keys.token, None, core_session(), account.profile
@@ -84,20 +93,21 @@ def _client(account: Account) -> Any:
 
 
 def _prices(client: Any, region: str, mode: str) -> Iterator[tuple[str, float, str]]:
-    """Name, price and currency."""
+    """Yields the name, price and currency of each instance type or serverless size."""
     terms = (("regionCode", region), _FILTERS[mode])
     filters = [{"Type": "TERM_MATCH", "Field": key, "Value": value} for key, value in terms]
     pages = client.get_paginator("get_products").paginate(ServiceCode="AmazonSageMaker", Filters=filters)
     for product in (json.loads(text) for page in pages for text in page["PriceList"]):
-        if usage := _USAGE_TYPE.search(product["product"]["attributes"].get("usagetype", "")):
-            yield from (
-                (usage[1], float(price), currency)
-                for term in product["terms"].get("OnDemand", {}).values()
-                for dimension in term["priceDimensions"].values()
-                for currency, price in dimension["pricePerUnit"].items()
-                if float(price)  # the free tier is listed at nothing
-            )
+        usage = _USAGE_TYPE.search(product["product"]["attributes"].get("usagetype", ""))
+        if not usage:
+            continue
+        for term in product["terms"].get("OnDemand", {}).values():
+            for dimension in term["priceDimensions"].values():
+                for currency, price in dimension["pricePerUnit"].items():
+                    if float(price):  # the free tier is listed at nothing
+                        yield usage[1], float(price), currency
 
 
 def _range(low: object, high: object) -> str:
+    """Returns "1 to 4", or "1" if both ends are the same."""
     return f"{low}" if low == high else f"{low} to {high}"

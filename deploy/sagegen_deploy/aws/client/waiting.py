@@ -14,11 +14,13 @@ def polling(longest_pause: float = 15) -> Iterator[float]:
     """Yields the seconds waited so far, pausing a tenth of that between turns."""
     start = time.monotonic()
     while True:
-        yield (waited := time.monotonic() - start)
+        waited = time.monotonic() - start
+        yield waited
         time.sleep(min(max(waited / 10, 0.1), longest_pause))
 
 
 def retry(action: Callable[[], T], *, on: Callable[[Exception], bool], seconds: float) -> T:
+    """Calls `action` until it returns. An error that `on` accepts is retried for up to `seconds`."""
     for waited in polling():
         try:
             result = action()

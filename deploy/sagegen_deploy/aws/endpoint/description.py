@@ -1,19 +1,24 @@
 """An endpoint as DescribeEndpoint has it now, and what its config and its model say."""
 
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from sagegen_deploy.aws.arguments import Mode
 from sagegen_deploy.aws.client import Account, DeployError, Json, ignoring_missing, naming
 from sagegen_deploy.aws.client.account import BUSY
+from sagegen_deploy.aws.client.formats import TAGS_FORMAT, check_format
 from sagegen_deploy.aws.sizing.instances import placed_on
 
 _LONGEST_WAIT = 8  # hours: SageMaker's own limit on an update
 
 
 class EndpointDescription:
+    """An endpoint at one moment: SageMaker's description, and what sagegen's tags on it say."""
+
     def __init__(self, response: Json, tags: dict[str, str], component: Json) -> None:
         """`component` describes the inference component that runs its model, or is empty."""
-        self.response, self.tags, self.component = response, tags, component
+        self.response = response
+        self.tags = tags
+        self.component = component
         self.name: str = response["EndpointName"]
         self.status: str = response["EndpointStatus"]
         self.component_status: str | None = component.get("InferenceComponentStatus")
@@ -31,30 +36,42 @@ class EndpointDescription:
         self.has_component = tags.get(naming.COMPONENT) == self.name  # or is about to
         self.proven = tags.get(naming.PROVEN)
 
+    def check_tag_format(self) -> None:
+        """Raises StoredFormatError if a later release has tagged the endpoint in a way of its own."""
+        if self.tagged:
+            check_format(f"The endpoint {self.name}", self.tags.get(naming.FORMAT, 1), TAGS_FORMAT)
+
     @property
     def state(self) -> str:
         """The status of the endpoint, or of its component once the endpoint is in service."""
-        return self.component_status or self.status if self.status == "InService" else self.status
+        if self.status == "InService" and self.component_status:
+            return self.component_status
+        return self.status
 
     @property
     def user_tags(self) -> dict[str, str]:
-        """Without those that AWS, SageMaker Studio and sagegen put there."""
+        """The user's own tags, without those that AWS, SageMaker Studio and sagegen put there."""
         reserved = ("aws:", "sagemaker:", "sagegen:")
         return {key: value for key, value in self.tags.items() if not key.startswith(reserved)}
 
     @property
     def busy(self) -> bool:
+        """Whether SageMaker is changing the endpoint or its component, and so takes no other change."""
         return self.state in BUSY
 
     @property
     def version(self) -> str | None:
         """The name of what it serves: its config, or its component's model."""
-        return self.component.get("Specification", {}).get("ModelName") if self.has_component else self.config
+        if not self.has_component:
+            return self.config
+        model_name: str | None = self.component.get("Specification", {}).get("ModelName")
+        return model_name
 
     @property
     def versions(self) -> list[str]:
-        """Those that are kept, newest first. In format 1 that is the proven one alone."""
-        kept = [f"{naming.stem(self.name)}-{each}" for each in self.tags.get(naming.VERSIONS, "").split()]
+        """The names of the versions that are kept, newest first. The first release kept only one."""
+        ids = self.tags.get(naming.VERSIONS, "").split()
+        kept = [f"{naming.stem(self.name)}-{version_id}" for version_id in ids]
         if self.proven and self.proven not in kept and naming.is_version_of(self.name, self.proven):
             kept.insert(0, self.proven)
         return kept
@@ -66,37 +83,48 @@ class EndpointDescription:
 
     @property
     def running(self) -> int:
+        """The instances, or the copies of its component, that it has now."""
         return self._count("Current")
 
-    def _count(self, which: str) -> int:
+    def _count(self, which: Literal["Desired", "Current"]) -> int:
         if self.has_component:
             return int(self.component.get("RuntimeConfig", {}).get(f"{which}CopyCount", 0))
         return int(self.variant.get(f"{which}InstanceCount", 0))
 
     @property
     def intended_bounds(self) -> tuple[int, int] | None:
-        """The autoscaling that sagegen was last asked for, which an interrupted run may have yet to apply."""
+        """The fewest and most instances that sagegen was last asked for, or None for a fixed count.
+
+        An interrupted run may have yet to apply them.
+        """
         fewest, _, most = self.tags.get(naming.INSTANCES, "-").partition("-")
         return (int(fewest), int(most)) if fewest != most else None
 
 
 def read_endpoint(account: Account, name: str) -> EndpointDescription | None:
-    if response := account.describe("Endpoint", name):
-        if (spelled := response["EndpointName"]) != name:
-            raise DeployError(
-                f"SageMaker takes {name} for the endpoint {spelled}, as the names differ only in case. "
-                f"Write {spelled} if you mean that one."
-            )
-        with ignoring_missing():
-            tags = account.tags(response["EndpointArn"])
-            component = account.describe("InferenceComponent", name) if naming.COMPONENT in tags else {}
-            return EndpointDescription(
-                response, tags, component if component.get("EndpointName") == name else {}
-            )
+    """Describes the endpoint `name`. Returns None if there is none."""
+    response = account.describe("Endpoint", name)
+    if not response:
+        return None
+    spelled = response["EndpointName"]
+    if spelled != name:
+        raise DeployError(
+            f"SageMaker takes {name} for the endpoint {spelled}, as the names differ only in case. "
+            f"Write {spelled} if you mean that one."
+        )
+    with ignoring_missing():
+        tags = account.tags(response["EndpointArn"])
+        component: Json = {}
+        if naming.COMPONENT in tags:
+            component = account.describe("InferenceComponent", name)
+        if component.get("EndpointName") != name:
+            component = {}
+        return EndpointDescription(response, tags, component)
     return None
 
 
 def require_ours(account: Account, name: str) -> EndpointDescription:
+    """Describes the endpoint `name`. Raises DeployError unless it exists and sagegen may change it."""
     present = read_endpoint(account, name) or no_such_endpoint(account, name)
     refuse_a_stacks(present)
     if not present.ours:
@@ -105,7 +133,11 @@ def require_ours(account: Account, name: str) -> EndpointDescription:
 
 
 def refuse_a_stacks(present: EndpointDescription | None) -> None:
-    if present and naming.STACK in present.tags:
+    """Refuses an endpoint that a CloudFormation stack owns, or that has a later release's tags."""
+    if present is None:
+        return
+    present.check_tag_format()
+    if naming.STACK in present.tags:
         raise DeployError(
             f"The endpoint {present.name} belongs to a CloudFormation stack, so it was left alone. Update "
             "the stack with a template from `sagegen deploy --export cloudformation`, or delete the stack."
@@ -113,15 +145,17 @@ def refuse_a_stacks(present: EndpointDescription | None) -> None:
 
 
 def no_such_endpoint(account: Account, name: str) -> NoReturn:
+    """Raises the error for a name that no endpoint has."""
     raise DeployError(
         f"There is no endpoint {name} in {account.region}. `sagegen list` shows those there are."
     )
 
 
 def wait_until_idle(account: Account, name: str) -> EndpointDescription | None:
-    """Waits for whatever is under way. None when the endpoint is gone."""
-    while account.wait("Endpoint", name, limit=_LONGEST_WAIT) and (present := read_endpoint(account, name)):
-        if not present.busy:
+    """Waits until no change is under way, and describes the endpoint. Returns None if it is gone."""
+    while account.wait("Endpoint", name, limit=_LONGEST_WAIT):
+        present = read_endpoint(account, name)
+        if present is None or not present.busy:
             return present
         if present.component:
             account.wait("InferenceComponent", name, limit=_LONGEST_WAIT)
@@ -129,7 +163,7 @@ def wait_until_idle(account: Account, name: str) -> EndpointDescription | None:
 
 
 def variant_of(config: Json) -> Json:
-    """Empty for a config that has been deleted."""
+    """Returns a config's first production variant. It is empty for a config that has been deleted."""
     variant: Json = config.get("ProductionVariants", [{}])[0]
     return variant
 
@@ -137,16 +171,20 @@ def variant_of(config: Json) -> Json:
 def mode_of(config: Json) -> Mode:
     if "AsyncInferenceConfig" in config:
         return "async"
-    return "serverless" if "ServerlessConfig" in variant_of(config) else "realtime"
+    if "ServerlessConfig" in variant_of(config):
+        return "serverless"
+    return "realtime"
 
 
 def hardware_of(variant: Json) -> str | None:
-    if serverless := variant.get("ServerlessConfig"):
-        return f"{serverless['MemorySizeInMB']} MB"
+    """Returns a variant's instance types, or its memory if it is serverless."""
+    if variant.get("ServerlessConfig"):
+        return f"{variant['ServerlessConfig']['MemorySizeInMB']} MB"
     return placed_on(variant)
 
 
 def is_for_components(config: Json) -> bool:
+    """Whether a config is for inference components. Only such a config has a role of its own."""
     return "ExecutionRoleArn" in config
 
 
@@ -155,11 +193,13 @@ def image_of(model: Json) -> str:
 
 
 def model_data_of(model: Json) -> str:
+    """Returns the S3 URI of a model's bundle: an archive, or a prefix."""
     container = container_of(model)
     prefix = container.get("ModelDataSource", {}).get("S3DataSource", {}).get("S3Uri")
     return str(prefix or container.get("ModelDataUrl", ""))
 
 
 def container_of(model: Json) -> Json:
+    """Returns the definition of a model's first container, or an empty one."""
     container: Json = model.get("PrimaryContainer") or (model.get("Containers") or [{}])[0]
     return container
