@@ -13,12 +13,12 @@ from support.environments import environment, pip_install
 pytestmark = [pytest.mark.integration, pytest.mark.oldest]
 TRITON = "test_mixed_lengths_beams_cached_prefixes_and_adapters_equal_transformers"
 BUNDLE_TESTS = ["engine", "hooks", "kernels", "models", "service", "text", "bundle/test_starting.py"]
-BUNDLE_TESTS += ["tasks/test_languages.py"]
+BUNDLE_TESTS += ["tasks/test_languages.py", "toolkits/shared_engine"]
 # The part that CI has time for: the engine, each back end, the shared engine, templates and a sealed bundle.
 CORE = ["engine/test_choices.py", "engine/test_logits_processors.py", "engine/test_beam_search.py"]
 CORE += ["engine/test_sampler.py"]
 CORE += ["kernels/test_cpu.py", "models/test_loader.py", "models/test_lora.py", "text/test_templates.py"]
-CORE += ["service/remote/test_requests.py", "service/test_scoring.py", "bundle/test_starting.py"]
+CORE += ["toolkits/shared_engine/test_requests.py", "service/test_scoring.py", "bundle/test_starting.py"]
 CORE += [f"kernels/test_triton_engine.py::{TRITON}[llama]"]
 # Parts of test names. Only torch, Triton, numpy and Hugging Face's libraries differ here; the rest is pinned.
 LEFT_OUT = [

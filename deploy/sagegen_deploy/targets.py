@@ -10,9 +10,9 @@ from urllib.parse import urljoin
 
 import urllib3
 
-from sagegen.errors import NotReadyError, RequestError, SettingsError, quote
+from sagegen.errors import NotReadyError, RequestError, SagegenError, SettingsError, quote
+from sagegen.hooks.events import as_data
 from sagegen.hooks.fingerprint import digest_of
-from sagegen.hooks.pipeline import as_data
 from sagegen.parameters import ALIASES, normalize_key
 from sagegen.service.base import Answerer
 from sagegen.service.ordered import answer_in_order
@@ -36,18 +36,19 @@ _PROBE = "Hello"
 class Identity:
     """What a running model tells of itself."""
 
-    parts: dict[str, str] = field(
-        default_factory=dict
-    )  # a digest each, by the word that a message has for it
+    parts: dict[str, str] = field(default_factory=dict)  # a digest each, by its name in a message
     checked: bool = False  # whether any other model would have other parts
     changing: bool = False  # two versions may be answering
 
 
-def open_target(place: str, *, clients: int, region: str | None, profile: str | None) -> "Endpoint | _Url":
+def open_target(
+    place: str, *, clients: int, region: str | None, profile: str | None
+) -> "Endpoint | _UrlClient":
+    """Returns a client of the model at `place`, a URL or an endpoint's name, for `clients` threads."""
     if place.lower().startswith(("http://", "https://")):
         if region or profile:
             raise RequestError("--region and --profile are for an endpoint's name; leave them out for a URL.")
-        return _Url(place, clients)
+        return _UrlClient(place, clients)
     if any(mark in place for mark in ":/."):
         raise RequestError(
             f"{quote(place)} is neither an endpoint's name nor a URL, which starts with http:// or https://."
@@ -56,14 +57,15 @@ def open_target(place: str, *, clients: int, region: str | None, profile: str | 
 
 
 class RemoteModel(Answerer):
-    """The settings' parameters go into each request, and `max_batch_size` requests are sent at once."""
+    """A running model, as an `Answerer`. It is sent `max_batch_size` requests at once."""
 
     own_model = False
 
     def __init__(
         self, place: str, overrides: Mapping[str, Any], region: str | None, profile: str | None
     ) -> None:
-        if fixed := overrides.keys() - {"parameters", "max_batch_size"}:
+        fixed = overrides.keys() - {"parameters", "max_batch_size"}
+        if fixed:
             raise SettingsError(
                 f"A running model keeps its own {min(fixed)}. Set only parameters.* and max_batch_size."
             )
@@ -75,19 +77,23 @@ class RemoteModel(Answerer):
         )
 
     def answer(self, body: Any) -> Any:
-        body = {"inputs": body} if isinstance(body, str) else body
+        """Sends a body or a bare prompt, with each of the settings' parameters that it lacks."""
+        if isinstance(body, str):
+            body = {"inputs": body}
         if not isinstance(body, dict):
             raise RequestError(f"A record must be an object or a prompt; got {quote(body)}.")
-        nested = body.get("parameters")
-        own = set(map(_parameter_name, [*body, *(nested if isinstance(nested, dict) else ())]))
-        body = {
-            key: value for key, value in self._parameters.items() if _parameter_name(key) not in own
-        } | body
-        return self._send(body)
+        given_keys = list(body)
+        if isinstance(body.get("parameters"), dict):
+            given_keys += body["parameters"]
+        given_names = set(map(_parameter_name, given_keys))
+        defaults = {
+            key: value for key, value in self._parameters.items() if _parameter_name(key) not in given_names
+        }
+        return self._send(defaults | body)
 
     def identity(self) -> "Identity":
-        """Asks what runs there now."""
-        if isinstance(self._target, _Url):
+        """Asks what runs there now, and returns that with a digest of the parameters that are sent."""
+        if isinstance(self._target, _UrlClient):
             found = self._target.identity()
         else:
             found = _endpoint_identity(self._target)
@@ -97,7 +103,7 @@ class RemoteModel(Answerer):
         return replace(found, parts=parts)
 
     def takes_chats(self) -> bool:
-        """Whether a chat reaches a chat template there. Two requests for one token each find out.
+        """Returns whether a chat reaches a chat template there, by two requests for one token each.
 
         Each asks for its prompt back, which shows any hook that changes it or expects text.
         """
@@ -114,6 +120,7 @@ class RemoteModel(Answerer):
         return bool(as_chat["details"]["input_length"] > as_text["details"]["input_length"])
 
     def _probe(self, inputs: object) -> dict[str, Any]:
+        """Asks for one token and the prompt back, and returns the answer or the error as a record's line."""
         parameters = {"max_new_tokens": 1, "min_new_tokens": 0, "n": 1, "return_full_text": True}
         body = {"inputs": inputs, "parameters": parameters | {"details": True}}
         [line] = answer_in_order(self._send, [body], 1)
@@ -122,23 +129,27 @@ class RemoteModel(Answerer):
         return line
 
     def _send(self, body: dict[str, Any]) -> Any:
+        """Sends a body as it is, and returns the result or the stream's events."""
         try:
-            return self._target.events(body) if body.get("stream") else self._target.predict(body)
+            if body.get("stream"):
+                return self._target.events(body)
+            return self._target.predict(body)
         except DeployError as error:  # it is no record's fault, so it ends the run
             raise NotReadyError(str(error)) from error
 
     def close(self) -> None:
-        """The model runs on."""
+        """Does nothing: the model runs on."""
 
 
 def _parameter_name(key: str) -> str:
+    """Returns the parameter that a key stands for, however it is spelled or aliased."""
     return ALIASES.get(normalize_key(key), normalize_key(key))
 
 
 def _endpoint_identity(endpoint: Endpoint) -> Identity:
-    """The version of an endpoint, and its added adapters. A caller who may only invoke learns nothing."""
+    """Returns an endpoint's version and added adapters. A caller who may only invoke learns nothing."""
     if endpoint._local_url:
-        return _Url(endpoint._local_url, 1).identity()
+        return _UrlClient(endpoint._local_url, clients=1).identity()
     account = endpoint._account
     with explained(), ignoring(is_denied):
         found = read_endpoint(account, endpoint.name) or no_such_endpoint(account, endpoint.name)
@@ -149,33 +160,41 @@ def _endpoint_identity(endpoint: Endpoint) -> Identity:
                 adapters[name] = component.get("Specification", {}).get("Container")
         changing = found.heading_for != found.config
         version = digest_of([account.region, found.version, changing])
-        return Identity({"endpoint's version": version, "adapters": digest_of(adapters)}, True, changing)
+        parts = {"endpoint's version": version, "adapters": digest_of(adapters)}
+        return Identity(parts, checked=True, changing=changing)
     return Identity()
 
 
-class _Url:
+class _UrlClient:
+    """A client of a server at a URL, with the same `predict` and `events` as an `Endpoint`."""
+
     def __init__(self, url: str, clients: int) -> None:
         try:
             parts = urllib3.util.parse_url(url)
         except ValueError:
             raise RequestError(f"{quote(url)} is not a valid URL.") from None
-        self._url = parts._replace(path="/invocations").url if parts.path in (None, "/") else url
+        self._url = url
+        if parts.path in (None, "/"):
+            self._url = parts._replace(path="/invocations").url
         headers = {"Content-Type": "application/json"}
-        if key := os.environ.get("SAGEGEN_API_KEY", "").strip():
+        key = os.environ.get("SAGEGEN_API_KEY", "").strip()
+        if key:
             headers["Authorization"] = f"Bearer {key}"
         # Connections are kept, so that handshakes are not measured. A retry would hide a failure.
         self._pool = urllib3.PoolManager(maxsize=clients, headers=headers, timeout=_TIMEOUT, retries=False)
 
     def predict(self, body: Mapping[str, Any]) -> Any:
-        with self._posting(body) as response:
+        """Posts a body, and returns the answer as JSON data, or as text when it is no JSON."""
+        with self._post(body) as response:
             return as_data(response.data)
 
     def events(self, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        with self._posting({**body, "stream": True}) as response:
-            yield from read_events((line for line in response if line.startswith(b"data:")), self._url)
+        """Posts a body as a request for a stream, and yields its events as they arrive."""
+        with self._post({**body, "stream": True}) as response:
+            yield from read_events(response.stream(decode_content=True), self._url)
 
     def identity(self) -> Identity:
-        """sagegen's server has a fingerprint. An older one, and TGI, have only some facts."""
+        """Returns the server's fingerprint. An older sagegen, and TGI, give only some facts of /info."""
         fingerprint = self._get("fingerprint")
         if "weights" in fingerprint:
             return Identity({part: str(digest) for part, digest in fingerprint.items()}, checked=True)
@@ -183,7 +202,7 @@ class _Url:
         return Identity({"server's model": digest_of([info.get(key) for key in _MODEL_FACTS])})
 
     def _get(self, route: str) -> dict[str, Any]:
-        """The object at a route beside the one that generates. Empty if the server has no such route."""
+        """Returns the JSON object at a route beside the one that generates, or `{}` if there is none."""
         url = urljoin(self._url, route)
         try:
             response = self._pool.request("GET", url)
@@ -197,25 +216,27 @@ class _Url:
         return content
 
     def _no_answer(self, error: Exception) -> NotReadyError:
+        """Returns the error for a connection that failed or timed out."""
         return NotReadyError(f"No answer from {self._url}: {error.__cause__ or error}")
 
     @contextmanager
-    def _posting(self, body: Mapping[str, Any]) -> Iterator[urllib3.BaseHTTPResponse]:
+    def _post(self, body: Mapping[str, Any]) -> Iterator[urllib3.BaseHTTPResponse]:
+        """Posts a body, and gives the unread response to a `with` block. Any status but 200 raises."""
         try:
             response = self._pool.request(
                 "POST", self._url, body=json.dumps(body).encode(), preload_content=False
             )
-            if response.status == 401:
-                raise NotReadyError(f"{self._url} wants an API key. Set SAGEGEN_API_KEY to the right one.")
             if response.status != 200:
-                said = (
-                    f"{self._url} answered {response.status}: {response.data.decode(errors='replace')[:2000]}"
-                )
-                raise (
-                    NotReadyError(said)
-                    if response.status in _NO_MODEL
-                    else answer_error(response.status, said)
-                )
+                raise self._refusal(response)
             yield response
         except urllib3.exceptions.HTTPError as error:
             raise self._no_answer(error) from error
+
+    def _refusal(self, response: urllib3.BaseHTTPResponse) -> SagegenError:
+        """Returns the error for a status other than 200. It is NotReadyError if no request would succeed."""
+        if response.status == 401:
+            return NotReadyError(f"{self._url} wants an API key. Set SAGEGEN_API_KEY to the right one.")
+        message = f"{self._url} answered {response.status}: {response.data.decode(errors='replace')[:2000]}"
+        if response.status in _NO_MODEL:
+            return NotReadyError(message)
+        return answer_error(response.status, message)

@@ -26,6 +26,7 @@ SCRIPT = """
 from concurrent.futures import ThreadPoolExecutor
 
 def predict_fn(data, model):
+    assert model.settings.endpoint_name == "demo" and model.info.device and model.problem() is None
     if "in_a_thread" in data:
         with ThreadPoolExecutor() as pool:
             return pool.submit(model.generate, data["in_a_thread"]).result()

@@ -25,7 +25,7 @@ from support.environments import environment, need
 from support.server import wait_for
 
 TOOLKITS = {"generic": "toolkit-mms", "huggingface": "toolkit-mms", "pytorch": "toolkit-torchserve"}
-ENGINE_MODULE = "sagegen.service.remote"
+ENGINE_MODULE = "sagegen.toolkit.shared_engine"
 # Far more work than any test waits for: it is still running whenever the test gets round to it.
 ENDLESS = {"inputs": ["Go on."] * 4000, "parameters": {"min_new_tokens": 400, "max_new_tokens": 400}}
 

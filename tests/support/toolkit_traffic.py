@@ -14,6 +14,8 @@ from dataclasses import dataclass
 
 import httpx
 
+from sagegen.protocol.sse import read_event_data
+
 _WORDS = "river city doctor market winter road letter garden school bridge island".split()  # noqa: SIM905
 _ODD_WORDS = ("好", "é", "🙂", "")  # T5 lacks two of them
 _MOST_STALLED = 300
@@ -161,7 +163,7 @@ class Traffic:
     def _stream(self, number, chance):
         case = chance.choice(self._cases)
         response = self._post(json=case.body | {"id": number, "stream": True})
-        events = [json.loads(part.removeprefix("data: ")) for part in response.text.split("\n\n")[:-1]]
+        events = _events(response)
         assert {event.get("id") for event in events} == {number}, response.text
         assert (
             "".join(event["token"]["text"] for event in events) == events[-1]["generated_text"] == case.text
@@ -202,7 +204,7 @@ class Traffic:
     def _special_tokens(self, number, chance):
         body = {"ask": _prompt(chance), "max_new_tokens": 6, "stream": True, "stop": ["e Frage", "s Frage"]}
         response = self._post(json=body | {"skip_special_tokens": chance.random() < 0.5})
-        events = [json.loads(part.removeprefix("data: ")) for part in response.text.split("\n\n")[:-1]]
+        events = _events(response)
         shown = (event["token"]["text"] for event in events if not event["token"]["special"])
         assert "".join(shown) == events[-1]["generated_text"], response.text
 
@@ -291,6 +293,10 @@ class Traffic:
 def _spelling(count):
     """Each model has one of these control tokens."""
     return {"role": "user", "content": "hi" + " </s> <|im_end|>" * count}
+
+
+def _events(response):
+    return list(map(json.loads, read_event_data([response.content], "The server")))
 
 
 def _prompt(chance):

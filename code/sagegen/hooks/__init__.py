@@ -2,8 +2,8 @@
 
 from sagegen.hooks.defaults import input_fn, model_fn, output_fn, predict_fn
 from sagegen.hooks.pipeline import HookedModel
+from sagegen.hooks.registry import FOOTER, Hooks, complete
 from sagegen.hooks.script import load_handler
-from sagegen.hooks.toolkit_adapter import FOOTER, Hooks, complete
 
 __all__ = [
     "FOOTER",

@@ -1,6 +1,6 @@
 """The hooks that a script gets when it has none of its own. A script's hooks may call them too.
 
-They take `context` so that a script can pass it on; the adapter has already acted on it.
+They take `context` so that a script can pass it on; `Hooks` has already acted on it.
 """
 
 from collections.abc import Mapping
@@ -8,22 +8,24 @@ from typing import Any
 
 from sagegen import protocol
 from sagegen.errors import GenerationError
+from sagegen.protocol.encode import unwrap_list_of_one
 from sagegen.service.base import Service
+from sagegen.service.call import current_call
 from sagegen.service.loading import load
 
 
 def model_fn(model_dir: str, context: Any = None) -> Service:
-    """The engine, on a bundle, a model folder or an adapter folder."""
+    """Starts the engine on a bundle, a model folder or an adapter folder."""
     return load(model_dir)
 
 
 def input_fn(body: bytes | bytearray | str | None, content_type: str | None, context: Any = None) -> Any:
-    """A dict, or a list of dicts for JSON Lines and tables."""
+    """Returns a body as a dict, or as a list of dicts for JSON Lines and tables."""
     return protocol.decode(body, content_type)
 
 
 def predict_fn(data: Any, model: Any, context: Any = None) -> Any:
-    """JSON data, or an iterator of events for a stream."""
+    """Returns the model's answer: JSON data, or an iterator of events for a stream."""
     if isinstance(model, Service):
         return model.answer(data)
     if not callable(model):
@@ -37,5 +39,12 @@ def predict_fn(data: Any, model: Any, context: Any = None) -> Any:
 
 
 def output_fn(prediction: Any, accept: str | None, context: Any = None) -> str:
-    """A result or one event as JSON, or records as JSON Lines."""
+    """Returns a result or one event as JSON, or records as JSON Lines.
+
+    On TGI's `/generate`, a list of one is written as its item.
+    """
+    call = current_call()
+    if call.wants_one_object:
+        prediction = unwrap_list_of_one(prediction)
+        call.is_unwrapped = True
     return protocol.encode(prediction, accept)

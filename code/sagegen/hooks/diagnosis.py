@@ -8,109 +8,171 @@ import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sagegen.errors import LoadError, SagegenError
 
 _SAGEGEN = Path(__file__).parent.parent
-_DEPTH = 6  # references, from the model or the script's globals
+_MAX_REFERENCES = 6  # references, from the model or the script's globals
 _FILE_ARGUMENT = re.compile(r"\b(vocab|tokenizer)_file=")
-_PIN = "If it was written for transformers 4, put `transformers<5` in a requirements.txt beside it."
-# By a pattern of the error: the way out, which may use its groups, and whether transformers 4 is one too.
-_REMEDIES = {
-    r"(Unknown|The) task (?P<task>summarization|translation\w*|text2text-generation)\b": (
+_PIN_ADVICE = "If it was written for transformers 4, put `transformers<5` in a requirements.txt beside it."
+
+
+class _Remedy(NamedTuple):
+    """The way out of one kind of error."""
+
+    pattern: str  # of the error's description
+    advice: str  # which may use the pattern's groups
+    pin_helps: bool = True  # transformers 4 is a way out too
+
+
+_REMEDIES = (
+    _Remedy(
+        r"(Unknown|The) task (?P<task>summarization|translation\w*|text2text-generation)\b",
         'transformers 5 has no such pipeline. Write sagegen.load(model_dir, task="\\g<task>") in place of '
         "pipeline(...): it is called the same way, and gives the same answers.",
-        True,
     ),
-    r"\b(Summarization|Translation|Text2TextGeneration)Pipeline\b": (
+    _Remedy(
+        r"\b(Summarization|Translation|Text2TextGeneration)Pipeline\b",
         "transformers 5 has no such pipeline. sagegen.load(model_dir, task=...) stands in its place.",
-        True,
     ),
-    r"load_in_[48]bit": (
+    _Remedy(
+        r"load_in_[48]bit",
         "transformers 5 takes quantization_config=BitsAndBytesConfig(...) in place of that argument.",
-        True,
     ),
-    r"Weights only load failed": (
+    _Remedy(
+        r"Weights only load failed",
         "From torch 2.6 on, torch.load reads a whole model only with weights_only=False, or with the "
         "variable TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1. Use either for a file that you trust.",
-        True,
     ),
-    r"No module named '(?!transformers)": (
+    _Remedy(
+        r"No module named '(?!transformers)",
         "List its package in a requirements.txt beside the script.",
-        False,
+        pin_helps=False,
     ),
-    r"ImportError.*/(peft|accelerate)/": (
+    _Remedy(
+        r"ImportError.*/(peft|accelerate)/",
         "Pin peft and accelerate to versions that suit its transformers.",
-        False,
+        pin_helps=False,
     ),
-    r"transformers": ("", True),
-}
+    _Remedy(r"transformers", ""),
+)
 
 
 @contextmanager
-def explaining() -> Iterator[None]:
+def explaining_load_errors() -> Iterator[None]:
     """Turns what a script raises as it starts into a LoadError. A fault of sagegen's keeps its traceback."""
     try:
         yield
     except SagegenError:
         raise
     except Exception as error:
-        frames = list(traceback.extract_tb(error.__traceback__))
-        frames = [frame for frame in frames if not frame.filename.startswith("<")]
-        if isinstance(error, SyntaxError) and error.filename:
-            frames.append(traceback.FrameSummary(error.filename, error.lineno, "<module>"))
-        theirs = [frame for frame in frames if not _is_ours(frame) and not _is_library(frame)]
-        if not theirs or any(map(_is_ours, frames[frames.index(theirs[-1]) :])):
+        frames = _frames_of(error)
+        script_frame = _failing_script_frame(frames)
+        if script_frame is None:
             raise
-        raise LoadError(_message(error, theirs[-1], frames[-1])) from error
+        raise LoadError(_failure_message(error, script_frame, frames[-1])) from error
 
 
-def _is_ours(frame: traceback.FrameSummary) -> bool:
+def _frames_of(error: Exception) -> list[traceback.FrameSummary]:
+    """Returns the frames of an error that lie in files, outermost first. A SyntaxError adds its own place."""
+    frames = list(traceback.extract_tb(error.__traceback__))
+    frames = [frame for frame in frames if not frame.filename.startswith("<")]
+    if isinstance(error, SyntaxError) and error.filename:
+        frames.append(traceback.FrameSummary(error.filename, error.lineno, "<module>"))
+    return frames
+
+
+def _failing_script_frame(frames: list[traceback.FrameSummary]) -> traceback.FrameSummary | None:
+    """Returns the innermost frame of the user's code, or None if sagegen's code ran after it."""
+    for frame in reversed(frames):
+        if _is_in_sagegen(frame):
+            return None
+        if not _is_in_library(frame):
+            return frame
+    return None
+
+
+def _is_in_sagegen(frame: traceback.FrameSummary) -> bool:
     return Path(frame.filename).is_relative_to(_SAGEGEN)
 
 
-def _is_library(frame: traceback.FrameSummary) -> bool:
+def _is_in_library(frame: traceback.FrameSummary) -> bool:
+    """Returns whether a frame lies in an installed package, a model's remote code or Python's own library."""
     path = Path(frame.filename)
     installed = {"site-packages", "dist-packages", "transformers_modules"}.intersection(path.parts)
     return bool(installed) or path.is_relative_to(Path(traceback.__file__).parent)
 
 
-def _message(error: Exception, line: traceback.FrameSummary, origin: traceback.FrameSummary) -> str:
-    text = " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).split())
-    said = f"{type(error).__name__}: {text if len(text) <= 300 else text[:300] + '...'}"
-    said += "" if origin is line else f" (raised in {origin.filename}, line {origin.lineno})"
-    found = ((re.search(sign, said), *way) for sign, way in _REMEDIES.items())
-    remedy, pin = next(((match.expand(way), pin) for match, way, pin in found if match), ("", False))
-    if pin and not getattr(sys.modules.get("transformers"), "__version__", "").startswith("4."):
-        remedy = f"{remedy} {_PIN}"
-    where = f"The script failed at {line.filename}, line {line.lineno}:\n    {line.line}"
-    return f"{where}\n{said}\n{remedy.strip()}".rstrip()
+def _failure_message(
+    error: Exception, script_frame: traceback.FrameSummary, origin: traceback.FrameSummary
+) -> str:
+    """Returns the lines that name the script's line, the error, the frame that raised it, and the way out."""
+    text = " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).split())  # without colours, on one line
+    if len(text) > 300:
+        text = f"{text[:300]}..."
+    description = f"{type(error).__name__}: {text}"
+    if origin is not script_frame:
+        description += f" (raised in {origin.filename}, line {origin.lineno})"
+    place = f"The script failed at {script_frame.filename}, line {script_frame.lineno}:"
+    return f"{place}\n    {script_frame.line}\n{description}\n{_advice_for(description)}".rstrip()
+
+
+def _advice_for(description: str) -> str:
+    """Returns the advice of the first remedy that fits an error's description, or no text."""
+    transformers_version = getattr(sys.modules.get("transformers"), "__version__", "")
+    for remedy in _REMEDIES:
+        match = re.search(remedy.pattern, description)
+        if match is None:
+            continue
+        advice = match.expand(remedy.advice)
+        if remedy.pin_helps and not transformers_version.startswith("4."):
+            return f"{advice} {_PIN_ADVICE}".strip()
+        return advice
+    return ""
 
 
 def check_tokenizers(model: object, namespace: Mapping[str, Any]) -> None:
-    """transformers 5 ignores a constructor's `vocab_file`, and every prompt then becomes no tokens."""
+    """Raises LoadError if a script's model or globals hold a tokenizer with no vocabulary.
+
+    transformers 5 ignores a constructor's `vocab_file`, and every prompt then becomes no tokens.
+    """
     module = sys.modules.get("transformers.tokenization_utils_tokenizers")  # which version 4 lacks
-    for each in _reachable([[model], namespace]) if module else ():
-        if module and module.TokenizersBackend in type(each).__mro__ and _has_no_words(each):
-            lines = enumerate(linecache.getlines(namespace.get("__file__", "")), 1)
-            number = next((number for number, line in lines if _FILE_ARGUMENT.search(line)), None)
-            where = f" at {namespace['__file__']}, line {number}" if number else ""
+    if module is None:
+        return
+    for value in _reachable_objects([[model], namespace]):
+        if module.TokenizersBackend in type(value).__mro__ and _has_no_words(value):
+            place = _vocab_file_place(namespace)
             raise LoadError(
-                f"The script builds a {type(each).__name__} with no vocabulary{where}.\n"
+                f"The script builds a {type(value).__name__} with no vocabulary{place}.\n"
                 "transformers 5 ignores vocab_file and merges_file: pass vocab= and merges=, or call "
-                f"from_pretrained on a folder that has the tokenizer's files. {_PIN}"
+                f"from_pretrained on a folder that has the tokenizer's files. {_PIN_ADVICE}"
             )
 
 
+def _vocab_file_place(namespace: Mapping[str, Any]) -> str:
+    """Returns " at FILE, line N" for the script's first line that passes a tokenizer's file, or no text."""
+    file = namespace.get("__file__", "")
+    for number, line in enumerate(linecache.getlines(file), start=1):
+        if _FILE_ARGUMENT.search(line):
+            return f" at {file}, line {number}"
+    return ""
+
+
 def _has_no_words(tokenizer: Any) -> bool:
-    return len(tokenizer) - len(tokenizer.added_tokens_decoder) <= 1  # SentencePiece's space may be there
+    """Returns whether a tokenizer has nothing but added tokens, and perhaps SentencePiece's space."""
+    return len(tokenizer) - len(tokenizer.added_tokens_decoder) <= 1
 
 
-def _reachable(level: list[Any]) -> Iterator[Any]:
-    """A script may keep its tokenizer in a tuple, an attribute, a closure or a global."""
+def _reachable_objects(roots: list[Any]) -> Iterator[Any]:
+    """Yields each object that is a few references from `roots`.
+
+    A script may keep its tokenizer in a tuple, an attribute, a closure or a global.
+    """
     seen = {id(sys)}  # which leads to the whole program
-    for _ in range(_DEPTH):
-        level = list({id(each): each for each in gc.get_referents(*level) if id(each) not in seen}.values())
-        seen.update(map(id, level))
+    level = roots
+    for _ in range(_MAX_REFERENCES):
+        unseen = {id(value): value for value in gc.get_referents(*level) if id(value) not in seen}
+        seen.update(unseen)
+        level = list(unseen.values())
         yield from level

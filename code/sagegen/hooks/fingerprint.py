@@ -29,7 +29,10 @@ Files = dict[str, Path]  # by a name that stays the same when their folder moves
 
 
 class Fingerprint:
-    """Make it before the model loads. The files are read only when `parts` is first asked for."""
+    """The digests of one model with its script.
+
+    Make it before the model loads. The files are read only when `parts` is first asked for.
+    """
 
     def __init__(self, script: Script) -> None:
         source = script.source
@@ -37,22 +40,23 @@ class Fingerprint:
             mode="json", exclude=_PLACES | _TUNING, exclude_defaults=True
         )
         self._files = {
-            "weights": _weights(source),
-            "tokenizer": _take(source.tokenizer, TOKENIZER_FILES),
-            "adapters": _adapters(source),
-            "script": _script(script),
+            "weights": _model_files(source),
+            "tokenizer": _matching_files(source.tokenizer, TOKENIZER_FILES),
+            "adapters": _files_of_adapters(source),
+            "script": _script_files(script),
         }
         self._stamps = {path: file_stamp(path) for files in self._files.values() for path in files.values()}
 
     @cached_property
     def parts(self) -> dict[str, str]:
-        """A digest each for the settings, the weights, the tokenizer, the adapters and the script."""
+        """Returns a digest each for the settings, the weights, the tokenizer, the adapters and the script."""
         parts = {"settings": digest_of(self._settings)}
         for part, files in self._files.items():
-            parts[part] = digest_of({name: self._digest(path) for name, path in files.items()})
+            parts[part] = digest_of({name: self._digest_as_loaded(path) for name, path in files.items()})
         return parts
 
-    def _digest(self, path: Path) -> str:
+    def _digest_as_loaded(self, path: Path) -> str:
+        """Returns the digest of a file as it was loaded. A file that has changed since gets a random one."""
         with suppress(OSError):
             stamp = file_stamp(path)
             if stamp == self._stamps[path]:
@@ -61,21 +65,23 @@ class Fingerprint:
 
 
 def digest_of(data: object) -> str:
-    """A short digest of JSON data."""
+    """Returns a short digest of JSON data."""
     return hashlib.sha256(json.dumps(data, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
-def _weights(source: Source) -> Files:
-    files = _take(source.weights, MODEL_FILES)
+def _model_files(source: Source) -> Files:
+    """Returns the model's config and weights, and its remote code if that may run."""
+    files = _matching_files(source.weights, MODEL_FILES)
     if source.settings.trust_remote_code:
-        files |= _take(source.weights, REMOTE_CODE)
+        files |= _matching_files(source.weights, REMOTE_CODE)
     if source.problem:  # a script loads them, from wherever it likes
         names = Folder(source.root, source.name).names
         return files | {name: source.root / name for name in names if name.endswith(_WEIGHT_SUFFIXES)}
     return files | {path.name: path for path in weight_files(source.weights)}
 
 
-def _adapters(source: Source) -> Files:
+def _files_of_adapters(source: Source) -> Files:
+    """Returns the files of every adapter, each under its adapter's name."""
     folders = dict(source.adapters)
     if source.adapter:
         folders[""] = source.adapter
@@ -83,14 +89,14 @@ def _adapters(source: Source) -> Files:
     for adapter, folder in folders.items():
         paths = [
             *adapter_files(Folder(folder, adapter)),
-            *_take(folder, MODEL_FILES + TOKENIZER_FILES).values(),
+            *_matching_files(folder, MODEL_FILES + TOKENIZER_FILES).values(),
         ]
         files |= {f"{adapter}/{path.name}": path for path in paths}
     return files
 
 
-def _script(script: Script) -> Files:
-    """The script's Python files, and the files beside them or the model that they name.
+def _script_files(script: Script) -> Files:
+    """Returns the script's Python files, and the files beside them or the model that they name.
 
     Not all of its folder, which may be the one that holds the input, the output and a log.
     """
@@ -110,6 +116,7 @@ def _script(script: Script) -> Files:
     return modules | {name: path for name, path in (beside | in_model).items() if path.name in words}
 
 
-def _take(folder: Path, patterns: tuple[str, ...]) -> Files:
+def _matching_files(folder: Path, patterns: tuple[str, ...]) -> Files:
+    """Returns the files in `folder` that match one of `patterns`."""
     paths = Folder(folder, str(folder)).take(patterns)
     return {path.relative_to(folder).as_posix(): path for path in paths}

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sagegen.errors import LoadError
+from sagegen.hooks.signatures import HOOK_NAMES, STEP_NAMES
 
-_STEPS = ("input_fn", "predict_fn", "output_fn")
-_HOOKS = ("model_fn", *_STEPS, "transform_fn")
 _NEAR = 0.8  # `predict` and `ouput_fn` are near a hook's name, and `train_fn` is not
 
 
@@ -22,7 +21,7 @@ def check_hook_names(script: Path) -> None:
     if "*" in defined:  # any hook may come from there
         return
     used = _used_names(tree)
-    hooks = {name for name in _HOOKS if name in defined or name in used}
+    hooks = {name for name in HOOK_NAMES if name in defined or name in used}
     if not hooks:
         _refuse_hidden_hooks(script, tree)
     for name, node in defined.items():
@@ -35,14 +34,14 @@ def check_hook_names(script: Path) -> None:
         if not hooks:
             raise LoadError(
                 f"{finding}, and the file has no hook, so sagegen's own would answer. The hooks are "
-                f"{', '.join(_HOOKS)}. An EndpointHandler class goes in a handler.py."
+                f"{', '.join(HOOK_NAMES)}. An EndpointHandler class goes in a handler.py."
             )
 
 
 def _refuse_hidden_hooks(script: Path, tree: ast.Module) -> None:
-    """For a script that has no hook which a host could find."""
+    """Raises LoadError if a function has a hook's name in a place where no host would find it."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef) and node.name in _HOOKS:
+        if isinstance(node, ast.FunctionDef) and node.name in HOOK_NAMES:
             raise LoadError(
                 f"{script}, line {node.lineno}: nothing would call {node.name} there, so sagegen's own would "
                 "answer. A hook is a function at the top of the file, outside any class or __main__ block."
@@ -50,11 +49,11 @@ def _refuse_hidden_hooks(script: Path, tree: ast.Module) -> None:
 
 
 def _missing_hooks(hooks: set[str]) -> set[str]:
-    """Returns those that a script with `hooks` could still have. transform_fn excludes the three steps."""
-    missing = set(_HOOKS) - hooks
+    """Returns the hooks that a script with `hooks` could still add. transform_fn excludes the three steps."""
+    missing = set(HOOK_NAMES) - hooks
     if "transform_fn" in hooks:
-        return missing.difference(_STEPS)
-    if hooks.intersection(_STEPS):
+        return missing.difference(STEP_NAMES)
+    if hooks.intersection(STEP_NAMES):
         return missing - {"transform_fn"}
     return missing
 
@@ -62,7 +61,7 @@ def _missing_hooks(hooks: set[str]) -> set[str]:
 def _defined_names(tree: ast.Module) -> dict[str, ast.stmt]:
     """Returns the statement of each function, class and name that is imported from a module."""
     names: dict[str, ast.stmt] = {}
-    for node in _run_on_import(tree):
+    for node in _module_level_nodes(tree):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             names.setdefault(node.name, node)
         elif isinstance(node, ast.ImportFrom) and node.module != "__future__":
@@ -71,13 +70,13 @@ def _defined_names(tree: ast.Module) -> dict[str, ast.stmt]:
     return names
 
 
-def _run_on_import(node: ast.AST) -> Iterator[ast.AST]:
+def _module_level_nodes(node: ast.AST) -> Iterator[ast.AST]:
     """Yields the nodes whose names become the module's own: none inside a function, a class or __main__."""
     for child in ast.iter_child_nodes(node):
         yield child
         is_main = isinstance(child, ast.If) and ast.unparse(child.test) == "__name__ == '__main__'"
         if not is_main and not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            yield from _run_on_import(child)
+            yield from _module_level_nodes(child)
 
 
 def _used_names(tree: ast.Module) -> set[str]:

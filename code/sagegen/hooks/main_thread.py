@@ -10,40 +10,51 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 
 class MainThread:
+    """A queue of functions for the thread that made it."""
+
     def __init__(self) -> None:
         self._owner = threading.current_thread()
         # A SimpleQueue's `get` waits for ever if a signal's handler returns after the timeout.
         self._waiting: queue.Queue[tuple[Callable[[], Any], Future[Any]]] = queue.Queue()
-        self._lock, self._closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._closed = False
 
     def call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        context, done = copy_context(), Future[Any]()
+        """Runs `function` on the main thread, with the caller's context variables, and returns its result."""
+        work = partial(copy_context().run, function, *arguments, **keywords)
+        result: Future[Any] = Future()
         with self._lock:
-            if handed := not self._closed and threading.current_thread() is not self._owner:
-                self._waiting.put((lambda: context.run(function, *arguments, **keywords), done))
-        return done.result() if handed else function(*arguments, **keywords)
+            is_queued = not self._closed and threading.current_thread() is not self._owner
+            if is_queued:
+                self._waiting.put((work, result))
+        if is_queued:
+            return result.result()
+        return function(*arguments, **keywords)
 
     def work_while(self, condition: Callable[[], bool]) -> None:
-        """The owner's part. Afterwards each caller runs its own function."""
+        """Runs other threads' functions for as long as `condition` holds. Afterwards each runs its own."""
         try:
             while condition():
                 with suppress(queue.Empty):
-                    _run(*self._waiting.get(timeout=0.1))
+                    _run_into(*self._waiting.get(timeout=0.1))
         finally:
             with self._lock:
                 self._closed = True
             while not self._waiting.empty():
-                self._waiting.get()[1].cancel()
+                _, result = self._waiting.get()
+                result.cancel()
 
 
-def _run(function: Callable[[], Any], done: Future[Any]) -> None:
+def _run_into(work: Callable[[], Any], result: Future[Any]) -> None:
+    """Runs `work`, and puts what it returns or raises into `result`."""
     try:
-        done.set_result(function())
+        result.set_result(work())
     except BaseException as error:  # a script's sys.exit() fails its request alone
-        done.set_exception(error)
+        result.set_exception(error)
         if isinstance(error, KeyboardInterrupt):
             raise

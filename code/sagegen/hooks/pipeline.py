@@ -1,29 +1,36 @@
 """Runs a model's hooks where no toolkit does: in the server, in `handler.py` and on the command line."""
 
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from sagegen.errors import GenerationError, OverloadedError, RequestError, SagegenError, SettingsError
 from sagegen.hooks.context import Context
+from sagegen.hooks.events import as_data as as_data
+from sagegen.hooks.events import decode_events, encode_events
 from sagegen.hooks.fingerprint import Fingerprint
 from sagegen.hooks.script import Script, find_script
-from sagegen.hooks.toolkit_adapter import as_bytes, blaming
+from sagegen.hooks.script_errors import mapping_errors
 from sagegen.protocol import media
-from sagegen.protocol.encode import END_OF_OPENAI_STREAM
-from sagegen.protocol.json_text import dumps
+from sagegen.protocol.encode import as_bytes, encode, has_content_type, unwrap_list_of_one
+from sagegen.protocol.json_data import body_text, copy_as_json, copy_body
 from sagegen.protocol.shapes import expand
 from sagegen.service.base import Answerer, Service
 from sagegen.service.call import Call, current_call
 from sagegen.service.stream import Stream
 
 _END = object()
+_Item = TypeVar("_Item")
 
 
 class HookedModel(Answerer):
-    """A model behind its script: the one in `code`, else the model's own, else our hooks."""
+    """A model behind its script: the one in `code`, else the model's own, else our hooks.
+
+    `respond` serves a request that came as bytes. `answer` and `invoke` serve one that came as data, which
+    is text only on its way into and out of a hook that the script wrote for text.
+    """
 
     def __init__(
         self, model: str | Path | Script, *, overrides: Mapping[str, Any] = {}, code: Path | None = None
@@ -33,74 +40,167 @@ class HookedModel(Answerer):
         self.fingerprint = Fingerprint(script)
         self._hooks = script.import_hooks()
         self._model = self._hooks.model_fn(str(self.host.model_dir), Context(self.host))
-        self.service = self._model if isinstance(self._model, Service) else None
-        self.settings = self.service.settings if self.service else script.source.settings
+        self.service: Service | None = None
+        self.settings = script.source.settings
+        self.concurrency = 1
+        if isinstance(self._model, Service):
+            self.service = self._model
+            self.settings = self.service.settings
+            self.concurrency = self.service.info.max_batch_size
         self.own_model = self.service is None  # then its bodies are the script's own too
-        self.concurrency = self.service.info.max_batch_size if self.service else 1
+        self._script_writes_output = self._script_has("output_fn") or self._script_has("transform_fn")
 
     def respond(
-        self,
-        body: bytes,
-        content_type: str | None,
-        accept: str | None,
-        context: Context,
-        *,
-        stream: bool = False,
+        self, body: bytes, content_type: str | None, accept: str | None, context: Context
     ) -> bytes | Iterator[bytes]:
-        """One request through all the hooks. Raises SagegenError, and so may a stream.
+        """Runs one request through all the hooks, and returns the response's body or a stream's chunks.
 
-        `stream` asks for a stream whatever the body says. The content type is left in `context`.
+        Raises SagegenError, and so may a stream. The response's status and headers are left in `context`.
         """
-        accept = media.JSON if accept in (None, "", "*/*") else accept
-        with self._exclusive(context.call):
-            output = self._run(_as_toolkits_pass(body, content_type), content_type, accept, context, stream)
+        if accept in (None, "", "*/*"):
+            accept = media.JSON
+        with self._model_turn(context.call):
+            output = self._run_hooks(_as_toolkits_pass(body, content_type), content_type, accept, context)
+        return self._encode_output(output, accept, context)
+
+    def answer(self, body: Any) -> Any:
+        """Runs a body through all the hooks, and returns the result or a stream's events, as JSON data."""
+        if not self._script_writes_output:
+            return self._answer_as_data(body, current_call())
+        output = self._answer_as_bytes(body, current_call())
+        if isinstance(output, bytes):
+            return as_data(output)
+        return decode_events(output)
+
+    def invoke(self, body: Any) -> Any:
+        """Answers a body within an endpoint's time-out. A stream comes as one text of server-sent events."""
+        if self.settings.api_key is not None:
+            raise SettingsError(
+                "api_key is set, but this host gives a handler no headers to check. Unset it, and protect "
+                "the endpoint with the host's own tokens."
+            )
+        if self._script_writes_output:
+            output = self._answer_as_bytes(body, Call(hosted=True))
+            if isinstance(output, bytes):
+                return as_data(output)
+            return b"".join(output).decode()
+        result = self._answer_as_data(body, Call(hosted=True))
+        if isinstance(result, Iterator):
+            return "".join(encode_events(result, encode))
+        return result
+
+    def close(self) -> None:
+        """Stops the engine. A script's own model is left alone."""
+        if self.service:
+            self.service.close()
+
+    def _script_has(self, hook_name: str) -> bool:
+        """Returns whether the script has a hook of its own under that name."""
+        return hook_name in self._hooks.script_hooks
+
+    def _run_hooks(self, body: Any, content_type: str | None, accept: str | None, context: Context) -> Any:
+        """Returns the last hook's output for a body of text or bytes, or the error that a hook raised."""
+        if self._script_has("transform_fn"):
+            return self._hooks.transform_fn(self._model, body, content_type, accept, context)
+        if not self._script_has("output_fn"):
+            media.response_type(accept)  # no need to generate what cannot be sent
+        data = self._hooks.input_fn(body, content_type, context)
+        if context.call.wants_stream:
+            data = self._ask_for_stream(data)
+        prediction = self._hooks.predict_fn(data, self._model, context)
+        return self._hooks.output_fn(prediction, accept, context)
+
+    def _ask_for_stream(self, data: Any) -> Any:
+        """Returns a request's data with `stream` set, if it is an object or a short form of one."""
+        if not self._script_has("predict_fn"):
+            data = expand(data, self.settings)
+        if isinstance(data, dict):
+            return data | {"stream": True}
+        return data
+
+    def _encode_output(self, output: Any, accept: str | None, context: Context) -> bytes | Iterator[bytes]:
+        """Returns the last hook's output as bytes or chunks, and sets its content type. Raises its error."""
         if isinstance(output, SagegenError):
             raise output
-        if isinstance(output, tuple) and len(output) == 2:
+        if has_content_type(output):
             context.set_response_content_type(0, output[1])
-        context.response_headers.setdefault("content-type", _content_type(accept))
-        if isinstance(output, Stream) and not self._hooks.own.keys() & {"output_fn", "transform_fn"}:
+        context.response_headers.setdefault("content-type", _response_type(accept))
+        if isinstance(output, Stream) and not self._script_writes_output:
             return output  # encoded already
         if isinstance(output, Iterator):
-            return self._chunks(output, context.call)
-        with blaming("output_fn", self.settings):
+            return self._run_generator(output, as_bytes, context.call)
+        with mapping_errors("output_fn", self.settings):
+            if context.call.wants_one_object and not context.call.is_unwrapped:
+                return _unwrap_script_output(output)
             return as_bytes(output)
 
-    def _run(
-        self, body: Any, content_type: str | None, accept: str | None, context: Context, stream: bool
-    ) -> Any:
-        hooks = self._hooks
-        model = self._model
-        if "transform_fn" in hooks.own:
-            return hooks.transform_fn(model, body, content_type, accept, context)
-        if "output_fn" not in hooks.own:
-            media.response_type(accept)  # no need to generate what cannot be sent
-        data = hooks.input_fn(body, content_type, context)
-        if stream and "predict_fn" not in hooks.own:
-            data = expand(data, self.settings)
-        if stream and isinstance(data, dict):
-            data = data | {"stream": True}
-        return hooks.output_fn(hooks.predict_fn(data, model, context), accept, context)
+    def _predict_from_data(self, body: Any, context: Context) -> Any:
+        """Returns what `predict_fn` gives for a body that is data, or the error that a hook raised."""
+        if self._script_has("input_fn"):
+            data = self._hooks.input_fn(body_text(body), media.JSON, context)
+        else:
+            data = copy_body(body)
+        return self._hooks.predict_fn(data, self._model, context)
 
-    def _chunks(self, output: Iterator[Any], call: Call) -> Iterator[bytes]:
-        """A script's generator runs only now, so it needs the lock again, and the call at each step."""
-        on_its_thread = self.host.on_main_thread if self.own_model else None
-        with self._exclusive(call, stream=True), blaming("A hook of the stream", self.settings):
+    def _answer_as_data(self, body: Any, call: Call) -> Any:
+        """Returns the result or the events for a body, where the script has no hook that writes them."""
+        context = Context(self.host, call)
+        with self._model_turn(call):
+            prediction = self._predict_from_data(body, context)
+        if isinstance(prediction, SagegenError):
+            raise prediction
+        if context.status >= 400:
+            output = self._hooks.output_fn(prediction, media.JSON, context)
+            raise _error_for_status(context.status, self._encode_output(output, media.JSON, context))
+        if isinstance(prediction, Iterator):
+            return self._run_generator(prediction, copy_as_json, call)
+        with mapping_errors("output_fn", self.settings):
+            return copy_as_json(prediction)
+
+    def _answer_as_bytes(self, body: Any, call: Call) -> bytes | Iterator[bytes]:
+        """Returns what the script's own `output_fn` or `transform_fn` writes for a body that is data."""
+        context = Context(self.host, call)
+        with self._model_turn(call):
+            if self._script_has("transform_fn"):
+                output = self._run_hooks(body_text(body), media.JSON, media.JSON, context)
+            else:
+                prediction = self._predict_from_data(body, context)
+                output = self._hooks.output_fn(prediction, media.JSON, context)
+        response = self._encode_output(output, media.JSON, context)
+        if context.status >= 400:
+            raise _error_for_status(context.status, response)
+        return response
+
+    def _run_generator(
+        self, items: Iterator[Any], convert: Callable[[Any], _Item], call: Call
+    ) -> Iterator[_Item]:
+        """Yields each item of a hook's stream, converted.
+
+        A script's generator runs only now, so it needs the model's turn again, and the call at each step.
+        """
+        next_item = partial(next, items, _END)
+        if self.own_model and self.host.on_main_thread:
+            next_item = partial(self.host.on_main_thread, next_item)
+        with self._model_turn(call, stream=True), mapping_errors("A hook of the stream", self.settings):
             while True:
                 with call.current():
-                    chunk = on_its_thread(next, output, _END) if on_its_thread else next(output, _END)
-                if chunk is _END:
+                    item = next_item()
+                if item is _END:
                     return
-                yield as_bytes(chunk)
+                yield convert(item)
 
     @contextmanager
-    def _exclusive(self, call: Call, *, stream: bool = False) -> Iterator[None]:
-        """A script with its own model was written for one request at a time, in all of its hooks."""
+    def _model_turn(self, call: Call, *, stream: bool = False) -> Iterator[None]:
+        """Waits until no other request uses a script's own model, and holds it. The engine needs no turns.
+
+        Such a script was written for one request at a time, in all of its hooks.
+        """
         if self.service:
             yield
             return
         seconds = call.seconds_left(self.settings, stream=stream)
-        if not self._hooks.model_lock.acquire(timeout=-1 if seconds is None else seconds):
+        timeout = -1 if seconds is None else seconds
+        if not self._hooks.model_lock.acquire(timeout=timeout):
             raise OverloadedError(
                 "The request's time ran out while it waited for the model. Try again later."
             )
@@ -111,59 +211,43 @@ class HookedModel(Answerer):
         finally:
             self._hooks.model_lock.release()
 
-    def send(self, body: Any, call: Call) -> bytes | Iterator[bytes]:
-        """`respond`, for a body that is JSON data already."""
-        try:
-            text = dumps(body)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise RequestError(f"The request must be JSON data: {error}.") from None
-        context = Context(self.host, call)
-        output = self.respond(text.encode(), media.JSON, media.JSON, context)
-        if context.status >= 400:  # the script set it itself, and there is no response here to carry it
-            reason = (output if isinstance(output, bytes) else b"".join(output)).decode(errors="replace")
-            raise (RequestError if context.status < 500 else GenerationError)(reason.strip())
-        return output
 
-    def invoke(self, body: Any) -> Any:
-        """`answer`, for a host that cannot stream: it has an endpoint's time-out, and events are one text."""
-        if self.settings.api_key is not None:
-            raise SettingsError(
-                "api_key is set, but this host gives a handler no headers to check. Unset it, and protect "
-                "the endpoint with the host's own tokens."
-            )
-        output = self.send(body, Call(hosted=True))
-        return as_data(output) if isinstance(output, bytes) else b"".join(output).decode()
-
-    def answer(self, body: Any) -> Any:
-        output = self.send(body, current_call())
-        if isinstance(output, bytes):
-            return as_data(output)
-        events = (chunk for chunk in output if chunk != END_OF_OPENAI_STREAM.encode())
-        return (as_data(chunk.removeprefix(b"data: ")) for chunk in events)
-
-    def close(self) -> None:
-        if self.service:
-            self.service.close()
+def _error_for_status(status: int, response: bytes | Iterator[bytes]) -> SagegenError:
+    """Returns the error for a status that a script set, where no HTTP response can carry it."""
+    if not isinstance(response, bytes):
+        response = b"".join(response)
+    reason = response.decode(errors="replace").strip()
+    if status < 500:
+        return RequestError(reason)
+    return GenerationError(reason)
 
 
-def as_data(output: bytes) -> Any:
-    """A response as JSON data, or as text when it is no JSON."""
-    try:
-        return json.loads(output)
-    except ValueError:
-        return output.decode(errors="replace")
+def _unwrap_script_output(output: Any) -> bytes:
+    """Returns the body for a script's own output, with a list of one replaced by its item."""
+    body = output[0] if has_content_type(output) else output
+    if not isinstance(body, str | bytes | bytearray):
+        return encode(unwrap_list_of_one(body)).encode()
+    written = as_bytes(body)
+    if written.lstrip().startswith(b"["):
+        data = as_data(written)
+        if isinstance(data, list) and len(data) == 1:
+            return encode(data[0]).encode()
+    return written
 
 
 def _as_toolkits_pass(body: bytes, content_type: str | None) -> str | bytes:
-    """Scripts expect text for exactly these two types, and bytes otherwise."""
+    """Returns a body as scripts expect it from a toolkit: text for exactly two types, and bytes otherwise."""
     if content_type in (media.JSON, media.CSV) and b"\0" not in body:
         with suppress(UnicodeDecodeError):
             return body.decode()
     return body
 
 
-def _content_type(accept: str | None) -> str:
-    """A script's output_fn may serve types that ours does not; like the toolkits, take it at its word."""
+def _response_type(accept: str | None) -> str:
+    """Returns the content type that answers `accept`.
+
+    A script's output_fn may serve types that ours does not. Like the toolkits, this takes it at its word.
+    """
     try:
         return media.response_type(accept)
     except RequestError:

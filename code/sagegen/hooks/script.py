@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from sagegen.errors import LoadError
-from sagegen.hooks.diagnosis import check_tokenizers, explaining
+from sagegen.hooks.diagnosis import check_tokenizers, explaining_load_errors
 from sagegen.hooks.hook_names import check_hook_names
-from sagegen.hooks.toolkit_adapter import Hooks, hooks_of
+from sagegen.hooks.registry import Hooks, hooks_of
 from sagegen.hooks.user_code import (
     UserCode,
     find_code,
@@ -35,21 +35,30 @@ class Script:
     code: UserCode
 
     def import_hooks(self) -> Hooks:
-        if (path := self.code.script) is None:
+        """Imports the user's script, if there is one, and returns its hooks over the defaults."""
+        path = self.code.script
+        if path is None:
             return hooks_of({})
         # For the modules beside it, among which our own inference.py must hide none.
         sys.path[:0] = map(str, sorted(self.code.folders, key=lambda folder: is_shipped(folder / INFERENCE)))
         if self.code.handler:
-            return Hooks(model_fn=lambda at: _start(path, at), predict_fn=lambda data, handler: handler(data))
-        return hooks_of(_import(path))
+            return Hooks(
+                model_fn=lambda model_dir: _start_handler(path, model_dir),
+                predict_fn=lambda data, handler: handler(data),
+            )
+        return hooks_of(_import_script(path))
 
 
 def find_source(model: str | Path, overrides: Mapping[str, Any]) -> Source:
-    """A script may load what sagegen cannot. Our own model_fn will then raise this error again."""
+    """Finds a model's files. A folder that sagegen cannot read is returned too, with its `problem`.
+
+    A script may load what sagegen cannot. If it does not, our own model_fn raises the error again.
+    """
     try:
         return locate(model, overrides)
     except LoadError as error:
-        if (folder := plain_folder(model, overrides, problem=str(error))) is None:
+        folder = plain_folder(model, overrides, problem=str(error))
+        if folder is None:
             raise
         return folder
 
@@ -57,32 +66,38 @@ def find_source(model: str | Path, overrides: Mapping[str, Any]) -> Source:
 def find_script(
     model: str | Path, overrides: Mapping[str, Any], code: Path | None, *, hf_endpoint: bool = False
 ) -> Script:
-    """`code` is a folder laid over the model's own `code/`."""
+    """Finds a model's files and the script that answers for it, and checks that script without running it.
+
+    `code` is a folder laid over the model's own `code/`.
+    """
     source = find_source(model, overrides)
-    theirs = find_code(source, code, hf_endpoint=hf_endpoint)
+    user_code = find_code(source, code, hf_endpoint=hf_endpoint)
     if code is not None:
-        require_use(theirs, code)
+        require_use(user_code, code)
         refuse_stray_settings(source, code)
-    require_choice(theirs, source)
-    if theirs.script and not theirs.handler:
-        check_hook_names(theirs.script)
-    theirs.announce(source.root)
-    return Script(source, HostInfo(source.root, model, overrides, None if source.problem else source), theirs)
+    require_choice(user_code, source)
+    if user_code.script and not user_code.handler:
+        check_hook_names(user_code.script)
+    user_code.announce(source.root)
+    loadable_source = None if source.problem else source
+    host = HostInfo(model_dir=source.root, model=model, overrides=overrides, source=loadable_source)
+    return Script(source, host, user_code)
 
 
 def load_handler(model_dir: str) -> Any:
-    """The user's `EndpointHandler(model_dir)`, from the handler.py in `code/` or else beside it."""
+    """Returns the user's `EndpointHandler(model_dir)`, from the handler.py in `code/` or else beside it."""
     for path in (Path(model_dir, "code", HANDLER), Path(model_dir, HANDLER)):
         if has_handler(path) and not is_shipped(path):
             sys.path.insert(0, str(path.parent))
             if path.with_name(INFERENCE).is_file() and not is_shipped(path.with_name(INFERENCE)):
                 sys.modules.pop("inference", None)  # the toolkit has imported ours under that name
-            return _start(path, model_dir)
+            return _start_handler(path, model_dir)
     raise LoadError(f"{model_dir} has no {HANDLER} with an EndpointHandler class of your own.")
 
 
-def _start(path: Path, model_dir: str) -> Any:
-    namespace = _import(path)
+def _start_handler(path: Path, model_dir: str) -> Any:
+    """Imports the handler.py at `path`, and returns an instance of its EndpointHandler."""
+    namespace = _import_script(path)
     if "EndpointHandler" not in namespace:
         raise LoadError(f"{path} mentions EndpointHandler, but defines no class of that name.")
     handler = namespace["EndpointHandler"](model_dir)
@@ -92,10 +107,12 @@ def _start(path: Path, model_dir: str) -> Any:
     return handler
 
 
-def _import(path: Path) -> dict[str, Any]:
+def _import_script(path: Path) -> dict[str, Any]:
+    """Imports a file as a top-level module, and returns its globals."""
     spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec is not None and spec.loader is not None  # true of every .py file
-    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
-    with explaining():
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[path.stem] = module
+    with explaining_load_errors():
         spec.loader.exec_module(module)
     return vars(module)

@@ -23,57 +23,66 @@ METRICS = "PUBLISH_SAGEGEN_METRICS"  # the endpoint's name, under which the serv
 
 _HELD = ("torch", "numpy")  # the image's torch fits its driver and NCCL, and its packages that numpy
 _CODE = Path(__file__).absolute().parents[2]
+_GATE = _CODE / "sagegen" / "toolkit" / "gate.py"
 # Only the toolkit knows how to sign in to the CodeArtifact repository that CA_REPOSITORY_ARN names.
 _CODE_ARTIFACT = "from sagemaker_inference import model_server; model_server._install_requirements()"
 
 
-def say(text: str) -> None:
+def log(text: str) -> None:
+    """Writes one line of the launcher's to the container's log."""
     print(f"sagegen: {text}", file=sys.stderr, flush=True)
 
 
 def constraints(requirements: str) -> list[str]:
-    """Holds torch and numpy where they are, unless a line of `requirements` itself asks for another."""
+    """Returns pins that hold torch and numpy where they are, unless `requirements` asks for another."""
     held = {}
     for name in _HELD:
         with suppress(metadata.PackageNotFoundError):
             held[name] = metadata.version(name)
     for line in requirements.splitlines():
         if re.match(rf"({'|'.join(held)})(?![\w.-])", line, re.IGNORECASE):
-            with suppress(ValueError):  # pip will say what is wrong with it
+            with suppress(ValueError):  # pip will log what is wrong with it
                 held = {name: version for name, version in held.items() if _allows(line, name, version)}
     return [f"{name}=={version}" for name, version in held.items()]
 
 
 def _allows(line: str, name: str, version: str) -> bool:
+    """Returns whether a requirement's line leaves the package `name` free to stay at `version`."""
     from packaging.requirements import Requirement  # transformers needs it, so every image has it
 
-    asked = Requirement(re.split(r"\s(#|--)", line)[0])
-    if asked.name.lower() != name or (asked.marker and not asked.marker.evaluate()):
+    requirement = Requirement(re.split(r"\s(#|--)", line)[0])
+    if requirement.name.lower() != name or (requirement.marker and not requirement.marker.evaluate()):
         return True
-    return not asked.url and asked.specifier.contains(version, prereleases=True)
+    return not requirement.url and requirement.specifier.contains(version, prereleases=True)
 
 
 def constrain(requirements: Path) -> None:
-    """Through a variable, which the toolkit's own run of pip obeys too."""
+    """Gives pip the `constraints` for a requirements file, in a variable that the toolkit's pip obeys too."""
     lines = constraints(requirements.read_text(encoding="utf-8", errors="replace"))
     with tempfile.NamedTemporaryFile("w", prefix="sagegen-", suffix=".txt", delete=False) as file:
         file.write("\n".join(lines))
     os.environ["PIP_CONSTRAINT"] = (
         f"{os.environ.get('PIP_CONSTRAINT', '')} {Path(file.name).as_uri()}".strip()
     )
-    say(f"installing {requirements}, constrained to {' and '.join(lines) or 'nothing'}")
+    log(f"installing {requirements}, constrained to {' and '.join(lines) or 'nothing'}")
 
 
 def install(requirements: Path) -> int:
+    """Installs a requirements file, and returns pip's exit status."""
     pip = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check", f"--requirement={requirements}"]
     command = ["-c", _CODE_ARTIFACT] if os.environ.get("CA_REPOSITORY_ARN") else pip
     return subprocess.call([sys.executable, *command])
 
 
 def become_the_server(requirements: Path) -> str:
-    """Returns only if it cannot, with the reason."""
-    if requirements.is_file() and (status := install(requirements)):
-        return f"pip ended with status {status}"
+    """Installs the requirements, and replaces this process with sagegen's server.
+
+    It returns only if it cannot, with the reason.
+    """
+    if requirements.is_file():
+        status = install(requirements)
+        if status != 0:
+            return f"pip ended with status {status}"
     # A script finds what a toolkit's worker gives it: code/ first on the path, and the model's folder last.
     folders = (str(_CODE), os.environ.get("PYTHONPATH"), str(_CODE.parent))
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
@@ -81,13 +90,14 @@ def become_the_server(requirements: Path) -> str:
         return "its packages do not import"
     host = os.environ.get(HOST, "0.0.0.0")
     server = ["-m", "sagegen.server", "--stock-image", f"--model={_CODE.parent}", f"--host={host}"]
-    say("starting sagegen's server in place of the toolkit")
+    log("starting sagegen's server in place of the toolkit")
     return os.execve(sys.executable, [sys.executable, "-P", *server], variables)
 
 
 def start(entry_point: list[str]) -> NoReturn:
+    """Replaces this process with sagegen's server, or else with the toolkit that `entry_point` starts."""
     if os.environ.get("HF_MODEL_ID"):
-        say("error: with HF_MODEL_ID set, the toolkit would serve that model and not this bundle. Unset it.")
+        log("error: with HF_MODEL_ID set, the toolkit would serve that model and not this bundle. Unset it.")
         sys.exit(1)
     # Each of these asks the toolkit for something other than the bundle's script.
     other_script = os.environ.get("SAGEMAKER_PROGRAM", "inference").removesuffix(".py") != "inference"
@@ -98,10 +108,11 @@ def start(entry_point: list[str]) -> NoReturn:
         if requirements.is_file():
             constrain(requirements)
         if os.environ.get(SERVER) != "toolkit":
-            say(f"sagegen's server cannot start, as {become_the_server(requirements)}. The toolkit will.")
+            obstacle = become_the_server(requirements)
+            log(f"sagegen's server cannot start, as {obstacle}. The toolkit will.")
     except Exception:
-        say(f"the toolkit will serve, after this error:\n{traceback.format_exc()}")
-    os.execv(sys.executable, [sys.executable, "-P", str(Path(__file__).with_name("gate.py")), *entry_point])
+        log(f"the toolkit will serve, after this error:\n{traceback.format_exc()}")
+    os.execv(sys.executable, [sys.executable, "-P", str(_GATE), *entry_point])
 
 
 if __name__ == "__main__":

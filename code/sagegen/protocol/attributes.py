@@ -1,5 +1,7 @@
 """How a caller asks what runs the model: in the one header that SageMaker passes on in both directions."""
 
+import re
+from collections.abc import MutableMapping
 from typing import Literal
 
 from sagegen.types import ModelInfo
@@ -10,26 +12,48 @@ HEADER = "x-amzn-sagemaker-custom-attributes"
 QUESTION = "sagegen=info"
 ANSWER = "sagegen: "  # tells ours from a value that a script sets
 OWN_MODEL = "the script's own model"
-_LONGEST = 1024  # SageMaker's limit, of visible ASCII
+WARNING = "sagegen-warning=An answer was cut, or a prompt lost text."
 SERVER_NAMES: dict[Server, str] = {"sagegen": "sagegen's server", "toolkit": "the toolkit"}
+_MAX_LENGTH = 1024  # SageMaker's limit, of visible ASCII
+
+
+def take_question(headers: MutableMapping[str, str]) -> bool:
+    """Returns whether a request asks what runs the model, and removes the header if so.
+
+    A script may parse that header for its own ends, and would not expect the question.
+    """
+    for name, value in headers.items():
+        if name.lower() == HEADER and value == QUESTION:
+            del headers[name]
+            return True
+    return False
 
 
 def answer(info: ModelInfo | None, server: Server = "sagegen") -> str:
-    """`info` is None for a script with a model of its own."""
-    facts, notes = f"{OWN_MODEL}, on a device that sagegen neither chooses nor checks", []
+    """Returns the header's value that says what runs the model. A script's own model has no `info`."""
     if info:
-        facts, notes = (
-            f"device {info.device}, precision {info.precision}, runner {info.runner}",
-            [*info.notes],
-        )
-    words = "; ".join(
-        (f"{ANSWER}{facts}, in {SERVER_NAMES[server]}", *notes)
-    ).split()  # a note may quote any error
-    text = "".join(each if " " <= each <= "~" else "?" for each in " ".join(words))
-    return text if len(text) <= _LONGEST else f"{text[: _LONGEST - 3]}..."
+        facts = f"device {info.device}, precision {info.precision}, runner {info.runner}"
+        notes = list(info.notes)
+    else:
+        facts = f"{OWN_MODEL}, on a device that sagegen neither chooses nor checks"
+        notes = []
+    return _fit_header("; ".join([f"{ANSWER}{facts}, in {SERVER_NAMES[server]}", *notes]))
+
+
+def _fit_header(text: str) -> str:
+    """Returns `text` as one line of visible ASCII within SageMaker's limit. A note may quote any error."""
+    line = re.sub(r"[^ -~]", "?", " ".join(text.split()))
+    if len(line) > _MAX_LENGTH:
+        return f"{line[: _MAX_LENGTH - 3]}..."
+    return line
 
 
 def server_in(text: str) -> Server | None:
-    """Which server gave an `answer`. None for any other value, and for an earlier release's."""
-    facts = text.partition(";")[0] if text.startswith(ANSWER) else ""
-    return next((server for server, name in SERVER_NAMES.items() if facts.endswith(f", in {name}")), None)
+    """Returns the server that an `answer` names, or None for any other value and for an earlier release's."""
+    if not text.startswith(ANSWER):
+        return None
+    facts = text.partition(";")[0]
+    for server, name in SERVER_NAMES.items():
+        if facts.endswith(f", in {name}"):
+            return server
+    return None

@@ -10,6 +10,7 @@ from sagegen.server.running import serve
 
 
 def main() -> None:
+    """Reads the command line and serves the model. A SagegenError ends the process with its message."""
     parser = argparse.ArgumentParser(prog="python -m sagegen.server", description="Serve a model over HTTP.")
     parser.add_argument(
         "command", nargs="?", choices=["serve"], help="what SageMaker passes; changes nothing"

@@ -27,6 +27,8 @@ _Result = TypeVar("_Result")
 
 
 class AppState:
+    """The state of one server, which all of its routes share."""
+
     def __init__(self, name: str, settings: Settings, max_connections: int) -> None:
         self.name = name
         self.settings = settings
@@ -42,17 +44,21 @@ class AppState:
         self._cloudwatch: EmbeddedMetrics | None = None
         self._model: HookedModel | None = None
 
-    def begin(self, model: HookedModel) -> None:
+    def start_serving(self, model: HookedModel) -> None:
+        """Starts to serve a model that has loaded: sizes the queue and the threads for it."""
         max_queue = self._queue_that_fits(model)
         self.admission = Admission(model.concurrency, max_queue)
         # Bodies that are still arriving hold no place, so that slow senders cannot shut others out.
         self.large_uploads = Admission(model.concurrency, max_queue)
         # Hooks block, so they run in threads. With one for every place, no request waits for a thread.
         self.thread_pool = ThreadPoolExecutor(self.admission.limit, thread_name_prefix="sagegen-request")
-        if model.service and (endpoint := os.environ.get(start.METRICS, "").strip()):
+        endpoint = os.environ.get(start.METRICS, "").strip()
+        if model.service and endpoint:
             self._cloudwatch = EmbeddedMetrics(endpoint, model.service.stats)
         gc.freeze()  # or each full collection walks all of torch and transformers, while /ping waits
-        self.settings, self.service, self._model = model.settings, model.service, model
+        self.settings = model.settings
+        self.service = model.service
+        self._model = model  # last, since the loop takes it as the sign that all else is ready
 
     def _queue_that_fits(self, model: HookedModel) -> int:
         """Returns `max_queue`, or less if its requests would hold the connections that /ping needs."""
@@ -67,12 +73,13 @@ class AppState:
         return room
 
     def ready(self) -> HookedModel:
-        """Raises NotReadyError with the reason."""
+        """Returns the model if it can take requests. Otherwise raises NotReadyError with the reason."""
         if self._model is None:
             raise NotReadyError("The model is still loading. Try again shortly.")
         if self.stopping:
             raise NotReadyError("The server is stopping. Try again shortly.")
-        if self.service and (problem := self.service.problem()):
+        problem = self.service.problem() if self.service else None
+        if problem:
             raise NotReadyError(problem)
         return self._model
 
@@ -88,11 +95,11 @@ class AppState:
         try:
             return await asyncio.get_running_loop().run_in_executor(threads, work)
         except Exception as error:
-            raise self.explained(error, "A request") from None
+            raise self.client_error(error, "A request") from None
         finally:
             self.side_work.release()
 
-    def explained(self, error: BaseException, subject: str) -> SagegenError:
+    def client_error(self, error: BaseException, subject: str) -> SagegenError:
         """Returns the error that the client gets. An unforeseen one is logged."""
         if isinstance(error, SagegenError):
             return error
@@ -100,7 +107,7 @@ class AppState:
         return GenerationError(f"The request failed with {type(error).__name__}; see the server's log.")
 
     def record(self, call: Call, route: str, status: int) -> None:
-        """A request has ended."""
+        """Counts a request that has ended, for Prometheus and for CloudWatch."""
         self.metrics.record(route, status, time.monotonic() - call.arrived, call.usage)
         if self._cloudwatch:
             self._cloudwatch.record(call.usage)
@@ -108,6 +115,7 @@ class AppState:
                 self._cloudwatch.flush()
 
     def close(self) -> None:
+        """Writes the last metrics, and stops the threads and the model."""
         if self._cloudwatch:
             self._cloudwatch.close()
         if self._model:

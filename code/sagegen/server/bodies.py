@@ -36,6 +36,7 @@ async def read_body(request: Request, max_bytes: int, large_uploads: Admission) 
 
 
 def _check_size(size: int, max_bytes: int) -> None:
+    """Raises TooLargeError if a body of `size` bytes is over the route's limit."""
     if size > max_bytes:
         raise TooLargeError(
             f"The body has at least {size:,} bytes, over this route's limit of {max_bytes:,}. "

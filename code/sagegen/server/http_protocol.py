@@ -23,6 +23,8 @@ class _RefusedError(Exception):
 
 
 class HttpProtocol(HttpToolsProtocol):
+    """One client's connection, with the limits and mends that this module lists."""
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._unanswered: deque[RequestResponseCycle] = deque()  # several when the client pipelines
@@ -34,7 +36,7 @@ class HttpProtocol(HttpToolsProtocol):
         self._unsent_since = 0.0  # when a look first found that many
 
     def waiting_since(self, now: float) -> float | None:
-        """When the server began to wait for this client to send or read. None while it owes an answer."""
+        """Returns when the server began to wait for this client to send or read, or None if it does not."""
         unsent_bytes = self.transport.get_write_buffer_size()
         if unsent_bytes != self._unsent_bytes:
             self._unsent_bytes = unsent_bytes
@@ -65,6 +67,7 @@ class HttpProtocol(HttpToolsProtocol):
             self.transport.close()
 
     def data_received(self, data: bytes) -> None:
+        """Parses the bytes that have arrived, and refuses a request that is invalid or over a limit."""
         self._unset_keepalive_if_required()
         if self._is_idle:
             self._is_idle = False
@@ -77,6 +80,7 @@ class HttpProtocol(HttpToolsProtocol):
             self._refuse(str(refusal))
 
     def connection_lost(self, exc: Exception | None) -> None:
+        """Tells every unanswered request that its client has gone."""
         for cycle in self._unanswered:  # uvicorn tells only the last of a pipeline, while the first runs
             cycle.disconnected = True
             cycle.message_event.set()
@@ -84,6 +88,7 @@ class HttpProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def on_headers_complete(self) -> None:
+        """Starts the request whose head has arrived, unless it is over a limit or offers an upgrade."""
         self._head_bytes = 0
         self._check_head()
         if self.parser.should_upgrade():
@@ -97,10 +102,12 @@ class HttpProtocol(HttpToolsProtocol):
             _send_without_chunks(self.cycle)
 
     def on_body(self, body: bytes) -> None:
+        """Passes a piece of the body on. Its bytes do not count towards the limit on a head."""
         self._head_bytes = 0
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        """Notes that all of a request has arrived."""
         self._head_bytes = 0
         if self.parser.should_upgrade():
             return
@@ -110,16 +117,19 @@ class HttpProtocol(HttpToolsProtocol):
             self._become_idle()
 
     def on_response_complete(self) -> None:
+        """Notes that the oldest request has been answered."""
         self._unanswered.popleft()
         super().on_response_complete()
         if not self._is_in_body:
             self._become_idle()
 
     def _become_idle(self) -> None:
+        """Starts the time that a connection may stay open between two requests."""
         self._is_idle = True
         self._since = time.monotonic()
 
     def _check_head(self) -> None:
+        """Raises _RefusedError if the head that is arriving has too many bytes or headers."""
         if self._head_bytes > limits.MAX_HEAD_BYTES:
             raise _RefusedError(
                 f"The request's headers are over the limit of {limits.MAX_HEAD_BYTES:,} bytes."
@@ -137,7 +147,10 @@ class HttpProtocol(HttpToolsProtocol):
             cycle.disconnected = True
 
     def _parse(self, data: bytes) -> None:
-        """The parser stops after a head that offers an upgrade. A new one reads it without the offer."""
+        """Feeds `data` to the parser. Raises _RefusedError if it is not HTTP.
+
+        The parser stops after a head that offers an upgrade. A new one reads it without the offer.
+        """
         while True:
             try:
                 self.parser.feed_data(data)
@@ -152,6 +165,7 @@ class HttpProtocol(HttpToolsProtocol):
                 raise _RefusedError(_INVALID) from None
 
     def _head_without_upgrade(self) -> bytes:
+        """Returns the bytes of the head that was just parsed, less its `Upgrade` header."""
         method = self.parser.get_method()
         if method == b"CONNECT":  # which is an upgrade by itself
             raise _RefusedError(_INVALID)
@@ -165,6 +179,7 @@ def _send_without_chunks(cycle: RequestResponseCycle) -> None:
     send = cycle.send
 
     async def send_as_it_is(message: Any) -> None:
+        """Sends an ASGI message, after telling uvicorn to expect exactly its bytes."""
         cycle.expected_content_length = len(message.get("body", b""))  # which uvicorn holds each piece to
         await send(message)
 

@@ -42,6 +42,7 @@ class HttpServer(uvicorn.Server):
         listener.listen(config.backlog)
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
+        """Runs the event loop until the server has stopped. It uses its own listener, and not `sockets`."""
         if sys.platform == "win32":  # whose default loop has no add_reader
             with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
                 runner.run(self.serve())
@@ -49,18 +50,21 @@ class HttpServer(uvicorn.Server):
             super().run()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """Starts to accept connections, and to look for late clients."""
         await super().startup(sockets=[])
         self._loop = asyncio.get_running_loop()
         self._resume_accepting()
         self._drop_late_clients()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Closes the listener, and waits for the open connections to end."""
         self._loop.remove_reader(self._listener)
         self._listener.close()
         await asyncio.gather(*self._opening, return_exceptions=True)
         await super().shutdown()
 
     def _resume_accepting(self) -> None:
+        """Has the loop watch the listener for connections, unless the server is stopping."""
         if not self.should_exit:
             self._loop.add_reader(self._listener, self._accept)
 
@@ -82,12 +86,14 @@ class HttpServer(uvicorn.Server):
         self._loop.call_later(_GRACE_SECONDS, self._make_room, time.monotonic(), has_descriptors)
 
     def _is_full(self) -> bool:
+        """Returns whether the limit on open connections has been reached."""
         return len(self._connections) + len(self._opening) >= self._max_connections
 
     def _new_protocol(self) -> HttpProtocol:
         return HttpProtocol(self.config, self.server_state, self.lifespan.state)
 
     def _make_room(self, full_since: float, has_descriptors: bool) -> None:
+        """Drops waiting clients if there is still no room for a connection, and then accepts again."""
         if self._is_full() or not has_descriptors:
             self._drop_longest_waiting(full_since)
         self._loop.call_soon(self._resume_accepting)  # after the dropped ones have closed their sockets
@@ -106,7 +112,10 @@ class HttpServer(uvicorn.Server):
             connection.transport.abort()
 
     def _drop_late_clients(self) -> None:
-        """Looks at every connection once a second, which costs a request less than a timer of its own."""
+        """Drops the clients that are past a limit on time, and runs again in a second.
+
+        One look at every connection costs a request less than a timer of its own.
+        """
         self._loop.call_later(1, self._drop_late_clients)
         unsent_bytes = sum(connection.transport.get_write_buffer_size() for connection in self._connections)
         seconds_to_read = limits.CLIENT_SECONDS

@@ -31,13 +31,18 @@ _COUNTERS = {
 
 
 class Metrics(Collector):
-    def __init__(self, service: Callable[[], Service | None], in_flight: Callable[[], int]) -> None:
-        self._service, self._in_flight = service, in_flight
-        self._registry = registry = CollectorRegistry()
+    """One server's metrics: those that requests record, and those that are read from the engine."""
+
+    def __init__(self, get_service: Callable[[], Service | None], count_in_flight: Callable[[], int]) -> None:
+        self._get_service = get_service
+        self._count_in_flight = count_in_flight
+        registry = CollectorRegistry()
+        self._registry = registry
 
         def histogram(
             name: str, meaning: str, buckets: Iterable[float] = _SECONDS, labels: Iterable[str] = ()
         ) -> Histogram:
+            """Registers a histogram under sagegen's prefix, and returns it."""
             return Histogram(f"sagegen_{name}", meaning, labels, buckets=tuple(buckets), registry=registry)
 
         self._requests = Counter(
@@ -47,21 +52,24 @@ class Metrics(Collector):
         self._queue = histogram("queue_seconds", "Time spent waiting for a place in the batch.")
         self._first_token = histogram("time_to_first_token_seconds", "Until the first token, queue included.")
         self._rate = histogram("request_tokens_per_second", "One request's tokens over its time.", _RATES)
-        self._adapter_requests, self._adapter_tokens = (
-            Counter(f"sagegen_adapter_{name}", f"{meaning}, by adapter.", ["adapter"], registry=registry)
-            for name, meaning in (("requests", "Requests ended"), ("generated_tokens", "Tokens returned"))
+        self._adapter_requests = Counter(
+            "sagegen_adapter_requests", "Requests ended, by adapter.", ["adapter"], registry=registry
+        )
+        self._adapter_tokens = Counter(
+            "sagegen_adapter_generated_tokens", "Tokens returned, by adapter.", ["adapter"], registry=registry
         )
         self._adapter_first_token = histogram(
             "adapter_time_to_first_token_seconds", "Until the first token, by adapter.", labels=["adapter"]
         )
-        self._labelled: set[str] = set()
+        self._adapter_labels: set[str] = set()
         ProcessCollector(registry=registry)
         registry.register(self)
 
     def record(self, route: str, status: int, seconds: float, usage: Usage) -> None:
+        """Counts a request that has ended. Only a successful one adds to the histograms."""
         self._requests.labels(route, status).inc()
         for adapter, tokens in usage.adapters.items():
-            self._labelled.add(adapter)
+            self._adapter_labels.add(adapter)
             self._adapter_requests.labels(adapter).inc()
             self._adapter_tokens.labels(adapter).inc(tokens)
             first_token = self._adapter_first_token.labels(adapter)
@@ -77,10 +85,12 @@ class Metrics(Collector):
             self._rate.observe(usage.generated_tokens / seconds)
 
     def collect(self) -> Iterable[Metric]:
+        """Yields the metrics that are read at each scrape: the requests in flight, and the engine's."""
         yield GaugeMetricFamily(
-            "sagegen_requests_in_flight", "Requests running or waiting.", self._in_flight()
+            "sagegen_requests_in_flight", "Requests running or waiting.", self._count_in_flight()
         )
-        if service := self._service():
+        service = self._get_service()
+        if service:
             stats = service.stats()
             for field, (name, meaning) in _GAUGES.items():
                 yield GaugeMetricFamily(f"sagegen_{name}", meaning, getattr(stats, field))
@@ -88,13 +98,15 @@ class Metrics(Collector):
                 yield CounterMetricFamily(f"sagegen_{field}", meaning, getattr(stats, field))
 
     def text(self) -> bytes:
+        """Returns all metrics in Prometheus's text format."""
         self._forget_removed_adapters()
         return generate_latest(self._registry)
 
     def _forget_removed_adapters(self) -> None:
-        """So there are never more labels than adapters."""
-        service = self._service()
-        for adapter in self._labelled.difference(service.info.adapters if service else ()):
-            self._labelled.remove(adapter)
+        """Drops the series of adapters that are gone, so that there are never more labels than adapters."""
+        service = self._get_service()
+        served_adapters = service.info.adapters if service else ()
+        for adapter in self._adapter_labels.difference(served_adapters):
+            self._adapter_labels.remove(adapter)
             for metric in (self._adapter_requests, self._adapter_tokens, self._adapter_first_token):
                 metric.remove(adapter)

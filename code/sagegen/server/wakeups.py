@@ -13,7 +13,7 @@ _SHORTEST_PAUSE = 0.004  # so few streams cost little, and wait for nothing
 
 
 class Wakeups:
-    """A step has tokens for hundreds of streams. The first of them wakes the loop, which then serves all."""
+    """Gathers the streams that have new tokens, so that one wake-up of the loop serves all of them."""
 
     def __init__(self) -> None:
         self._due: deque[Callable[[], None]] = deque()
@@ -25,14 +25,15 @@ class Wakeups:
         if not self._is_scheduled:
             self._is_scheduled = True
             with suppress(RuntimeError):  # the loop has closed, and its clients are gone with it
-                loop.call_soon_threadsafe(self._run, loop)
+                loop.call_soon_threadsafe(self._run_batch, loop)
 
-    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _run_batch(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Calls each callback that is due, once. After a large batch, the next one has to wait a little."""
         self._is_scheduled = False  # first, so that what is added from now on is not missed
         callbacks = dict.fromkeys([self._due.popleft() for _ in range(len(self._due))])
         pause = min(len(callbacks) * _SECONDS_A_STREAM, _LONGEST_PAUSE)
         if pause >= _SHORTEST_PAUSE:
             self._is_scheduled = True
-            loop.call_later(pause, self._run, loop)
+            loop.call_later(pause, self._run_batch, loop)
         for callback in callbacks:
             callback()

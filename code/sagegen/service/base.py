@@ -21,7 +21,7 @@ class Answerer(ABC):
 
     @abstractmethod
     def answer(self, body: Any) -> Any:
-        """The JSON result of a body in any shape, a line each for a list of records, or a stream's events.
+        """Returns the JSON result of a body in any shape, a line for each record, or a stream's events.
 
         A bad request raises RequestError at once, also when it asks for a stream. `body` is left unchanged.
         """
@@ -35,7 +35,7 @@ class Answerer(ABC):
     @overload
     def generate(self, prompt: Sequence[str | Sequence[Message]], **parameters: Any) -> list[str]: ...
     def generate(self, prompt: Any, **parameters: Any) -> Any:
-        """The new text for a prompt or a chat, or a list of them for a list.
+        """Returns the new text for a prompt or a chat, or a list of them for a list.
 
         With `num_return_sequences` above 1, each text is a list of texts. An answer that a limit cut short,
         or a prompt that lost text, gives an AnswerWarning.
@@ -43,11 +43,11 @@ class Answerer(ABC):
         return texts_of(self.answer(body_for(prompt, parameters)), prompt)
 
     def stream(self, prompt: str | Sequence[Message], **parameters: Any) -> Iterator[str]:
-        """The new text in pieces, as it is generated. Leaving early cancels the rest."""
+        """Yields the new text in pieces, as it is generated. Leaving early cancels the rest."""
         return text_pieces(self.answer(body_for(prompt, parameters) | {"stream": True}))
 
     def answer_records(self, records: Iterable[Any]) -> Iterator[dict[str, Any]]:
-        """One line for each record, in order, as they finish. Only a window of them is held at a time."""
+        """Yields one line for each record, in order. Only a window of them is held at a time."""
         return answer_in_order(self.answer, records, self.settings.max_batch_size)
 
     def __enter__(self) -> Self:
@@ -64,27 +64,29 @@ class Service(Answerer):
 
     @abstractmethod
     def problem(self) -> str | None:
-        """None when healthy, or else why the engine is dead or stuck. Never waits for the engine."""
+        """Returns why the engine is dead or stuck, or None when it is healthy. Never waits for it."""
 
     @abstractmethod
-    def stats(self) -> EngineStats: ...
+    def stats(self) -> EngineStats:
+        """Returns the engine's counters, and the size of its queue, batch and KV cache now."""
 
     def add_adapter(self, name: str, folder: str | Path) -> None:
         """Serves the plain LoRA in `folder` as `name`, while requests run. A refusal changes nothing."""
         raise AdapterError(_FIXED_ADAPTERS)
 
     def remove_adapter(self, name: str) -> None:
-        """No new request can name it. Those that have begun finish with it, and then its memory is free."""
+        """Stops serving an adapter. Requests that have begun finish with it, and then its memory is free."""
         raise AdapterError(_FIXED_ADAPTERS)
 
     def __call__(self, inputs: Any, **parameters: Any) -> Any:
-        """As a transformers pipeline is called, for a `predict_fn` that was written for one."""
+        """Answers as a transformers pipeline does, for a `predict_fn` that was written for one."""
         return self.answer({"inputs": inputs, "parameters": parameters})
 
 
 def body_for(inputs: object, parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """The body that asks for the new text alone. A dict is a whole body already."""
+    """Returns the body that asks for the new text alone. A dict is a whole body already."""
     if isinstance(inputs, Mapping):
         return {**inputs, **parameters}
-    full_text = {} if "return_text" in parameters else {"return_full_text": False}
-    return {"inputs": inputs, "parameters": {**full_text, **parameters}}
+    if "return_text" not in parameters:
+        parameters = {"return_full_text": False, **parameters}
+    return {"inputs": inputs, "parameters": dict(parameters)}

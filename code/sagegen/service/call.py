@@ -32,23 +32,31 @@ class Usage:
     adapters: dict[str, int] = field(default_factory=dict)  # the tokens that each has generated
 
     def add(self, part: Self) -> None:
+        """Adds the cost of one part of the request. The times are those of the earliest first token."""
         self.prompt_tokens += part.prompt_tokens
         self.generated_tokens += part.generated_tokens
         self.failed_records += part.failed_records
-        first = part.first_token_seconds
-        if first is not None and (self.first_token_seconds is None or first < self.first_token_seconds):
-            self.queue_seconds, self.first_token_seconds = part.queue_seconds, first
-        for total, more in ((self.finish_reasons, part.finish_reasons), (self.adapters, part.adapters)):
-            for key, count in more.items():
-                total[key] = total.get(key, 0) + count
+        seconds = part.first_token_seconds
+        if seconds is not None and (self.first_token_seconds is None or seconds < self.first_token_seconds):
+            self.queue_seconds = part.queue_seconds
+            self.first_token_seconds = seconds
+        for reason, count in part.finish_reasons.items():
+            self.finish_reasons[reason] = self.finish_reasons.get(reason, 0) + count
+        for adapter, num_tokens in part.adapters.items():
+            self.adapters[adapter] = self.adapters.get(adapter, 0) + num_tokens
 
 
 @dataclass
 class Call:
+    """One request's side facts: who asks, how to answer, what it has cost, and whether it has ended."""
+
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     arrived: float = field(default_factory=time.monotonic)
     hosted: bool = False  # it came through an endpoint, which will not wait for ever
     can_stream: bool = False  # the host sends events as they come
+    wants_stream: bool = False  # its route streams, whatever the body says
+    wants_one_object: bool = False  # its route answers a list of one with the item
+    is_unwrapped: bool = False  # sagegen's output_fn has seen to that already
     admitted: bool = False  # the host has counted it, so the service does not
     adapter: str | None = None  # named in SageMaker's header, for all that the request generates
     endpoint: str | None = None  # the name in the path of a request to `sagegen serve`
@@ -59,18 +67,21 @@ class Call:
 
     @property
     def cancelled(self) -> bool:
+        """Returns whether the caller has gone, or its response has ended."""
         return self._cancellation.cancelled()
 
     def seconds_left(self, settings: Settings, *, stream: bool = False) -> float | None:
-        """What remains of the time-out, which began on arrival. None is no limit."""
+        """Returns what remains of the time-out, which began on arrival, or None if there is no limit."""
         if settings.request_timeout is not None:
             limit = settings.request_timeout
         elif not self.hosted:
             return None
         elif limits.in_batch_transform():
             limit = limits.BATCH_SECONDS
+        elif stream and self.can_stream:
+            limit = limits.STREAM_SECONDS
         else:
-            limit = limits.STREAM_SECONDS if stream and self.can_stream else limits.REALTIME_SECONDS
+            limit = limits.REALTIME_SECONDS
         return max(0.0, self.arrived + limit - time.monotonic())
 
     def check(self, settings: Settings, *, stream: bool = False) -> None:
@@ -86,11 +97,12 @@ class Call:
         self._cancellation.add_done_callback(lambda _: cancel())
 
     def cancel(self) -> None:
-        """From any thread."""
+        """Marks the caller as gone, and runs what `on_cancel` was given. Any thread may call this."""
         self._cancellation.cancel()
 
     @contextmanager
     def current(self) -> Iterator[None]:
+        """Makes this the call that `current_call` returns, inside a `with` block."""
         token = _CURRENT.set(self)
         try:
             yield
@@ -102,5 +114,5 @@ _CURRENT: ContextVar[Call] = ContextVar("sagegen_call")
 
 
 def current_call() -> Call:
-    """The host's call, or a new one for a caller that is no host."""
+    """Returns the call that a host is serving on this thread, or a new one if there is none."""
     return _CURRENT.get(None) or Call()

@@ -16,24 +16,32 @@ _IN_A_HOOK = "An answer was cut, or a prompt lost text. A hook finds the cause i
 
 
 def text_key(sequence: Mapping[str, Any]) -> str:
-    """Where a returned sequence has its text, which depends on the endpoint's task."""
+    """Returns the key under which a returned sequence has its text. It depends on the endpoint's task."""
     return next((key for key in TEXT_KEYS.values() if key in sequence), "generated_text")
 
 
 def texts_of(result: Sequence[Any], prompt: str | Sequence[Any], stacklevel: int = 2) -> Any:
-    """The text for a prompt or a chat, or a list of them for a list. Several sequences give a list."""
+    """Returns a result's text for a prompt or a chat, or a list of them for a list of those.
+
+    Several sequences for one prompt give a list. The result's warnings are given as AnswerWarnings.
+    """
     warn_of(result, stacklevel + 1)
     if isinstance(prompt, str) or not isinstance(prompt[0], str | Sequence):
-        return _texts(result)
-    return [_texts(group if isinstance(group, list) else [group]) for group in result]
+        return _text_or_texts(result)
+    texts = []
+    for group in result:
+        sequences = group if isinstance(group, list) else [group]
+        texts.append(_text_or_texts(sequences))
+    return texts
 
 
 def text_pieces(events: Iterable[dict[str, Any]]) -> Iterator[str]:
-    """The text of each of a stream's events that has any."""
+    """Yields the text of each event that has any, and warns of what the last one says is lacking."""
     for event in events:
         if "sequence" in event:
             raise RequestError("stream() gives one text. For several, do not stream, or read the events.")
-        if text := event.get("token", {}).get("text"):
+        text = event.get("token", {}).get("text")
+        if text:
             yield text
         if event.get("generated_text") is not None:
             warn_of(event, stacklevel=2)
@@ -53,6 +61,7 @@ def warn_of(result: object, stacklevel: int) -> None:
         warnings.warn(sentence, AnswerWarning, stacklevel=stacklevel + 1)
 
 
-def _texts(sequences: Sequence[Mapping[str, Any]]) -> Any:
+def _text_or_texts(sequences: Sequence[Mapping[str, Any]]) -> Any:
+    """Returns the text of one prompt's only sequence, or a list of texts if it has several."""
     texts = [sequence[text_key(sequence)] for sequence in sequences]
     return texts[0] if len(texts) == 1 else texts

@@ -1,4 +1,4 @@
-"""The reader of server-sent events that `Endpoint` and `sagegen bench` share."""
+"""The events and errors that `Endpoint` and `sagegen bench` read from a stream."""
 
 import pytest
 

@@ -11,6 +11,7 @@ _HERE = Path(__file__).absolute().parent
 
 
 def _without_this_folder(folders: "list[str]") -> "list[str]":
+    """Returns an import path less the folder that holds this file."""
     return [folder for folder in folders if Path(folder).absolute() != _HERE]
 
 
@@ -21,7 +22,8 @@ if [Path(sys.argv[0]).name, *sys.argv[1:]] == ["dockerd-entrypoint.py", "serve"]
     if any(_others):
         os.environ["PYTHONPATH"] = os.pathsep.join(_others)
     # Should this raise, Python reports it and goes on to the toolkit.
-    if sys.version_info >= (3, 11) and (_start := _HERE.with_name("start.py")).is_file():
+    _start = _HERE.with_name("start.py")
+    if sys.version_info >= (3, 11) and _start.is_file():
         os.execv(sys.executable, [sys.executable, "-P", str(_start), *_command])
 
 # Python imports only the first module of this name. It ignores the ImportError when there is no other.

@@ -13,6 +13,8 @@ _CUSTOM_ATTRIBUTE = re.compile(r"(?:^|[;, ])api_key=([^;,]+)")
 
 
 class UnauthorizedError(RequestError):
+    """The request lacks the API key, or has a wrong one."""
+
     status = 401
     error_type = "unauthorized"
 
@@ -22,13 +24,14 @@ def check_key(headers: Mapping[str, str], settings: Settings) -> None:
     if settings.api_key is None:
         return
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    offered = [
-        token if scheme.lower() == "bearer" else "",
+    offered_keys = [
         headers.get("x-api-key", ""),
         *_CUSTOM_ATTRIBUTE.findall(headers.get(attributes.HEADER, "")),
     ]
+    if scheme.lower() == "bearer":
+        offered_keys.append(token)
     key = settings.api_key.get_secret_value().strip().encode()
-    if not any(
-        given and hmac.compare_digest(given.strip().encode("latin-1", "replace"), key) for given in offered
-    ):
-        raise UnauthorizedError("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+    for offered in offered_keys:
+        if offered and hmac.compare_digest(offered.strip().encode("latin-1", "replace"), key):
+            return
+    raise UnauthorizedError("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")

@@ -4,8 +4,9 @@ import logging
 import socket
 import sys
 
-from sagegen.service.remote.engine_process import EngineProcess
+from sagegen.toolkit.shared_engine.engine_process import EngineProcess
 
 logging.basicConfig(stream=sys.stdout, format="%(message)s")  # a toolkit logs stderr as warnings
 logging.getLogger("sagegen").setLevel(logging.INFO)
-EngineProcess(socket.socket(fileno=int(sys.argv[1]))).run(sys.stdin.buffer.read(), int(sys.argv[2]))
+listener = socket.socket(fileno=int(sys.argv[1]))
+EngineProcess(listener).run(source_json=sys.stdin.buffer.read(), gpu_id=int(sys.argv[2]))

@@ -7,32 +7,39 @@ from contextlib import suppress
 from pydantic import TypeAdapter
 
 from sagegen.errors import LoadError, SagegenError
-from sagegen.service.remote.launch import Launcher
-from sagegen.service.remote.wire import Connection, raise_any_error
+from sagegen.toolkit.shared_engine.launch import Launcher
+from sagegen.toolkit.shared_engine.wire import Connection, raise_any_error
 from sagegen.types import ModelInfo
 
 logger = logging.getLogger(__name__)
 
-_MAX_BACKOFF = 60.0  # seconds between attempts at a model that no longer loads
+# The seconds between attempts at a model that no longer loads.
+_FIRST_BACKOFF = 1.0
+_MAX_BACKOFF = 60.0
 
 
 class Lease:
-    """The constructor waits for the model, and raises what the engine raised in loading it."""
+    """An idle connection to the engine, with a thread that starts another engine when it closes.
+
+    The constructor waits for the model, and raises what the engine raised in loading it.
+    """
 
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._released = threading.Event()
         self.restarting = False
         self.refusal: str | None = None  # why no request should wait for an engine
-        self.info = self._take()
-        threading.Thread(target=self._keep, name="sagegen-lease", daemon=True).start()
+        self.info = self._connect()
+        threading.Thread(target=self._keep_connected, name="sagegen-lease", daemon=True).start()
 
     def release(self) -> None:
+        """Closes the connection for good. The engine exits once no worker holds one."""
         self.refusal = "The engine was closed."
         self._released.set()
         self._connection.hang_up()
 
-    def _take(self) -> ModelInfo:
+    def _connect(self) -> ModelInfo:
+        """Connects to the engine or starts it, and returns its model's info once that has loaded."""
         for _ in range(2):  # the first may reach an engine that is just exiting
             self._connection: Connection = self._launcher.connect_or_start()
             if self._released.is_set():
@@ -50,20 +57,22 @@ class Lease:
             "Signal 9 means too little memory: use fewer workers, quantize, or take a larger instance."
         )
 
-    def _keep(self) -> None:
+    def _keep_connected(self) -> None:
+        """Waits for the connection to close and takes a new one, until the lease is released."""
         while not self._released.is_set():
             with suppress(ConnectionError):
                 self._connection.receive()  # nothing more comes, so this waits for the end
             self._connection.close()
             self.restarting = True
-            self._retry()
+            self._reconnect()
             self.restarting = False
 
-    def _retry(self) -> None:
+    def _reconnect(self) -> None:
+        """Tries to get an engine again, with growing pauses. After a failure, `refusal` gives the reason."""
         pause = 0.0
         while not self._released.wait(pause):
             try:
-                self._take()
+                self._connect()
                 refusal = None
             except (SagegenError, OSError) as error:
                 refusal = f"The engine stopped, and starting it again failed: {error}"
@@ -73,4 +82,4 @@ class Lease:
             if refusal is None:
                 return
             logger.error("%s", refusal)
-            pause = min(2 * pause or 1.0, _MAX_BACKOFF)
+            pause = min(max(2 * pause, _FIRST_BACKOFF), _MAX_BACKOFF)

@@ -11,9 +11,9 @@ import pytest
 
 import sagegen
 from sagegen.protocol import Records
-from sagegen.service import remote as remote_engine
 from sagegen.service.call import Call
 from sagegen.sources import locate
+from sagegen.toolkit import shared_engine
 from support.server import wait_for
 from support.toolkit import ENDLESS
 
@@ -34,7 +34,7 @@ def local(tiny_t5):
 
 @pytest.fixture(scope="module")
 def remote(tiny_t5, local):
-    with remote_engine.attach(locate(tiny_t5, SETTINGS), None) as service:
+    with shared_engine.attach(locate(tiny_t5, SETTINGS), None) as service:
         yield service
 
 
@@ -114,7 +114,7 @@ def test_the_time_out_counts_from_arrival(remote):
 
 
 def test_workers_share_a_batch_and_leaving_cancels(tiny_t5, remote):
-    with remote_engine.attach(locate(tiny_t5, SETTINGS), None) as other:
+    with shared_engine.attach(locate(tiny_t5, SETTINGS), None) as other:
         streams = [service.answer(LONG_STREAM) for service in (remote, other, other)]
         assert all(next(stream)["index"] == 1 for stream in streams[:2])
         wait_for(lambda: remote.stats().running == 3)

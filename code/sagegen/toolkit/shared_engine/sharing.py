@@ -9,10 +9,10 @@ from typing import Any
 
 from sagegen.errors import LoadError
 from sagegen.service.base import Service
-from sagegen.service.remote.client import RemoteService
-from sagegen.service.remote.launch import Launcher, locked, socket_folder
-from sagegen.service.remote.patches import refuse_patches
 from sagegen.sources import Source
+from sagegen.toolkit.shared_engine.client import RemoteService
+from sagegen.toolkit.shared_engine.launch import Launcher, locked, socket_folder
+from sagegen.toolkit.shared_engine.patches import refuse_patches
 
 _WORKER_COUNTS = (
     "SAGEMAKER_MODEL_SERVER_WORKERS",
@@ -24,12 +24,18 @@ _unattached: list[ExitStack] = []  # holds the lock of `require_attach` until `a
 
 
 def has_several_workers(gpu_id: int | None) -> bool:
-    """A toolkit does not tell its workers how many they are, so this follows its rules. In doubt, true."""
-    if counts := [count for name in _WORKER_COUNTS if (count := os.environ.get(name, "").strip())]:
-        return any(count != "1" for count in counts)
+    """Returns whether the toolkit runs more than one worker, and True when in doubt.
+
+    A toolkit does not tell its workers how many they are, so this follows its rules.
+    """
+    counts = {os.environ.get(name, "").strip() for name in _WORKER_COUNTS} - {""}
+    if counts:
+        return counts != {"1"}
     if os.environ.get("SAGEMAKER_MULTI_MODEL") == "true":
         return False
-    return (os.cpu_count() if gpu_id is None else len(list(Path("/dev").glob("nvidia[0-9]*")))) != 1
+    if gpu_id is None:
+        return os.cpu_count() != 1
+    return len(list(Path("/dev").glob("nvidia[0-9]*"))) != 1
 
 
 def attach(source: Source, gpu_id: int | None) -> RemoteService:

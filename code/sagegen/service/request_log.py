@@ -12,16 +12,16 @@ logger = logging.getLogger("sagegen.requests")
 
 def show_logs() -> None:
     """Sends sagegen's log to stderr, unless the program has a place for it already."""
-    ours = logging.getLogger("sagegen")
-    if ours.level == logging.NOTSET:
-        ours.setLevel(logging.INFO)
-    if not ours.hasHandlers():
-        ours.addHandler(logging.StreamHandler(sys.stderr))
-        ours.propagate = False  # a script may give the root logger a handler later
+    package_logger = logging.getLogger("sagegen")
+    if package_logger.level == logging.NOTSET:
+        package_logger.setLevel(logging.INFO)
+    if not package_logger.hasHandlers():
+        package_logger.addHandler(logging.StreamHandler(sys.stderr))
+        package_logger.propagate = False  # a script may give the root logger a handler later
 
 
 def log_request(call: Call, status: int, error_type: str | None, route: str | None = None) -> None:
-    """An error's message may quote the request, so only its type is logged."""
+    """Logs the line of a request that has ended. An error gives only its type: its message may quote text."""
     fields = {
         "request_id": call.id,
         "route": route,
@@ -30,7 +30,8 @@ def log_request(call: Call, status: int, error_type: str | None, route: str | No
         "seconds": time.monotonic() - call.arrived,
         **vars(call.usage),
     }
-    line = {
-        key: round(value, 4) if isinstance(value, float) else value for key, value in fields.items() if value
-    }
+    line = {name: value for name, value in fields.items() if value}
+    for name, value in line.items():
+        if isinstance(value, float):
+            line[name] = round(value, 4)
     logger.info("%s", json.dumps(line))

@@ -17,11 +17,11 @@ import pytest
 import sagegen
 from sagegen import hooks
 from sagegen.errors import LoadError, NotReadyError
-from sagegen.service import remote
 from sagegen.service.call import Call
 from sagegen.service.local import LocalService
-from sagegen.service.remote.client import RemoteService
-from sagegen.service.remote.launch import socket_folder
+from sagegen.toolkit import shared_engine
+from sagegen.toolkit.shared_engine.client import RemoteService
+from sagegen.toolkit.shared_engine.launch import socket_folder
 from support import tiny
 from support.checkpoints import put
 from support.server import wait_for
@@ -35,9 +35,11 @@ model = script["model_fn"](sys.argv[1], types.SimpleNamespace(system_properties=
 for prompt in sys.stdin:
     print(repr(model.generate(prompt, max_new_tokens=4)), flush=True)
 """
-NEVER_LOADS = (
-    "import time; from sagegen.service.remote import launch; launch.read_source = lambda _: time.sleep(600)"
-)
+NEVER_LOADS = """
+import time
+from sagegen.toolkit.shared_engine import launch
+launch.read_source = lambda _: time.sleep(600)
+"""
 
 
 def model_fn(model, *, gpu_id=None, toolkit=True):
@@ -195,7 +197,7 @@ def test_the_worker_count_follows_the_toolkits_rules(monkeypatch, variables, cpu
     monkeypatch.setattr(os, "cpu_count", lambda: cpus)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert remote.has_several_workers(None) is several
+    assert shared_engine.has_several_workers(None) is several
 
 
 @pytest.mark.integration

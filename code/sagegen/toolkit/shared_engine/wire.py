@@ -18,17 +18,18 @@ Frame = dict[str, Any]
 
 
 class Connection:
-    """`send` and `receive` raise ConnectionError when the other end has gone."""
+    """One end of a socket that carries frames. Using it raises ConnectionError when the other has gone."""
 
     def __init__(self, link: socket.socket) -> None:
         self.link = link
         self._lines = link.makefile("rb")
 
     def send(self, frame: Mapping[str, Any]) -> None:
+        """Writes one frame as a line of JSON."""
         self.link.sendall(dumps(frame).encode() + b"\n")
 
     def receive(self, timeout: float | None = None) -> Frame:
-        """After a TimeoutError the connection is of no further use."""
+        """Waits for the next frame and returns it. After a TimeoutError the connection is of no more use."""
         self.link.settimeout(timeout)
         line = self._lines.readline()
         self.link.settimeout(None)
@@ -38,7 +39,7 @@ class Connection:
         return frame
 
     def hang_up(self) -> None:
-        """From any thread: wakes both this end's reader and the other end."""
+        """Ends the connection from any thread, which wakes both this end's reader and the other end."""
         with suppress(OSError):
             self.link.shutdown(socket.SHUT_RDWR)
 
@@ -48,20 +49,23 @@ class Connection:
 
 
 def pack(key: str, data: Any) -> Frame:
-    """JSON would lose the difference between a list and records, which go out as lines."""
+    """Returns a frame with `data` under `key`. It marks records, which JSON would take for a plain list."""
     return {key: data, "records": isinstance(data, Records)}
 
 
 def unpack(key: str, frame: Frame) -> Any:
+    """Returns the data that `pack` put into a frame."""
     return Records(frame[key]) if frame["records"] else frame[key]
 
 
 def pack_error(error: errors.SagegenError) -> Frame:
+    """Returns a frame with an error's message, and the nearest of its classes in `sagegen.errors`."""
     kind = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
     return {"error": str(error), "kind": kind.__name__}
 
 
 def raise_any_error(frame: Frame) -> Frame:
+    """Raises the error that `pack_error` put into a frame. Returns any other frame as it is."""
     if "error" in frame:
         raise getattr(errors, frame["kind"])(frame["error"])
     return frame
