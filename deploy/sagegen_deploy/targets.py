@@ -14,6 +14,7 @@ from sagegen.errors import NotReadyError, RequestError, SagegenError, SettingsEr
 from sagegen.hooks.events import as_data
 from sagegen.hooks.fingerprint import digest_of
 from sagegen.parameters import ALIASES, normalize_key
+from sagegen.protocol.sse import read_event_data
 from sagegen.service.base import Answerer
 from sagegen.service.ordered import answer_in_order
 from sagegen.service.texts import text_key
@@ -23,7 +24,7 @@ from sagegen_deploy.aws.client.exceptions import ignoring, is_denied
 from sagegen_deploy.aws.endpoint.adapters import components_of
 from sagegen_deploy.aws.endpoint.description import no_such_endpoint, read_endpoint
 from sagegen_deploy.aws.predictor import Endpoint
-from sagegen_deploy.aws.runtime.events import answer_error, read_events
+from sagegen_deploy.aws.runtime.events import answer_error, decode_event
 
 _TIMEOUT = urllib3.Timeout(connect=10, read=600)
 _NO_MODEL = (403, 404, 405, 502, 504)  # these say nothing of the request itself
@@ -191,7 +192,10 @@ class _UrlClient:
     def events(self, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         """Posts a body as a request for a stream, and yields its events as they arrive."""
         with self._post({**body, "stream": True}) as response:
-            yield from read_events(response.stream(decode_content=True), self._url)
+            parts = response.stream(decode_content=True)
+            # Any server may be here, with fields of its own. A page that is no stream gives no events.
+            for data in read_event_data(parts, self._url, strict=False):
+                yield decode_event(data)
 
     def identity(self) -> Identity:
         """Returns the server's fingerprint. An older sagegen, and TGI, give only some facts of /info."""

@@ -34,6 +34,10 @@ def test_a_failure_is_not_taken_for_the_end():
         list(read_event_data([b'data: 1\n\n{"error": "Out of memory"}'], "demo"))
 
 
+def test_a_lenient_reader_skips_unknown_fields():
+    assert list(read_event_data([b"data: 1\nshard: 7\ndata: 2\n\n"], "demo", strict=False)) == ["1\n2"]
+
+
 @given(st.text("a :\n\r\x0c\u2028好"))
 def test_any_text_is_read_back_as_one_event(text):
     lines = (text.rstrip("\n") + "\n").replace("\r\n", "\n").replace("\r", "\n")

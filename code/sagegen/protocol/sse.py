@@ -1,7 +1,7 @@
 """Writes and reads server-sent events, by the rules of WHATWG's HTML standard.
 
 The reader departs from them twice, so that no failure passes for a short answer. It gives a last event that
-no blank line follows, and it refuses a line that is none of the standard's fields.
+no blank line follows, and by default it refuses a line that is none of the standard's fields.
 """
 
 import codecs
@@ -56,17 +56,17 @@ def begins_with_event(part: bytes) -> bool:
     return text.startswith((":", "id:", "retry:")) and text.endswith("\n")  # a bare token may begin so too
 
 
-def read_event_data(parts: Iterable[bytes], sender: str) -> Iterator[str]:
+def read_event_data(parts: Iterable[bytes], sender: str, *, strict: bool = True) -> Iterator[str]:
     """Yields the data of each event but `[DONE]`, as soon as it is complete. A part may end anywhere.
 
-    Raises GenerationError, which names `sender`, at a line that cannot belong to an event.
+    A line that is no field raises GenerationError, which names `sender`. Unless `strict`, it is skipped.
     """
     data_lines: list[str] = []
     for line in _read_lines(parts):
         field, _, value = line.partition(":")
         if field == "data":
             data_lines.append(value.removeprefix(" "))
-        elif field.strip() not in _IGNORED_FIELDS:
+        elif strict and field.strip() not in _IGNORED_FIELDS:
             raise GenerationError(f"{sender} answered a streaming request with {quote(line)}.")
         elif not line and data_lines:
             data = "\n".join(data_lines)

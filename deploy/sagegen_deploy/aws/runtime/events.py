@@ -25,15 +25,20 @@ def read_events(parts: Iterable[bytes], sender: str) -> Iterator[Json]:
     A part may end anywhere. `sender` is named in the error for a response that is no stream.
     """
     for data in read_event_data(parts, sender):
-        try:
-            event = json.loads(data)
-        except (ValueError, RecursionError):
-            event = None
-        if not isinstance(event, dict):
-            raise GenerationError(f"The stream has an event that is not a JSON object: {quote(data)}.")
-        if "error" in event:
-            raise answer_error(None, data)
-        yield event
+        yield decode_event(data)
+
+
+def decode_event(data: str) -> Json:
+    """Returns one event's data as a JSON object. Raises the error that it reports, if it is one."""
+    try:
+        event = json.loads(data)
+    except (ValueError, RecursionError):
+        event = None
+    if not isinstance(event, dict):
+        raise GenerationError(f"The stream has an event that is not a JSON object: {quote(data)}.")
+    if "error" in event:
+        raise answer_error(None, data)
+    return event
 
 
 def answer_error(status: int | None, text: str) -> SagegenError:
