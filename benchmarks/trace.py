@@ -25,7 +25,7 @@ from sagegen.kernels.torch.layout import BLOCK_SIZE, HostLayout
 from sagegen.kernels.torch.pieces import FIRST_ROW, PARTS
 from sagegen.kernels.triton.attention import cuts_for
 from sagegen.kernels.triton.target import Target
-from sagegen.models.facts import ModelFacts
+from sagegen.models.sizes import read_sizes
 
 CONTEXT = 1030
 A10G = Target(86, 80)
@@ -142,7 +142,7 @@ def decode_step(shape, rows, target=A10G):
     return (
         trace.launches,
         trace.moved,
-        2 * (weights + tokens * ModelFacts(config.to_dict(), {}).cache_numbers),
+        2 * (weights + tokens * read_sizes(config.to_dict()).kv_numbers_per_token),
     )
 
 
@@ -165,7 +165,7 @@ def block_copies(shape, rows=256, copies=70):
 
     without = traced(Step.of(spans, BLOCK_SIZE))
     with_copies = traced(Step.of(spans, BLOCK_SIZE, copies=pairs))
-    block_bytes = 2 * BLOCK_SIZE * ModelFacts(AutoConfig.for_model(**shape).to_dict(), {}).cache_numbers
+    block_bytes = 2 * BLOCK_SIZE * read_sizes(AutoConfig.for_model(**shape).to_dict()).kv_numbers_per_token
     return (
         with_copies.launches - without.launches,
         with_copies.moved - without.moved,
@@ -175,9 +175,8 @@ def block_copies(shape, rows=256, copies=70):
 
 def longest_program(shape, contexts):
     """The most keys that one program of attention reads, in a step that decodes after these contexts."""
-    facts = ModelFacts(AutoConfig.for_model(**shape).to_dict(), {})
-    count = shape["num_attention_heads"]
-    heads = Heads(count, shape.get("num_key_value_heads", count), facts.head_size)
+    sizes = read_sizes(AutoConfig.for_model(**shape).to_dict())
+    heads = Heads(sizes.num_heads, sizes.num_kv_heads, sizes.head_size)
     spans = [Span(0, [5], keys - 1, [0] * -(-keys // BLOCK_SIZE)) for keys in contexts]
     arrays = HostLayout(Step.of(spans, BLOCK_SIZE), cuts_for(A10G, heads, torch.bfloat16)).arrays
     keys = arrays["rows"][arrays["decode"][:, FIRST_ROW], LENGTH]

@@ -49,8 +49,11 @@ class NoAdapter:
     def beyond_plain_lora(self):
         return None
 
-    def update(self, module, shape):
-        return torch.zeros(self._rank, shape[1]), torch.zeros(self._rank, shape[0])
+    def read_updates(self, shapes):
+        return {
+            module: (torch.zeros(self._rank, inputs), torch.zeros(self._rank, outputs))
+            for module, (outputs, inputs) in shapes.items()
+        }
 
 
 class UncheckedKernels(TritonKernels):

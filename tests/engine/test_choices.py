@@ -13,7 +13,7 @@ from sagegen.engine.choices import Choices, Turns
 from sagegen.engine.sequence import Sampling
 from sagegen.engine.sequence_table import SequenceTable
 from sagegen.kernels.transfer import Download
-from sagegen.models.plan import sampler_bytes
+from sagegen.models.memory import sampler_bytes
 from sagegen.models.runner import Capacity, Runner
 from support.oracle import PROMPTS
 from support.rig import Rig

@@ -19,7 +19,7 @@ from sagegen.kernels.step import Span, Step
 from sagegen.kernels.triton.target import Target
 from sagegen.models import device as devices
 from sagegen.models import tuned_runner as tuned
-from sagegen.models.plan import sampler_bytes
+from sagegen.models.memory import sampler_bytes
 from sagegen.settings import Settings
 from support import ROOT
 from support.environments import environment

@@ -9,9 +9,11 @@ import torch
 from sagegen.errors import LoadError, SettingsError
 from sagegen.kernels.cpu.packing import PackedMatrix
 from sagegen.models import device
+from sagegen.models.adapter_memory import adapter_room
 from sagegen.models.facts import ModelFacts
 from sagegen.models.loader import load_model
-from sagegen.models.plan import Machine, adapter_room, cache_blocks, check_fits, make_plan
+from sagegen.models.memory import cache_blocks
+from sagegen.models.plan import Machine, check_fits, make_plan
 from sagegen.models.tuned_runner import TunedRunner
 from sagegen.settings import Settings
 from sagegen.sources import locate

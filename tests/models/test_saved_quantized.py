@@ -11,7 +11,7 @@ import torch
 from sagegen.errors import SagegenError
 from sagegen.models.facts import ModelFacts
 from sagegen.models.plan import Machine, make_plan
-from sagegen.models.quantization.saved import _convert
+from sagegen.models.quantization.saved import _to_kernel_format
 from sagegen.models.quantization.schemes import Scheme, scheme_of
 from sagegen.settings import Settings
 from sagegen.sources import locate
@@ -96,7 +96,7 @@ def test_the_plan_counts_fp8_as_transformers_widens_it_where_the_card_lacks_the_
 def test_a_layout_that_the_kernels_lack_is_widened_to_its_values(bits, group, dtype):
     levels = torch.randint(8, (5, 64)).to(dtype)
     scales = torch.rand(5, 64 // group)
-    weight = _convert(Scheme("compressed-tensors", bits, group), levels, scales, 0 * scales, None)
+    weight = _to_kernel_format(Scheme("compressed-tensors", bits, group), levels, scales, 0 * scales, None)
     assert torch.equal(weight, levels.float() * scales.repeat_interleave(group, 1))
 
 

@@ -1,7 +1,6 @@
 """A model's config, with the user's overrides, and what follows from it."""
 
 import logging
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from sagegen.errors import LoadError, SettingsError, quote, suggest
 from sagegen.models.defaults import GENERATION_KEYS
-from sagegen.models.facts import ModelFacts
+from sagegen.models.facts import short_rope_window
 from sagegen.settings import Settings
 from sagegen.sources.files import CONFIG, read_json
 
@@ -22,12 +21,16 @@ _TASK_KEYS = ("prefix", "task_specific_params")
 
 
 def needs_remote_code(folder: Path) -> bool:
-    """A built-in class wins over the repository's own, which often no longer imports."""
+    """Returns whether the model runs only with the code in its repository.
+
+    A built-in class wins over the repository's own, which often no longer imports.
+    """
     stored = read_json(folder / CONFIG)
     return "auto_map" in stored and stored.get("model_type") not in CONFIG_MAPPING
 
 
 def load_config(folder: Path, settings: Settings) -> Config:
+    """Loads transformers' config of the model in `folder`, with the overrides under [config] applied."""
     remote = needs_remote_code(folder)
     if remote and not settings.trust_remote_code:
         raise LoadError(
@@ -38,9 +41,10 @@ def load_config(folder: Path, settings: Settings) -> Config:
     except Exception as error:  # config classes raise many kinds
         raise LoadError(f"{folder / CONFIG} cannot be loaded: {error}") from error
     if settings.config:
-        config = _override(config, read_json(folder / CONFIG), settings.config)
+        config = _with_overrides(config, read_json(folder / CONFIG), settings.config)
     config.use_cache = True  # MPT's config turns it off
-    if 0 < ModelFacts(as_mapping(config), Counter()).short_rope_window <= (settings.max_input_tokens or 0):
+    short_window = short_rope_window(as_mapping(config))
+    if 0 < short_window <= (settings.max_input_tokens or 0):
         logger.warning("max_input_tokens is past longrope's short window, so its long factors always apply.")
         rope = config.get_text_config().rope_parameters
         rope["short_factor"] = rope["long_factor"]
@@ -48,12 +52,15 @@ def load_config(folder: Path, settings: Settings) -> Config:
 
 
 def as_mapping(config: Config) -> dict[str, Any]:
-    """With each figure also under the name that all architectures share."""
+    """Returns the config as a dict, with each size also under the name that all architectures share."""
     return {**config.to_dict(), **{name: getattr(config, name, None) for name in config.attribute_map}}
 
 
-def _override(config: Config, stored: dict[str, Any], overrides: Mapping[str, Any]) -> Config:
-    """Builds the config anew from its file, since its class derives some values from others."""
+def _with_overrides(config: Config, stored: dict[str, Any], overrides: Mapping[str, Any]) -> Config:
+    """Builds the config anew from its `stored` file and the overrides. Raises SettingsError for a bad one.
+
+    Setting attributes would not do, since a config's class derives some values from others.
+    """
     known = {*stored, *config.to_dict(), *config.attribute_map, "rope_scaling", "rope_theta", *_TASK_KEYS}
     for key, value in overrides.items():
         if key in GENERATION_KEYS and key not in config.to_dict():
@@ -62,8 +69,9 @@ def _override(config: Config, stored: dict[str, Any], overrides: Mapping[str, An
             raise SettingsError(
                 f"config.{key}: a {config.model_type} model has no such key.{suggest(key, known)}"
             )
-        both_tables = isinstance(value, Mapping) and isinstance(stored.get(key), Mapping)
-        stored[config.attribute_map.get(key, key)] = {**stored[key], **value} if both_tables else value
+        if isinstance(value, Mapping) and isinstance(stored.get(key), Mapping):
+            value = {**stored[key], **value}
+        stored[config.attribute_map.get(key, key)] = value
     if "rope_theta" in overrides and "rope_parameters" in stored:
         stored["rope_parameters"] = {**stored["rope_parameters"], "rope_theta": overrides["rope_theta"]}
     try:

@@ -24,6 +24,8 @@ _NO_PARAMETERS = ("decoder_start_token_id", "diversity_penalty", "output_scores"
 
 @dataclass(frozen=True)
 class Defaults:
+    """What a model's files give each request that does not say otherwise."""
+
     parameters: Parameters
     decoder_start: int | None  # None for a causal model
     task: str | None = None  # the setting's, with the languages that the config gives a bare "translation"
@@ -32,7 +34,7 @@ class Defaults:
     overrides: Mapping[str, Any] = field(default_factory=dict)  # the task's and [config]'s, over any file
 
     def of_adapter(self, folder: Path, settings: Settings) -> "Defaults":
-        """With the adapter's own generation config in place of the model's, if it has one."""
+        """Returns an adapter's defaults: its own generation config, if it has one, replaces the model's."""
         file = folder / GENERATION_CONFIG
         if not file.is_file():
             return self
@@ -41,7 +43,8 @@ class Defaults:
         start = self.decoder_start
         if start is not None:
             start = _checked_start(stored.get("decoder_start_token_id", start), folder)
-        return replace(self, parameters=_parameters(stored, file, self.task, settings), decoder_start=start)
+        parameters = _parse_parameters(stored, file, self.task, settings)
+        return replace(self, parameters=parameters, decoder_start=start)
 
 
 def generation_defaults(folder: Path, config: Any, settings: Settings) -> Defaults:
@@ -52,18 +55,32 @@ def generation_defaults(folder: Path, config: Any, settings: Settings) -> Defaul
     else:  # where a key such as `seed` belongs to training
         file = folder / CONFIG
         stored = {key: value for key, value in read_json(file).items() if key in GENERATION_KEYS}
-    task, prefix, for_task = _task_defaults(config, settings.task)
-    overrides = for_task | settings.config
+    task, prefix, task_parameters = _task_defaults(config, settings.task)
+    overrides = task_parameters | settings.config
     stored = _without_nulls(stored | overrides)
     stored.setdefault("eos_token_id", getattr(config, "eos_token_id", None))
 
     start = None
     if config.is_encoder_decoder:
-        names = ("decoder_start_token_id", "bos_token_id")
-        options = (stored.get(name, getattr(config, name, None)) for name in names)
-        start = _checked_start(next((token for token in options if token is not None), None), folder)
-    parameters = _parameters(stored, file, task, settings)
-    return Defaults(parameters, start, task, prefix, _task_prefixes(config), overrides)
+        start = _checked_start(_find_decoder_start(stored, config), folder)
+    parameters = _parse_parameters(stored, file, task, settings)
+    return Defaults(
+        parameters=parameters,
+        decoder_start=start,
+        task=task,
+        prefix=prefix,
+        task_prefixes=_task_prefixes(config),
+        overrides=overrides,
+    )
+
+
+def _find_decoder_start(stored: Mapping[str, Any], config: Any) -> object:
+    """Returns the token that a seq2seq model's decoder starts from, or None if neither file names one."""
+    for key in ("decoder_start_token_id", "bos_token_id"):
+        token = stored.get(key, getattr(config, key, None))
+        if token is not None:
+            return token
+    return None
 
 
 def _without_nulls(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,13 +88,14 @@ def _without_nulls(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _checked_start(token: object, folder: Path) -> int:
+    """Returns the decoder's start token. Raises LoadError if it is not a token's id."""
     if not isinstance(token, int) or token < 0:
         raise LoadError(f"The model in {folder} has no decoder_start_token_id; set it under [config].")
     return token
 
 
-def _parameters(stored: dict[str, Any], file: Path, task: str | None, settings: Settings) -> Parameters:
-    """The defaults among a file's keys. Raises LoadError for one that cannot be applied."""
+def _parse_parameters(stored: dict[str, Any], file: Path, task: str | None, settings: Settings) -> Parameters:
+    """Returns the generation parameters in a file. Raises LoadError for one that cannot be applied."""
     if stored.get("max_length") == _LIBRARY_MAX_LENGTH:
         del stored["max_length"]
     if task and "max_length" not in stored:  # what a pipeline's callers got
@@ -95,7 +113,7 @@ def _parameters(stored: dict[str, Any], file: Path, task: str | None, settings: 
                         f"A generation default in {file} cannot be applied. {error} Mend the file, or give "
                         f"another value with `--set parameters.{name}=VALUE`."
                     ) from None
-        elif _is_lacking(key, value):
+        elif _is_unimplemented(key, value):
             raise LoadError(
                 f"{file} sets {key} to {quote(value)}, which can change the model's answers and which "
                 f"sagegen lacks. To serve the model without it, pass `--set config.{key}=false`."
@@ -103,15 +121,15 @@ def _parameters(stored: dict[str, Any], file: Path, task: str | None, settings: 
     return Parameters(**applied)
 
 
-def _is_lacking(key: str, value: object) -> bool:
-    """Whether a default asks for a rule of transformers' that sagegen does not have. False turns any off."""
+def _is_unimplemented(key: str, value: object) -> bool:
+    """Returns whether a default asks for a rule of transformers' that sagegen lacks. False turns any off."""
     if key not in GENERATION_KEYS or key in _NO_PARAMETERS or value is False:
         return False
     return not is_inert(key, value)
 
 
 def _task_defaults(config: Any, task: str | None) -> tuple[str | None, str, dict[str, Any]]:
-    """The task's full name, prefix and parameters, as transformers 4's pipelines took them from a config."""
+    """Returns the task's full name, prefix and parameters, as transformers 4's pipelines read them."""
     check_task(task, seq2seq=config.is_encoder_decoder)
     if not pipeline_of(task):
         return None, "", {}
@@ -129,7 +147,7 @@ def _task_defaults(config: Any, task: str | None) -> tuple[str | None, str, dict
 
 
 def _task_prefixes(config: Any) -> dict[str, str]:
-    """The prefix of each task that a seq2seq model's config lists."""
+    """Returns the prefix of each task that a seq2seq model's config lists."""
     tables = getattr(config, "task_specific_params", None)
     if not config.is_encoder_decoder or not isinstance(tables, dict):
         return {}

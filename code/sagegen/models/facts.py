@@ -5,18 +5,22 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from sagegen.models.quantization.schemes import Scheme, scheme_of
+from sagegen.models.quantization.schemes import WEIGHT_NAMES, Scheme, scheme_of
+from sagegen.models.sizes import ModelSizes, decoder_config, read_sizes
 from sagegen.settings import Settings
 from sagegen.sources import Source
 from sagegen.sources.files import CONFIG, read_json
 from sagegen.sources.weight_files import read_header, weight_files
 
-WINDOW_KEYS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
 _UNLIMITED_WINDOW = 4096  # for models whose positions have no end, such as T5's
+_TYPICAL_NEW_TOKENS = 256  # of a request that names no number
 _SCALES = re.compile(r"\.(scales|SCB|weight\.absmax|weight_scale|weight_scale_inv)$")
+
+_TensorHeaders = dict[str, tuple[str, int]]  # by a tensor's name, its safetensors type and count of numbers
 
 
 @dataclass(frozen=True)
@@ -26,9 +30,17 @@ class Window:
     prompt: int
     decoder: int
 
+    def max_cached_tokens(self, seq2seq: bool) -> int:
+        """Returns the most tokens that one sequence can have in the KV cache, its encoder's included."""
+        if seq2seq:
+            return self.prompt + self.decoder
+        return self.decoder
+
 
 @dataclass(frozen=True)
 class ModelFacts:
+    """What is known of a model without loading its weights."""
+
     config: Mapping[str, Any]
     numbers: Counter[str]  # how many the checkpoint holds of each safetensors type, such as "BF16", or "Q4"
     adapter_bytes: int = 0
@@ -36,147 +48,145 @@ class ModelFacts:
 
     @classmethod
     def of(cls, source: Source, config: Mapping[str, Any] | None = None) -> Self:
-        """`config` is transformers' reading of the file, which adds its class's defaults."""
-        adapters = [folder for folder in (source.adapter, *source.adapters.values()) if folder]
-        config = config or read_json(source.weights / CONFIG) | source.settings.config
-        tensors = {name: one for file in weight_files(source.weights) for name, one in _tensors(file).items()}
+        """Reads the facts from a model's config.json and the headers of its weight files.
+
+        `config` stands in for that file. The loader gives transformers' reading, with its class's defaults.
+        """
+        if not config:
+            config = read_json(source.weights / CONFIG) | source.settings.config
+        tensors: _TensorHeaders = {}
+        for file in weight_files(source.weights):
+            tensors |= _read_tensor_headers(file)
         scheme = scheme_of(config, tensors)
-        return cls(
-            config,
-            _count_numbers(tensors, scheme),
-            sum(path.stat().st_size for folder in adapters for path in folder.glob("adapter_model.*")),
-            scheme,
-        )
+        return cls(config, _count_numbers(tensors, scheme), _adapter_file_bytes(source), scheme)
+
+    @cached_property
+    def sizes(self) -> ModelSizes:
+        """Returns the layers, widths, heads and positions that the config gives."""
+        return read_sizes(self.config)
 
     @property
     def type(self) -> str:
+        """Returns the config's model_type, such as "llama"."""
         return str(self.config.get("model_type"))
 
     @property
     def seq2seq(self) -> bool:
+        """Returns whether the model has an encoder as well as a decoder."""
         return bool(self.config.get("is_encoder_decoder"))
 
     @property
     def dtype(self) -> str:
-        """The type that the model was saved in. Files in float32 count as 16 bits if the config says so."""
-        sixteen_bits = self.numbers["BF16"] + self.numbers["F16"]
+        """Returns the type that the model was saved in. For float32 files, a config's 16-bit type wins."""
+        numbers = self.numbers
+        if numbers["BF16"] + numbers["F16"] > numbers["F32"] + numbers["F64"]:
+            return "bfloat16" if numbers["BF16"] >= numbers["F16"] else "float16"
         stated = self.config.get("dtype") or self.config.get("torch_dtype")
-        if sixteen_bits > self.numbers["F32"] + self.numbers["F64"]:
-            return "bfloat16" if self.numbers["BF16"] >= self.numbers["F16"] else "float16"
-        return str(stated) if stated in ("bfloat16", "float16") else "float32"
+        if stated in ("bfloat16", "float16"):
+            return str(stated)
+        return "float32"
 
     @property
     def embedding_numbers(self) -> int:
-        """Of the embeddings and the head."""
-        tables = 1 if self.config.get("tie_word_embeddings", True) else 2
-        return tables * self._figure("vocab_size", default=0) * self._width
+        """Returns how many numbers the token embeddings and the head hold. A tied head adds none."""
+        num_tables = 1 if self.config.get("tie_word_embeddings", True) else 2
+        return num_tables * self.sizes.vocab_size * self.sizes.hidden_size
 
     @property
     def wide_numbers(self) -> int:
-        """Of T5's `wo` layers, whose results overflow float16."""
+        """Returns how many numbers T5's `wo` layers hold. They stay wide, as they overflow float16."""
         if self.type not in ("t5", "mt5", "umt5"):
             return 0
-        return (self._figure("num_layers") + self._layers) * self._figure("d_ff", default=0) * self._width
-
-    @property
-    def _heads(self) -> int:
-        return self._figure(
-            "num_attention_heads", "decoder_attention_heads", "num_heads", "n_head", "n_heads"
-        )
-
-    @property
-    def head_size(self) -> int:
-        return self._figure("head_dim", "d_kv", default=self._width // self._heads)
-
-    @property
-    def cache_numbers(self) -> int:
-        """The keys and values of one token."""
-        key_heads = 1 if self.config.get("multi_query") else self._heads
-        grouped = "num_kv_heads" if self.config.get("new_decoder_architecture") else "num_key_value_heads"
-        key_heads = self._figure(grouped, default=key_heads)
-        return 2 * self._layers * key_heads * self.head_size
+        sizes = self.sizes
+        return (sizes.num_encoder_layers + sizes.num_layers) * sizes.ffn_size * sizes.hidden_size
 
     def window(self, settings: Settings) -> Window:
-        wanted = settings.max_input_tokens
+        """Returns the model's limits on tokens, with the prompt's lowered to `max_input_tokens`."""
+        max_input_tokens = settings.max_input_tokens or 0
         if self.seq2seq:
-            longest = self._positions("encoder") or wanted or _UNLIMITED_WINDOW
-            decoder = self._positions("decoder") or _UNLIMITED_WINDOW
+            max_prompt = self.sizes.max_encoder_positions or max_input_tokens or _UNLIMITED_WINDOW
+            max_decoder = self.sizes.max_positions or _UNLIMITED_WINDOW
         else:
-            short = self.short_rope_window
-            positions = self._figure(*WINDOW_KEYS, "n_positions", "context_length", default=0)
-            decoder = short if short > (wanted or 0) else positions or (wanted or 0) + _UNLIMITED_WINDOW
-            longest = decoder - 1
-        return Window(min(wanted or longest, longest), decoder)
+            max_decoder = self._causal_positions(max_input_tokens)
+            max_prompt = max_decoder - 1
+        if max_input_tokens:
+            max_prompt = min(max_prompt, max_input_tokens)
+        return Window(max_prompt, max_decoder)
 
-    @property
-    def short_rope_window(self) -> int:
-        """Past this, longrope changes its factors for a whole call: for neighbours and later chunks too."""
-        text = self._text_config
-        rope = {**text, **(text.get("rope_parameters") or text.get("rope_scaling") or {})}
-        if rope.get("short_factor") == rope.get("long_factor"):
-            return 0
-        return int(rope.get("original_max_position_embeddings", 0))
+    def longest_request(self, settings: Settings) -> int:
+        """Returns the tokens of a request with the longest prompt and an answer of the default length."""
+        window = self.window(settings)
+        new_tokens = settings.parameters.max_new_tokens or _TYPICAL_NEW_TOKENS
+        return min(window.prompt + new_tokens, window.max_cached_tokens(self.seq2seq))
 
-    @property
-    def _text_config(self) -> Mapping[str, Any]:
-        return {**self.config, **(self.config.get("text_config") or {})}
+    def _causal_positions(self, max_input_tokens: int) -> int:
+        """Returns the most tokens of a causal model's prompt and answer together."""
+        short_window = short_rope_window(self.config)
+        if short_window > max_input_tokens:
+            return short_window
+        return self.sizes.max_positions or max_input_tokens + _UNLIMITED_WINDOW
 
-    @property
-    def _width(self) -> int:
-        return self._figure("hidden_size", "d_model", "n_embd", "n_embed", default=4096)
 
-    @property
-    def _layers(self) -> int:
-        keys = (
-            "num_decoder_layers",
-            "decoder_layers",
-            "num_hidden_layers",
-            "num_layers",
-            "n_layer",
-            "n_layers",
-        )
-        return self._figure(*keys, default=32)
+def short_rope_window(config: Mapping[str, Any]) -> int:
+    """Returns the positions that longrope's short factors cover, or 0 for a model with one set of factors.
 
-    def _figure(self, *keys: str, default: int = 1) -> int:
-        """Architectures spell the same figure differently, and some nest it."""
-        return _first(self._text_config, keys) or default
-
-    def _positions(self, side: str) -> int:
-        """The encoder's or the decoder's, which may have a key or a whole config of its own."""
-        own = self.config.get(side)
-        keys = (f"max_{side}_position_embeddings", *WINDOW_KEYS)
-        return _first(own, (*keys, "n_positions")) if isinstance(own, Mapping) else _first(self.config, keys)
+    Past them, longrope changes its factors for a whole call: for neighbours and later chunks too.
+    """
+    decoder = decoder_config(config)
+    rope = decoder | (decoder.get("rope_parameters") or decoder.get("rope_scaling") or {})
+    if rope.get("short_factor") == rope.get("long_factor"):
+        return 0
+    return int(rope.get("original_max_position_embeddings", 0))
 
 
 def stored_width(kind: str) -> float:
+    """Returns the bytes of one number of a type whose name gives its bits, such as "BF16" or "float32"."""
     bits = re.search(r"\d+", kind)
-    return int(bits[0]) / 8 if bits else 1  # BOOL
+    if bits is None:  # BOOL
+        return 1
+    return int(bits[0]) / 8
 
 
-def _first(config: Mapping[str, Any], keys: tuple[str, ...]) -> int:
-    return next((config[key] for key in keys if isinstance(config.get(key), int) and config[key] > 0), 0)
+def _adapter_file_bytes(source: Source) -> int:
+    """Returns the total size of the weight files of all the adapters that come with the model."""
+    folders = [folder for folder in (source.adapter, *source.adapters.values()) if folder]
+    return sum(path.stat().st_size for folder in folders for path in folder.glob("adapter_model.*"))
 
 
-def _tensors(path: Path) -> dict[str, tuple[str, int]]:
-    """Each one's type and count of numbers."""
-    if path.suffix != ".safetensors":  # nothing is unpickled: it opens with its storage classes' names
-        with path.open("rb") as file:
-            listing = file.read(1 << 16)
-        kind = "BF16" if b"BFloat16Storage" in listing else "F16" if b"HalfStorage" in listing else "F32"
+def _read_tensor_headers(path: Path) -> _TensorHeaders:
+    """Returns each tensor's type and count of numbers. A pickled file counts as one tensor."""
+    if path.suffix != ".safetensors":
+        kind = _pickled_type(path)
         return {path.name: (kind, int(path.stat().st_size / stored_width(kind)))}
-    return {name: (one["dtype"], math.prod(one["shape"])) for name, one in read_header(path).items()}
+    return {name: (entry["dtype"], math.prod(entry["shape"])) for name, entry in read_header(path).items()}
 
 
-def _count_numbers(tensors: Mapping[str, tuple[str, int]], scheme: Scheme | None) -> Counter[str]:
-    """A quantized layer counts its weights, however they are packed, and not their scales."""
-    bits = scheme.bits if scheme and scheme.bits in (4, 8) else 0
-    quantized = {name[: found.start()] for name in tensors if bits and (found := _SCALES.search(name))}
+def _pickled_type(path: Path) -> str:
+    """Returns a pickled file's type of tensor from the classes named at its start, without unpickling."""
+    with path.open("rb") as file:
+        start = file.read(1 << 16)
+    if b"BFloat16Storage" in start:
+        return "BF16"
+    if b"HalfStorage" in start:
+        return "F16"
+    return "F32"
+
+
+def _count_numbers(tensors: _TensorHeaders, scheme: Scheme | None) -> Counter[str]:
+    """Counts a checkpoint's numbers by type. A quantized layer counts its weights, and not their scales."""
+    bits = 0
+    quantized_modules = set()
+    if scheme and scheme.bits in (4, 8):
+        bits = scheme.bits
+        quantized_modules = {_SCALES.sub("", name) for name in tensors if _SCALES.search(name)}
+
     numbers: Counter[str] = Counter()
     for name, (kind, count) in tensors.items():
         module, _, part = name.rpartition(".")
-        if module in quantized and part in ("weight", "qweight", "weight_packed"):
+        if module in quantized_modules and part in WEIGHT_NAMES:
             is_widened = kind.startswith("F8") and kind != "F8_E4M3"
-            numbers["F32" if is_widened else f"Q{bits}"] += int(count * stored_width(kind) * 8 / bits)
-        elif module not in quantized and name.partition(".weight.")[0] not in quantized:
+            held_as = "F32" if is_widened else f"Q{bits}"
+            numbers[held_as] += int(count * stored_width(kind) * 8 / bits)
+        elif module not in quantized_modules and name.partition(".weight.")[0] not in quantized_modules:
             numbers[kind] += count
     return numbers

@@ -24,9 +24,9 @@ _TOLERANCE = 1e-4  # of the uniform number, since the two forms round their prob
 
 
 def load_fused_sampler(runner: Runner, required: bool) -> Draw | None:
-    """Triton's sampler, with all its kernels compiled. If it cannot be used, adds a note and returns None.
+    """Returns Triton's sampler, with all its kernels compiled and checked.
 
-    When it is `required`, that is a LoadError instead.
+    If it cannot be used, adds a note to the runner and returns None, or raises LoadError if it is `required`.
     """
     try:
         from sagegen.kernels.triton.sampling import draw
@@ -44,7 +44,10 @@ def load_fused_sampler(runner: Runner, required: bool) -> Draw | None:
 
 
 def _agrees_with_torch(draw: Draw, vocabulary: int, device: torch.device) -> bool:
-    """One call compiles every kernel, since only the vocabulary's size is compiled into them."""
+    """Returns whether `draw` picks the same tokens from random scores as torch's sampler does.
+
+    This one call compiles every kernel, since only the vocabulary's size is compiled into them.
+    """
     samplings = np.array(_TRIALS, SAMPLING)
     if device.type == "cpu":  # the interpreter compiles nothing, and is slow
         samplings = samplings[:1]
@@ -55,6 +58,7 @@ def _agrees_with_torch(draw: Draw, vocabulary: int, device: torch.device) -> boo
     is_greedy = torch.from_numpy(samplings["temperature"] == 0).to(device)
 
     def expected(shift: float) -> Tensor:
+        """Returns torch's tokens when each uniform number is moved by `shift`."""
         return torch.where(is_greedy, draw_greedy(scores), draw_sorted(scores, samplings, uniforms + shift))
 
     found = draw(scores, samplings, uniforms)

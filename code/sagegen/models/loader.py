@@ -1,6 +1,7 @@
 """From a model's files to a runner."""
 
 import logging
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A runner, with what the service needs to know of its model."""
+
     runner: Runner
     info: ModelInfo
     window: Window
@@ -40,91 +43,143 @@ class LoadedModel:
 
 @torch.no_grad()
 def load_model(source: Source, tokenizer_size: int, gpu_id: int | None = None) -> LoadedModel:
+    """Loads a model on the tuned runner if it can have that, or else on the general one.
+
+    `gpu_id` is the GPU that a toolkit gave this worker.
+    """
     settings = source.settings
     config = load_config(source.weights, settings)
     defaults = generation_defaults(source.weights, config, settings)
     checkpoint = Checkpoint(source.weights)
     check_head_saved(checkpoint, config)
     adapters = Adapters.of(source)
-    facts, machine = ModelFacts.of(source, as_mapping(config)), inspect_machine(settings, gpu_id)
-    if facts.scheme and not facts.scheme.takes(settings.quantize):
+    facts = ModelFacts.of(source, as_mapping(config))
+    machine = inspect_machine(settings, gpu_id)
+    if facts.scheme and not facts.scheme.allows(settings.quantize):
         raise SettingsError(
             f'quantize is "{settings.quantize}", but the checkpoint is quantized otherwise; use "none".'
         )
     plan = make_plan(facts, settings, machine)
-    window, threads = plan.window, settings.threads or default_threads()
-    if (wanted := settings.max_input_tokens or 0) > window.prompt + 1:
-        logger.warning(
-            "max_input_tokens is %d, but this model's window allows only %d.", wanted, window.prompt
-        )
+    threads = settings.threads or default_threads()
+    _warn_of_short_window(settings, plan.window)
 
     runner: Runner
     if not plan.why_general:
         check_fits(facts, machine, plan)
         try:
-            with current(torch.device(plan.device)):
-                runner, adapters = _load_tuned(config, checkpoint, adapters, plan, threads)
+            runner, adapters = _load_tuned(config, checkpoint, adapters, plan, threads)
         except UnsupportedError as error:
             plan = make_plan(facts, settings, machine, str(error))
-        except torch.OutOfMemoryError as error:
-            raise LoadError(
-                "The GPU has too little memory for the weights and the largest step. Quantize the model, "
-                "lower max_step_tokens, max_batch_size or max_input_tokens, or use a larger GPU."
-            ) from error
-    if reason := plan.why_general:  # outside the handler, whose traceback holds the weights read so far
-        if demand := settings.demands_tuned_runner():
-            raise LoadError(f"{demand}, but {source.name} cannot have the tuned runner: {reason}.")
+    if plan.why_general:  # outside the handler, whose traceback holds the weights read so far
+        _check_general_allowed(source, plan.why_general)
         check_fits(facts, machine, plan)
         # These import most of transformers, which takes seconds.
         from sagegen.models.hf_runner.general import GeneralRunner
         from sagegen.models.hf_runner.pretrained import load_pretrained
 
-        model = load_pretrained(source, config, checkpoint, adapters, plan)
         runner = GeneralRunner(
-            model, len(adapters.selectable), settings, window, defaults.decoder_start, threads
+            model=load_pretrained(source, config, checkpoint, adapters, plan),
+            num_bundled_adapters=len(adapters.selectable),
+            settings=settings,
+            window=plan.window,
+            seq2seq=defaults.decoder_start is not None,
+            threads=threads,
         )
-        runner.notes.insert(0, f"no tuned runner: {reason}")
+        runner.notes.insert(0, f"no tuned runner: {plan.why_general}")
     if plan.kernels == "triton":
         runner.draw = load_fused_sampler(runner, required=settings.kernels == "triton")
+    _note_refused_prompts(runner, plan.window, adapters, tokenizer_size)
 
-    if (room := runner.capacity.blocks * runner.capacity.block_size) < window.prompt:
-        runner.notes.append(f"the cache is too small for a prompt of over {room:,} tokens")
-    if adapters.all() and tokenizer_size > runner.vocabulary:
-        num_lacking = tokenizer_size - runner.vocabulary
-        runner.notes.append(
-            f"{num_lacking:,} added tokens have no embeddings, so prompts with them are refused"
-        )
-    narrow: str = settings.quantize
-    if facts.scheme and narrow == "none":
-        narrow = "a quantized checkpoint"
-    info = ModelInfo(
-        name=source.name,
-        architecture=config.model_type,
-        seq2seq=defaults.decoder_start is not None,
-        runner=runner.name,
-        device="several GPUs" if plan.spread else plan.device,
-        precision=plan.dtype if narrow == "none" else narrow,
-        threads=threads,
-        max_input_tokens=window.prompt,
-        max_total_tokens=window.decoder,
-        max_batch_size=plan.settings.max_batch_size if runner.capacity.batches else 1,
-        cache_tokens=room,
-        adapters=tuple(source.adapters),
-        notes=tuple(runner.notes),
+    merged_adapter = adapters.merged.folder if adapters.merged else None
+    return LoadedModel(
+        runner=runner,
+        info=_describe_model(source, config, plan, runner, threads),
+        window=plan.window,
+        defaults=defaults,
+        adapter_numbers=adapters.numbers,
+        merged_adapter=merged_adapter,
+        dtype=getattr(torch, plan.dtype),
+        settings=plan.settings,
     )
-    merged = adapters.merged.folder if adapters.merged else None
-    dtype = getattr(torch, plan.dtype)
-    return LoadedModel(runner, info, window, defaults, adapters.numbers, merged, dtype, plan.settings)
 
 
 def _load_tuned(
     config: Config, checkpoint: Checkpoint, adapters: Adapters, plan: Plan, threads: int
 ) -> tuple[Runner, Adapters]:
-    kernels = make_kernels(plan, plan.settings, threads)
+    """Loads the tuned runner, and returns it with the adapters as it holds them: merged or not.
+
+    Raises UnsupportedError for a model that must have the general runner after all.
+    """
+    if not plan.merges_adapter:
+        adapters = adapters.unmerged()
     try:
-        adapters = adapters if plan.merges_adapter else adapters.unmerged()
-        weights = Weights(checkpoint, adapters, kernels, plan)
-        return TunedRunner(config, weights, plan.settings, plan, threads), adapters
-    except BaseException:
-        kernels.close()
-        raise
+        with current(torch.device(plan.device)), ExitStack() as on_failure:
+            kernels = make_kernels(plan, plan.settings, threads)
+            on_failure.callback(kernels.close)
+            weights = Weights(checkpoint, adapters, kernels, plan)
+            runner = TunedRunner(config, weights, plan.settings, plan, threads)
+            on_failure.pop_all()
+    except torch.OutOfMemoryError as error:
+        raise LoadError(
+            "The GPU has too little memory for the weights and the largest step. Quantize the model, "
+            "lower max_step_tokens, max_batch_size or max_input_tokens, or use a larger GPU."
+        ) from error
+    return runner, adapters
+
+
+def _check_general_allowed(source: Source, why_general: str) -> None:
+    """Raises LoadError if a setting needs the tuned runner, which this model cannot have."""
+    demand = source.settings.demands_tuned_runner()
+    if demand:
+        raise LoadError(f"{demand}, but {source.name} cannot have the tuned runner: {why_general}.")
+
+
+def _warn_of_short_window(settings: Settings, window: Window) -> None:
+    """Logs a warning if `max_input_tokens` asks for more than the model's window allows."""
+    wanted = settings.max_input_tokens or 0
+    if wanted > window.prompt + 1:
+        logger.warning(
+            "max_input_tokens is %d, but this model's window allows only %d.", wanted, window.prompt
+        )
+
+
+def _note_refused_prompts(runner: Runner, window: Window, adapters: Adapters, tokenizer_size: int) -> None:
+    """Adds a note for prompts that fit the window but will be refused: for their length, or their tokens."""
+    cache_tokens = runner.capacity.blocks * runner.capacity.block_size
+    if cache_tokens < window.prompt:
+        runner.notes.append(f"the cache is too small for a prompt of over {cache_tokens:,} tokens")
+    if adapters.all() and tokenizer_size > runner.vocabulary:
+        num_lacking = tokenizer_size - runner.vocabulary
+        runner.notes.append(
+            f"{num_lacking:,} added tokens have no embeddings, so prompts with them are refused"
+        )
+
+
+def _describe_model(source: Source, config: Config, plan: Plan, runner: Runner, threads: int) -> ModelInfo:
+    """Returns what users are told of the loaded model: its runner, device, precision and limits."""
+    device = "several GPUs" if plan.spread else plan.device
+    max_batch_size = plan.settings.max_batch_size if runner.capacity.batches else 1
+    return ModelInfo(
+        name=source.name,
+        architecture=config.model_type,
+        seq2seq=bool(config.is_encoder_decoder),
+        runner=runner.name,
+        device=device,
+        precision=_describe_precision(plan),
+        threads=threads,
+        max_input_tokens=plan.window.prompt,
+        max_total_tokens=plan.window.decoder,
+        max_batch_size=max_batch_size,
+        cache_tokens=runner.capacity.blocks * runner.capacity.block_size,
+        adapters=tuple(source.adapters),
+        notes=tuple(runner.notes),
+    )
+
+
+def _describe_precision(plan: Plan) -> str:
+    """Names how the weights are quantized, or else the type that the model computes in."""
+    if plan.settings.quantize != "none":
+        return plan.settings.quantize
+    if plan.scheme:
+        return "a quantized checkpoint"
+    return plan.dtype

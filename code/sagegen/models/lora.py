@@ -38,12 +38,16 @@ _PEFT_DEFAULT = 8  # of both r and lora_alpha
 
 
 def _as_peft_saves(name: str) -> str:
-    """A tensor's name without what training leaves in a state dict: wrappers, and the adapter's own name."""
+    """Returns a tensor's name as peft saves it: without training's wrappers, or the adapter's own name."""
     name = re.sub(r"(\.lora_\w+)\.default\b", r"\1", without_wrappers(name))
-    return name if name.startswith("base_model.") else PEFT_PREFIX + name
+    if name.startswith("base_model."):
+        return name
+    return PEFT_PREFIX + name
 
 
 class Adapter:
+    """A PEFT adapter's folder: its config, and its tensors, which are read when they are asked for."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config: dict[str, Any] = read_json(folder / ADAPTER_CONFIG)
@@ -53,7 +57,9 @@ class Adapter:
                 f"The adapter in {folder} holds no tensors, or only empty ones. Save it again with peft's "
                 "save_pretrained, after gathering its weights if training sharded them."
             )
-        self.kind = "DORA" if self.config.get("use_dora") else str(self.config.get("peft_type"))
+        self.kind = str(self.config.get("peft_type"))
+        if self.config.get("use_dora"):
+            self.kind = "DORA"
         # These add virtual tokens, or switch on partway through a prompt.
         if self.config.get("num_virtual_tokens") or self.config.get("alora_invocation_tokens"):
             kind = "an activated LoRA" if self.kind == "LORA" else f"a {self.kind} adapter"
@@ -61,27 +67,33 @@ class Adapter:
 
     @classmethod
     def to_add(cls, folder: Path) -> "Adapter":
-        """A plain LoRA for a model that is running. A caller names the folder, so nothing is unpickled."""
+        """Opens an adapter to add to a running model. Raises LoadError unless it is a plain LoRA.
+
+        A caller names the folder, so nothing is unpickled.
+        """
         for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS[0]):
             if not (folder / name).is_file():
                 raise LoadError(
                     f"{folder} has no {name}. Give a folder on the server with {ADAPTER_CONFIG} and "
                     f"{ADAPTER_WEIGHTS[0]}, as peft's save_pretrained leaves them."
                 )
-        if whole := next((name for name in MODEL_WEIGHTS if (folder / name).exists()), None):
-            raise LoadError(f"{folder} holds a model's {whole} too. Move the adapter to a folder of its own.")
+        model_files = [name for name in MODEL_WEIGHTS if (folder / name).exists()]
+        if model_files:
+            raise LoadError(
+                f"{folder} holds a model's {model_files[0]} too. Move the adapter to a folder of its own."
+            )
         adapter = cls(folder)
-        if reason := adapter.why_not_shared():
-            raise LoadError(f"{folder} {reason}. Serve it alone, as MODEL.")
-        if feature := adapter.beyond_plain_lora():
+        adapter.check_can_share_base()
+        feature = adapter.beyond_plain_lora()
+        if feature:
             raise LoadError(
                 f"The adapter in {folder} has {quote(feature)}, and only a plain LoRA can be added to a "
                 "running model. Give it at the start, with --adapter."
             )
         return adapter
 
-    def options(self) -> list[str]:
-        """The keys that its config sets beyond a plain LoRA's."""
+    def extra_options(self) -> list[str]:
+        """Returns the keys that its config sets beyond a plain LoRA's."""
         return [
             key
             for key, value in self.config.items()
@@ -89,28 +101,42 @@ class Adapter:
         ]
 
     def beyond_plain_lora(self) -> str | None:
-        """What makes this more than low-rank updates to linear layers, if anything."""
+        """Returns the first feature that it has beyond low-rank updates to linear layers, or None."""
         if self.kind != "LORA":
             return self.kind
-        if options := self.options():
+        options = self.extra_options()
+        if options:
             return options[0]
         return next((name for name in self.checkpoint.shapes if not _LORA_TENSOR.fullmatch(name)), None)
 
-    def why_not_shared(self) -> str | None:
+    def check_can_share_base(self) -> None:
+        """Raises LoadError if serving it would change the answers of the base, or of other adapters."""
+        reason = self._why_not_shared()
+        if reason:
+            raise LoadError(f"{self.folder} {reason}. Serve it alone, as MODEL.")
+
+    def _why_not_shared(self) -> str | None:
+        """Returns why it cannot share its base with other adapters, or None if it can."""
         if self.kind != "LORA":
             return f"is a {self.kind} adapter, and only LoRA adapters can share a base"
-        start, bias = self.config.get("init_lora_weights"), self.config.get("bias", "none")
+        start = self.config.get("init_lora_weights")
         if str(start).lower().startswith(_STARTS_THAT_CHANGE_THE_BASE):
             return f'changes its base\'s weights as it loads (init_lora_weights is "{start}")'
         for key in _OPTIONS_THAT_CHANGE_THE_BASE:
             if self.config.get(key):
                 return f"changes its base as it loads ({key} is set)"
-        return None if bias == "none" else f'replaces its base\'s biases (bias is "{bias}")'
+        bias = self.config.get("bias", "none")
+        if bias != "none":
+            return f'replaces its base\'s biases (bias is "{bias}")'
+        return None
 
     def modules(self) -> set[str]:
-        return {found[1] for name in self.checkpoint.shapes if (found := _LORA_TENSOR.fullmatch(name))}
+        """Returns the names of the layers that it has LoRA matrices for."""
+        matches = map(_LORA_TENSOR.fullmatch, self.checkpoint.shapes)
+        return {match[1] for match in matches if match}
 
     def numbers(self) -> int:
+        """Returns how many numbers its tensors hold in all."""
         return sum(map(math.prod, self.checkpoint.shapes.values()))
 
     def check_complete(self, layers: Collection[str]) -> None:
@@ -127,9 +153,10 @@ class Adapter:
                 f"layers_pattern cannot be read ({error})."
             ) from None
         if missing:
-            raise self.incomplete(missing)
+            raise self.missing_weights_error(missing)
 
-    def incomplete(self, missing: Collection[str]) -> LoadError:
+    def missing_weights_error(self, missing: Collection[str]) -> LoadError:
+        """Returns the error for layers that its config targets, and its file has no weights for."""
         return LoadError(
             f"The adapter in {self.folder} lacks the weights for {some_of(missing)}, which its "
             f"{ADAPTER_CONFIG} targets. Set base_model to the model it was trained on, or save the adapter "
@@ -138,40 +165,53 @@ class Adapter:
         )
 
     def updates(self, shapes: Mapping[str, Shape], dtype: torch.dtype) -> Updates:
-        """All of them, for a base with these linear layers that computes in `dtype`."""
-        if unknown := self.modules() - shapes.keys():
+        """Reads and checks all its updates, for a base with these linear layers that computes in `dtype`."""
+        unknown = self.modules() - shapes.keys()
+        if unknown:
             raise LoadError(
                 f"The adapter in {self.folder} does not fit its base: it changes {quote(min(unknown))}, "
                 "which is no linear layer that can be updated here. Use the model it was trained on."
             )
         self.check_complete(shapes)
-        updates = {module: one for module, shape in shapes.items() if (one := self.update(module, shape))}
+        updates = self.read_updates(shapes)
         for module, pair in updates.items():
             # In a batch, zero times infinity would reach other adapters' rows.
-            if not all(half.to(dtype).isfinite().all() for half in pair):
+            if not all(matrix.to(dtype).isfinite().all() for matrix in pair):
                 raise LoadError(f"The adapter in {self.folder} is not finite in {dtype}, at {module}.")
         return updates
 
-    def update(self, module: str, shape: Shape) -> tuple[Tensor, Tensor] | None:
-        """This layer's part of the Updates."""
+    def read_updates(self, shapes: Mapping[str, Shape]) -> Updates:
+        """Reads its updates to those of these layers that it changes."""
+        updates = {}
+        for module, shape in shapes.items():
+            update = self.read_update(module, shape)
+            if update:
+                updates[module] = update
+        return updates
+
+    def read_update(self, module: str, shape: Shape) -> tuple[Tensor, Tensor] | None:
+        """Reads its `down` and scaled `up` matrices for one layer. Returns None if it has none there."""
         names = [f"{PEFT_PREFIX}{module}.lora_{half}.weight" for half in "AB"]
         if not any(name in self.checkpoint.shapes for name in names):
             return None
-        rank, alpha = (self.config.get(key, _PEFT_DEFAULT) for key in ("r", "lora_alpha"))
+        rank = self.config.get("r", _PEFT_DEFAULT)
+        alpha = self.config.get("lora_alpha", _PEFT_DEFAULT)
         if not (isinstance(rank, int) and rank > 0 and isinstance(alpha, int | float)):
             raise LoadError(
                 f"{self.folder / ADAPTER_CONFIG}: r must be a whole number above 0 and lora_alpha a number; "
                 f"got {quote(rank)} and {quote(alpha)}."
             )
         found = [self.checkpoint.shapes.get(name) for name in names]
-        if found != [(rank, shape[1]), (shape[0], rank)]:
+        outputs, inputs = shape
+        if found != [(rank, inputs), (outputs, rank)]:
             raise LoadError(
                 f"The adapter in {self.folder} does not fit its base: {module} is {shape}, and its rank "
                 f"{rank} matrices are {found[0]} and {found[1]}. "
                 "Set base_model to the model it was trained on."
             )
         down, up = (self.checkpoint.read(name).to(torch.float32, copy=True) for name in names)  # not mapped
-        return down, up.T * alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
+        divisor = math.sqrt(rank) if self.config.get("use_rslora") else rank
+        return down, up.T * alpha / divisor
 
 
 @dataclass(frozen=True)
@@ -184,25 +224,33 @@ class Adapters:
 
     @classmethod
     def of(cls, source: Source) -> "Adapters":
+        """Opens and numbers the adapters that come with a model."""
         if (source.weights / ADAPTER_CONFIG).exists():  # the adapter may be merged already, or not
             raise LoadError(
                 f"{source.weights} holds both a model and an adapter. "
                 "Move the adapter to a folder of its own."
             )
-        own = Adapter(source.adapter) if source.adapter else None
+        model_adapter = Adapter(source.adapter) if source.adapter else None
         if not source.adapters:
-            return cls(own, [], {None: 0})
+            return cls(merged=model_adapter, selectable=[], numbers={None: 0})
+
+        selectable = [Adapter(folder) for folder in source.adapters.values()]
+        numbers: dict[str | None, int] = {None: 0}
+        numbers.update({name: number for number, name in enumerate(source.adapters, 1)})
         # Named adapters were trained on the bare base, so MODEL's own adapter cannot be merged into it.
-        selectable = [*map(Adapter, source.adapters.values()), *filter(None, [own])]
+        if model_adapter:
+            selectable.append(model_adapter)
+            numbers[None] = len(selectable)
         for adapter in selectable:
-            if reason := adapter.why_not_shared():
-                raise LoadError(f"{adapter.folder} {reason}. Serve it alone, as MODEL.")
-        numbers = {name: number for number, name in enumerate(source.adapters, 1)}
-        return cls(None, selectable, {None: len(selectable) if own else 0} | numbers)
+            adapter.check_can_share_base()
+        return cls(merged=None, selectable=selectable, numbers=numbers)
 
     def unmerged(self) -> "Adapters":
-        """The same answers from weights that stay as they are."""
-        return Adapters(None, [self.merged], {None: 1}) if self.merged else self
+        """Returns adapters that give the same answers, but leave the base's weights as they are."""
+        if not self.merged:
+            return self
+        return Adapters(merged=None, selectable=[self.merged], numbers={None: 1})
 
     def all(self) -> list[Adapter]:
+        """Returns the merged adapter, or else those that requests choose from."""
         return [self.merged] if self.merged else self.selectable

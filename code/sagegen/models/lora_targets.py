@@ -12,7 +12,7 @@ _NOT_IN_ALL_LINEAR = (*HEADS, "shared", "embed_tokens", "embed_in", "wte", "word
 
 
 def is_targeted(module: str, config: Mapping[str, Any]) -> bool:
-    """Whether peft would give this linear layer an update."""
+    """Returns whether peft would give this linear layer an update, under an adapter's `config`."""
     targets = config.get("target_modules")
     if _matches(module, config.get("exclude_modules")):
         return False
@@ -28,23 +28,24 @@ def is_targeted(module: str, config: Mapping[str, Any]) -> bool:
         layers = [layers]
     if not all(isinstance(number, int) for number in layers):
         raise TypeError("layers are given as whole numbers")
-    return _layer_of(module, config.get("layers_pattern")) in layers
+    return _layer_index(module, config.get("layers_pattern")) in layers
 
 
 def _matches(module: str, names: str | list[str] | None) -> bool:
-    """Text is a regular expression for the whole name. A list holds the ends of names."""
+    """Returns whether `names` picks the module. Text is a regex for its whole name; a list holds endings."""
     if isinstance(names, str):
         return re.fullmatch(names, module) is not None
     return any(f".{module}".endswith(f".{name}") for name in names or ())
 
 
-def _layer_of(module: str, lists: str | list[str] | None) -> int | None:
-    """The module's number in the first of these lists of layers that holds it."""
-    if not lists:
+def _layer_index(module: str, list_names: str | list[str] | None) -> int | None:
+    """Returns the module's index in the first of these lists of layers that holds it, or None."""
+    if not list_names:
         return layer_number(module)
-    if isinstance(lists, str):
-        lists = [lists]
-    for name in lists:
-        if found := re.search(rf"\.(?:{name})\.(?P<number>\d+)\.", f".{module}"):
+    if isinstance(list_names, str):
+        list_names = [list_names]
+    for name in list_names:
+        found = re.search(rf"\.(?:{name})\.(?P<number>\d+)\.", f".{module}")
+        if found:
             return int(found["number"])
     return None

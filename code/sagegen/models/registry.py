@@ -20,8 +20,9 @@ FAMILIES = {
 
 
 def family_of(model_type: str) -> Any:
-    """A class that is made from a config and its Weights, and raises UnsupportedError for an option it lacks.
+    """Imports and returns the class that implements a model_type on the tuned runner.
 
+    That class is made from a config and its Weights, and raises UnsupportedError for an option that it lacks.
     It has `heads`, `cache_layers` and `decode(ops)`, and for a seq2seq model `encode(ops)`.
     """
     module, name = FAMILIES[model_type].split(".")

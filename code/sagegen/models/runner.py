@@ -10,10 +10,6 @@ from sagegen.kernels.step import Step
 from sagegen.kernels.torch.sampling import Draw
 from sagegen.models.lora import Shape, Updates
 
-NO_MEMORY_FOR_ADAPTER = (
-    "The memory ran out while the adapter was placed. Remove one, or serve with a higher adapter_memory."
-)
-
 
 class UnsupportedError(Exception):
     """A tuned runner does not implement something in this model. The message says what."""
@@ -21,6 +17,8 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True)
 class Capacity:
+    """The size of a runner's KV cache, and what the scheduler may ask of the runner."""
+
     block_size: int
     blocks: int
     # False when every sequence has its own cache, padded to the longest in its batch.
@@ -30,7 +28,7 @@ class Capacity:
 
 
 class Runner:
-    """A step that raises may be run again, whole or in parts."""
+    """Runs a model's steps for the engine. A step that raises may be run again, whole or in parts."""
 
     name: str
     capacity: Capacity
@@ -46,32 +44,35 @@ class Runner:
         """Runs the encoder. Each span is a whole prompt, with its encoder blocks as `block_table`."""
 
     def forward(self, step: Step) -> Tensor:
-        """float32 [outputs, vocabulary]. The caller may change it, and it is valid until the next call."""
+        """Runs the decoder on a step, and returns its logits: float32 [outputs, vocabulary].
+
+        The caller may change them, and they are valid until the next call.
+        """
         raise NotImplementedError
 
     def log_softmax(self, logits: Tensor) -> Tensor:
-        """Of rows that `forward` gave, and perhaps in place."""
+        """Returns the log-probabilities of rows that `forward` gave, and may overwrite those rows."""
         return logits.log_softmax(1)
 
     def top_scores(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """As `topk`."""
+        """Returns the `count` highest scores of each row and their indices, as `topk` does."""
         return scores.topk(count)
 
     def fork(self, parent: int, child: int) -> None:
-        """For a runner that keeps a cache for each sequence: `child` starts as a copy of `parent`."""
+        """Starts the sequence `child` as a copy of `parent`, in a runner that keeps a cache for each."""
 
     def release(self, sequence: int) -> None:
-        """Likewise: the sequence has ended."""
+        """Drops the cache of a sequence that has ended, in a runner that keeps one for each."""
 
     def add_adapter(self, updates: Updates) -> int:
-        """Between steps. Returns the number for its spans, which may be that of one removed earlier.
+        """Adds a LoRA between steps. Returns the number for its spans, which may be a removed one's.
 
         After an AdapterError nothing has changed. After any other the runner is of no further use.
         """
         raise NotImplementedError
 
     def remove_adapter(self, number: int) -> None:
-        """Between steps, once no span will have this number."""
+        """Removes an added adapter. It is called between steps, once no span will have this number."""
         raise NotImplementedError
 
     def close(self) -> None:

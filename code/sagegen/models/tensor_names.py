@@ -28,18 +28,20 @@ _LAYER_NUMBER = re.compile(r"\.(?:layers|layer|h|block|blocks)\.(\d+)\.")
 
 
 def without_wrappers(name: str) -> str:
+    """Returns a tensor's name without the prefixes that training's wrappers added."""
     for wrapper in WRAPPERS:
         name = re.sub(wrapper, "", name)
     return name
 
 
 def layer_number(name: str) -> int | None:
+    """Returns the index of the layer that a tensor belongs to, or None if it is outside the layers."""
     found = _LAYER_NUMBER.search(f".{name}")
     return int(found[1]) if found else None
 
 
 def is_leftover(name: str, config: Mapping[str, Any]) -> bool:
-    """Whether the model's text is the same without this tensor."""
+    """Returns whether the model generates the same text without this tensor."""
     if "lora_" in name:
         return False
     if _LEFTOVER.search(f".{name}"):
@@ -52,7 +54,9 @@ def is_leftover(name: str, config: Mapping[str, Any]) -> bool:
 
 
 def some_of(names: Iterable[str]) -> str:
-    """For a message: the first name, and how many others there are."""
+    """Shortens names for a message: "'first' and 3 more"."""
     first, *others = sorted(names)
     shown = repr(first[:200])
-    return f"{shown} and {len(others):,} more" if others else shown
+    if not others:
+        return shown
+    return f"{shown} and {len(others):,} more"

@@ -1,5 +1,6 @@
 """The runner for the models that have a file in `families/`."""
 
+import math
 import os
 from collections.abc import Callable
 
@@ -12,13 +13,15 @@ from sagegen.kernels.interface import Kernels, Pass
 from sagegen.kernels.step import Span, Step
 from sagegen.kernels.torch.graphs import CHECKED_BLOCKS, captures_on
 from sagegen.kernels.torch.kernels import TorchKernels
+from sagegen.models.adapter_memory import NO_MEMORY_FOR_ADAPTER, adapter_room, check_adapter_fits
 from sagegen.models.config import Config
 from sagegen.models.device import GPU_MARGIN, free_at_peak, free_memory, keep_margin
 from sagegen.models.lora import Updates
-from sagegen.models.plan import Plan, adapter_room, cache_blocks, check_adapter_fits, sampler_bytes
+from sagegen.models.memory import cache_blocks, sampler_bytes
+from sagegen.models.plan import Plan
 from sagegen.models.quantization.schemes import BITSANDBYTES
 from sagegen.models.registry import family_of
-from sagegen.models.runner import NO_MEMORY_FOR_ADAPTER, Capacity, Runner, UnsupportedError
+from sagegen.models.runner import Capacity, Runner, UnsupportedError
 from sagegen.models.weights import Weights
 from sagegen.parameters import MAX_SEQUENCES
 from sagegen.settings import Settings
@@ -27,20 +30,24 @@ _WORKSPACE = 40 << 20  # what torch allocates for cuBLAS on the engine's thread
 
 
 def make_kernels(plan: Plan, settings: Settings, threads: int) -> Kernels:
-    """The plan's kernels, or torch's where those cannot be imported."""
+    """Returns the plan's kernels, or torch's with a note where those cannot be imported."""
     device = torch.device(plan.device)
-    new_capture = captures_on(device) if settings.cuda_graphs and device.type == "cuda" else None
-    arguments = device, getattr(torch, plan.dtype), settings.max_batch_size, new_capture
+    dtype = getattr(torch, plan.dtype)
+    new_capture = None
+    if settings.cuda_graphs and device.type == "cuda":
+        new_capture = captures_on(device)
+
     notes = []
     if plan.kernels == "triton":
+        required = settings.kernels == "triton"
         try:
             from sagegen.kernels.triton.kernels import TritonKernels
         except Exception as error:  # a Triton that does not suit this torch or driver raises many kinds
-            if settings.kernels == "triton":
+            if required:
                 raise LoadError(f'kernels is "triton", but Triton cannot be imported: {error}.') from error
             notes.append(f"the Triton kernels are off: {error}")
         else:
-            return TritonKernels(*arguments, required=settings.kernels == "triton")
+            return TritonKernels(device, dtype, settings.max_batch_size, new_capture, required=required)
     elif plan.kernels == "numba":
         try:
             if os.name != "posix":
@@ -48,58 +55,56 @@ def make_kernels(plan: Plan, settings: Settings, threads: int) -> Kernels:
             from sagegen.kernels.cpu.kernels import CpuKernels
         except ImportError as error:
             notes.append(f"the CPU kernels are off: {error}")
-            if (
-                settings.quantize in BITSANDBYTES and settings.runner != "tuned"
-            ):  # bitsandbytes is faster there
+            # The general runner has bitsandbytes, which is faster on a CPU than torch's kernels.
+            if settings.quantize in BITSANDBYTES and settings.runner != "tuned":
                 raise UnsupportedError(notes[0]) from None
         else:
-            keeps_values = plan.scheme and plan.scheme.bits == 4
-            return CpuKernels(threads, "none" if keeps_values else settings.quantize, plan.dtype)
-    kernels = TorchKernels(*arguments)
+            quantize = settings.quantize
+            if plan.scheme and plan.scheme.bits == 4:  # such weights keep their values
+                quantize = "none"
+            return CpuKernels(threads, quantize, plan.dtype)
+
+    kernels = TorchKernels(device, dtype, settings.max_batch_size, new_capture)
     kernels.notes += notes
     return kernels
 
 
 class TunedRunner(Runner):
+    """Runs a family's forward pass on sagegen's kernels, with a paged KV cache."""
+
     _encode: Pass | None = None
     _decode: Pass | None = None
 
     def __init__(
         self, config: Config, weights: Weights, settings: Settings, plan: Plan, threads: int
     ) -> None:
-        self._kernels = kernels = weights.kernels
-        self._model = model = family_of(config.model_type)(config, weights)
-        window, device = plan.window, torch.device(plan.device)
+        self._kernels = weights.kernels
+        self._model = family_of(config.model_type)(config, weights)
         weights.check_all_used(config)
         self.vocabulary: int = config.get_text_config().vocab_size
-        self.notes, self.device = kernels.notes, device
-        self._slots, self.linear_shapes = weights.slots, weights.slots.shapes
-        self._bundled_bytes = self._slots.nbytes()
+        self.notes = self._kernels.notes
+        self.device = torch.device(plan.device)
         # torch's idle threads spin, which would take cores from kernels that bring their own.
-        self.torch_threads = 1 if kernels.has_threads else threads
+        self.torch_threads = 1 if self._kernels.has_threads else threads
 
-        self._window, self._step_tokens = window, settings.max_step_tokens
-        self._sequences = max(settings.max_batch_size, MAX_SEQUENCES)
-        self._longest = window.decoder + (window.prompt if config.is_encoder_decoder else 0)
-        block_bytes, free = kernels.block_bytes(model.cache_layers, model.heads), free_memory(device)
-        most_tokens = free // block_bytes * kernels.block_size
-        left = None if device.type == "cpu" else self._left_for_cache(most_tokens)
-        blocks = cache_blocks(settings, free, block_bytes, kernels.block_size, self._longest, left)
-        if left is not None and blocks * block_bytes + settings.adapter_memory > left:
-            self.notes.append("cache_memory leaves too little memory for the largest step")
-        self.adapter_room = adapter_room(settings, free, blocks * block_bytes, left)
-        self._compile(blocks)
-        free_memory(device)  # cuBLAS and CUDA itself cannot take what torch keeps
-        if settings.cache_memory is None:  # or the GPU may be shared, and what is free now says little
-            keep_margin(device)
-        self.capacity = Capacity(kernels.block_size, blocks, asynchronous=kernels.asynchronous)
-        self.name = f"{type(model).__name__.lower()} on {kernels.name} kernels"
+        self._slots = weights.slots
+        self._bundled_bytes = self._slots.nbytes()
+        self.linear_shapes = self._slots.shapes
+
+        self._window = plan.window
+        self._max_step_tokens = settings.max_step_tokens
+        self._max_sequences = max(settings.max_batch_size, MAX_SEQUENCES)
+        self._max_cached_tokens = plan.window.max_cached_tokens(config.is_encoder_decoder)
+        self._set_up_cache(settings)
+        self.name = f"{type(self._model).__name__.lower()} on {self._kernels.name} kernels"
 
     def encode(self, step: Step) -> None:
+        """Runs the compiled encoder, which leaves its keys and values in the spans' blocks."""
         assert self._encode is not None
         self._encode(step)
 
     def forward(self, step: Step) -> Tensor:
+        """Runs the compiled decoder on a step, and returns its logits."""
         assert self._decode is not None
         return self._decode(step)
 
@@ -110,6 +115,7 @@ class TunedRunner(Runner):
         return self._kernels.top_scores(scores, count)
 
     def add_adapter(self, updates: Updates) -> int:
+        """Stacks a LoRA in a free slot, compiles again, and returns that slot. A refusal is undone."""
         check_adapter_fits(self._slots.nbytes(updates) - self._bundled_bytes, self.adapter_room)
         slot = self._slots.free_slot()
         refusal: AdapterError | None = None
@@ -125,65 +131,109 @@ class TunedRunner(Runner):
         return slot
 
     def remove_adapter(self, number: int) -> None:
+        """Empties an adapter's slot, and compiles again."""
         self._recompile(lambda: self._slots.clear(number))
 
     def close(self) -> None:
+        """Closes the kernels, and lets go of the passes, the weights and the cache."""
         self._kernels.close()
         self._drop_passes()
         del self._kernels, self._model, self._slots
 
+    def _set_up_cache(self, settings: Settings) -> None:
+        """Divides the free memory between the KV cache and added adapters, and compiles on that cache."""
+        kernels = self._kernels
+        block_bytes = kernels.block_bytes(self._model.cache_layers, self._model.heads)
+        free = free_memory(self.device)
+        left = None
+        if self.device.type != "cpu":
+            left = self._measure_room_for_cache(free // block_bytes * kernels.block_size)
+        blocks = cache_blocks(settings, free, block_bytes, kernels.block_size, self._max_cached_tokens, left)
+        if left is not None and blocks * block_bytes + settings.adapter_memory > left:
+            self.notes.append("cache_memory leaves too little memory for the largest step")
+        self.adapter_room = adapter_room(settings, free, blocks * block_bytes, left)
+
+        self._compile(blocks)
+        free_memory(self.device)  # cuBLAS and CUDA itself cannot take what torch keeps
+        if settings.cache_memory is None:  # or the GPU may be shared, and what is free now says little
+            keep_margin(self.device)
+        self.capacity = Capacity(kernels.block_size, blocks, asynchronous=kernels.asynchronous)
+
     def _recompile(self, change: Callable[[], None]) -> None:
-        """The tape and the graphs hold the adapters' addresses. They go first, and give back their memory."""
+        """Applies a `change` to the adapters, and compiles the passes again.
+
+        The tape and the graphs hold the adapters' addresses. They go first, and give back their memory.
+        """
         self._drop_passes()
         change()
         self._compile()
         free_memory(self.device)
 
     def _drop_passes(self) -> None:
-        self._encode = self._decode = None
+        """Lets go of the compiled encoder and decoder, and so of their tapes or graphs."""
+        self._encode = None
+        self._decode = None
 
     def _compile(self, new_blocks: int = 0) -> None:
-        """On a new cache of that many blocks, or else on the one in use."""
-        kernels, model, rows = self._kernels, self._model, self._step_tokens + self._sequences
+        """Compiles the encoder and the decoder, on a new cache of `new_blocks` or else on the one in use."""
+        kernels = self._kernels
+        model = self._model
+        rows = self._max_step_tokens + self._max_sequences
         if new_blocks:
             kernels.allocate(model.cache_layers, model.heads, new_blocks)
         if hasattr(model, "encode"):
             longest_step = max(rows, self._window.prompt)
-            self._encode = kernels.compile(model.encode, longest_step, self._longest, decodes=False)
-        self._decode = kernels.compile(model.decode, rows, self._longest, decodes=True)
+            self._encode = kernels.compile(model.encode, longest_step, self._max_cached_tokens, decodes=False)
+        self._decode = kernels.compile(model.decode, rows, self._max_cached_tokens, decodes=True)
 
-    def _left_for_cache(self, most_tokens: int) -> int:
-        """Measured on the least cache, with graphs that are captured again on the real one."""
+    def _measure_room_for_cache(self, max_tokens: int) -> int:
+        """Returns the GPU memory that the largest step and the sampler leave for the KV cache.
+
+        It is measured on the least cache, with graphs that are captured again on the real one.
+        """
         self._compile(CHECKED_BLOCKS)
-        left = free_at_peak(self.device, lambda: self._run_largest_step(max(most_tokens, 1)))
+        left = free_at_peak(self.device, lambda: self._run_largest_step(max(max_tokens, 1)))
         self._drop_passes()
         free_memory(self.device)  # gives back what the step and the graphs took, so the cache is one piece
-        return left - sampler_bytes(self._sequences, self.vocabulary) - _WORKSPACE - GPU_MARGIN
+        return left - sampler_bytes(self._max_sequences, self.vocabulary) - _WORKSPACE - GPU_MARGIN
 
-    def _run_largest_step(self, most_tokens: int) -> None:
-        """A full batch and a full chunk, all at the end of the window, after the longest encoder prompt.
+    def _run_largest_step(self, max_tokens: int) -> None:
+        """Runs a full batch and a full chunk at the end of the window, after the longest encoder prompt.
 
         Any step may have to run plainly, in memory beside the graphs' own. So these exceed every graph:
         the encoder's by a token, and the decoder's by its outputs.
         """
-        prompt = min(self._window.prompt, most_tokens)
-        end = min(self._window.decoder, most_tokens)
+        prompt_length = min(self._window.prompt, max_tokens)
+        end = min(self._window.decoder, max_tokens)
         block_size = self._kernels.block_size
 
-        def table(tokens: int) -> list[int]:
-            return [0] * -(-tokens // block_size)
-
-        def lengths(tokens: int, longest: int) -> list[int]:
-            """Several, where a step is longer than the window."""
-            return [min(longest, tokens - first) for first in range(0, tokens, longest)]
+        def block_table(num_tokens: int) -> list[int]:
+            return [0] * math.ceil(num_tokens / block_size)
 
         if self._encode:
-            tokens = max(self._step_tokens + self._sequences, prompt) + 1
-            prompts = [Span(0, [0] * length, 0, table(length), 0) for length in lengths(tokens, prompt)]
+            num_tokens = max(self._max_step_tokens + self._max_sequences, prompt_length) + 1
+            prompts = [
+                Span(sequence=0, tokens=[0] * length, start=0, block_table=block_table(length), outputs=0)
+                for length in _split_lengths(num_tokens, prompt_length)
+            ]
             self._encode(Step.of(prompts, block_size))
+
+        chunk_lengths = _split_lengths(self._max_step_tokens, min(prompt_length, end))
         spans = [
-            Span(0, [0] * length, end - length, table(end), 1, 0, table(prompt), prompt)
-            for length in [1] * self._sequences + lengths(self._step_tokens, min(prompt, end))
+            Span(
+                sequence=0,
+                tokens=[0] * length,
+                start=end - length,
+                block_table=block_table(end),
+                encoder_table=block_table(prompt_length),
+                encoder_length=prompt_length,
+            )
+            for length in [1] * self._max_sequences + chunk_lengths
         ]
-        copies = np.tile([1, 0], (self._sequences, 1))
+        copies = np.tile([1, 0], (self._max_sequences, 1))
         self.forward(Step.of(spans, block_size, copies=copies))
+
+
+def _split_lengths(num_tokens: int, max_length: int) -> list[int]:
+    """Returns the lengths of the fewest spans of at most `max_length` that hold `num_tokens` tokens."""
+    return [min(max_length, num_tokens - first) for first in range(0, num_tokens, max_length)]

@@ -13,17 +13,20 @@ _ALWAYS_TIED = ("t5", "mt5", "umt5", "longt5")  # by transformers, whatever thei
 
 def check_none_unused(checkpoint: Checkpoint, config: Config, unused: Iterable[str]) -> None:
     """Raises LoadError if a tensor that the model has no place for could have changed its answers."""
-    settings = as_mapping(config)
-    lost = [name for name in unused if not (is_leftover(name, settings) or _is_zero_bias(checkpoint, name))]
+    values = as_mapping(config)
+    lost = [name for name in unused if not (is_leftover(name, values) or _is_zero_bias(checkpoint, name))]
     if not lost:
         return
-    if adapter_tensors := [name for name in lost if "lora_" in name]:
+    adapter_tensors = [name for name in lost if "lora_" in name]
+    if adapter_tensors:
         raise LoadError(
             f"The weights in {checkpoint.folder} hold a LoRA that was not merged: "
             f"{some_of(adapter_tensors)}. Save the result of peft's merge_and_unload(), or save the adapter "
             "alone and serve its folder."
         )
-    options = "layers and biases" if any(layer_number(name) is not None for name in lost) else "model_type"
+    options = "model_type"
+    if any(layer_number(name) is not None for name in lost):
+        options = "layers and biases"
     raise LoadError(
         f"The weights in {checkpoint.folder} hold {some_of(lost)}, for which the {config.model_type} model "
         f"of their config has no place. Correct the {options} in {CONFIG} or under [config]. If generating "
@@ -32,10 +35,12 @@ def check_none_unused(checkpoint: Checkpoint, config: Config, unused: Iterable[s
 
 
 def check_head_saved(checkpoint: Checkpoint, config: Config) -> None:
-    """A T5 that lacks its own head would be given its embeddings instead, and answer nonsense."""
-    if config.model_type not in _ALWAYS_TIED or any(
-        name.startswith("lm_head.") for name in checkpoint.shapes
-    ):
+    """Raises LoadError for an untied T5 that was saved without its head.
+
+    It would be given its embeddings instead, and answer nonsense.
+    """
+    has_head = any(name.startswith("lm_head.") for name in checkpoint.shapes)
+    if has_head or config.model_type not in _ALWAYS_TIED:
         return
     if read_json(checkpoint.folder / CONFIG).get("tie_word_embeddings") is False:
         raise LoadError(
@@ -45,5 +50,5 @@ def check_head_saved(checkpoint: Checkpoint, config: Config) -> None:
 
 
 def _is_zero_bias(checkpoint: Checkpoint, name: str) -> bool:
-    """AutoGPTQ saves one for every layer that has no bias."""
+    """Returns whether a tensor is a bias of zeros, which AutoGPTQ saves for every layer that has none."""
     return name.endswith(".bias") and name in checkpoint.shapes and not checkpoint.read(name).any()

@@ -2,44 +2,49 @@
 
 from sagegen.kernels.interface import Attention, Heads, Norm
 from sagegen.models.config import Config
-from sagegen.models.families.decoder import Decoder, Layer
+from sagegen.models.families.decoder import Decoder, Layer, require_options
 from sagegen.models.families.positions import alibi_slopes
 from sagegen.models.runner import UnsupportedError
 from sagegen.models.weights import Weights
-
-_IMPLEMENTED = {"attn_type": "multihead_attention", "alibi": True, "qk_ln": False, "prefix_lm": False}
 
 
 class Mpt(Decoder):
     activation = "gelu"
 
     def __init__(self, config: Config, weights: Weights) -> None:
-        options, width = config.attn_config, config.d_model
-        for key, value in _IMPLEMENTED.items():
-            if getattr(options, key) != value:
-                raise UnsupportedError(f"its {key} is {getattr(options, key)}")
+        options = config.attn_config
+        require_options(options, attn_type="multihead_attention", alibi=True, qk_ln=False, prefix_lm=False)
         if not config.no_bias or config.logit_scale or "layernorm" not in config.norm_type:
             raise UnsupportedError("it has biases, a logit_scale or another norm_type")
-        heads = Heads(config.n_heads, config.n_heads, width // config.n_heads)
         self.clip = options.clip_qkv or 0.0
+
+        heads = Heads(queries=config.n_heads, keys=config.n_heads, size=config.d_model // config.n_heads)
         slopes = alibi_slopes(weights, config.n_heads, options.alibi_bias_max)
-        attention = Attention(heads, options.softmax_scale or heads.size**-0.5, slopes=slopes)
-
-        def norm(module: str) -> Norm:
-            return weights.norm(module, width, config.layer_norm_epsilon, centered=True)
-
-        hidden = int(config.expansion_ratio * width)
+        attention = Attention(heads, scale=options.softmax_scale or heads.size**-0.5, slopes=slopes)
         layers = [
-            Layer(
-                norm(f"{layer}.norm_1"),
-                weights.linear({f"{layer}.attn.Wqkv": 3 * width}, width),
-                None,
-                attention,
-                weights.linear({f"{layer}.attn.out_proj": width}, width),
-                norm(f"{layer}.norm_2"),
-                weights.linear({f"{layer}.ffn.up_proj": hidden}, width),
-                weights.linear({f"{layer}.ffn.down_proj": width}, hidden),
-            )
-            for layer in (f"transformer.blocks.{number}" for number in range(config.n_layers))
+            _read_layer(config, weights, f"transformer.blocks.{index}", attention)
+            for index in range(config.n_layers)
         ]
-        super().__init__(config, weights, layers, "transformer.wte", norm("transformer.norm_f"))
+        final_norm = _read_norm(config, weights, "transformer.norm_f")
+        super().__init__(config, weights, layers, final_norm=final_norm, embedding="transformer.wte")
+
+
+def _read_layer(config: Config, weights: Weights, prefix: str, attention: Attention) -> Layer:
+    """Reads the block whose tensors' names start with `prefix`."""
+    width = config.d_model
+    ffn_size = int(config.expansion_ratio * width)
+    return Layer(
+        attention_norm=_read_norm(config, weights, f"{prefix}.norm_1"),
+        qkv=weights.linear({f"{prefix}.attn.Wqkv": 3 * width}, width),
+        rotary=None,
+        attention=attention,
+        attention_out=weights.linear({f"{prefix}.attn.out_proj": width}, width),
+        mlp_norm=_read_norm(config, weights, f"{prefix}.norm_2"),
+        up=weights.linear({f"{prefix}.ffn.up_proj": ffn_size}, width),
+        down=weights.linear({f"{prefix}.ffn.down_proj": width}, ffn_size),
+    )
+
+
+def _read_norm(config: Config, weights: Weights, module: str) -> Norm:
+    """Reads a layer norm that has no bias."""
+    return weights.norm(module, config.d_model, config.layer_norm_epsilon, centered=True)

@@ -16,34 +16,46 @@ from transformers import DynamicCache
 
 @dataclass(frozen=True, eq=False)
 class PaddedBatch:
+    """Cached tensors of several sequences, padded to one length, with each sequence's true length."""
+
     tensors: list[Tensor]  # each [rows, ..., tokens, size]
     lengths: list[int]
 
 
-Row = tuple[PaddedBatch, int]
+Row = tuple[PaddedBatch, int]  # a batch, and one sequence's index in it
 
 
 def gather(rows: Sequence[Row], pad_left: bool) -> PaddedBatch:
-    """These rows as one batch, padded to the longest. No copy is made while a batch's members stay."""
+    """Returns these rows as one batch, padded to the longest. A whole batch in its order is not copied."""
     first = rows[0][0]
     if list(rows) == [(first, row) for row in range(len(first.lengths))]:
         return first
     lengths = [batch.lengths[row] for batch, row in rows]
     runs = [(batch, [row for _, row in members]) for batch, members in groupby(rows, key=lambda row: row[0])]
+    longest = max(lengths)
 
-    def fitted(tensor: Tensor) -> Tensor:
-        extra = max(lengths) - tensor.shape[-2]  # when negative, padding is cut
-        return pad(tensor, (0, 0, extra, 0) if pad_left else (0, 0, 0, extra)) if extra else tensor
+    tensors = []
+    for index in range(len(first.tensors)):
+        parts = [_pad_to(batch.tensors[index][members], longest, pad_left) for batch, members in runs]
+        if len(parts) == 1:
+            tensors.append(parts[0])
+        else:
+            tensors.append(torch.cat(parts))
+    return PaddedBatch(tensors, lengths)
 
-    parts = (
-        [fitted(batch.tensors[number][members]) for batch, members in runs]
-        for number in range(len(first.tensors))
-    )
-    return PaddedBatch([torch.cat(part) if len(part) > 1 else part[0] for part in parts], lengths)
+
+def _pad_to(tensor: Tensor, length: int, pad_left: bool) -> Tensor:
+    """Adds or cuts padding on one side, so that the tensor holds `length` tokens."""
+    extra = length - tensor.shape[-2]
+    if not extra:
+        return tensor
+    if pad_left:
+        return pad(tensor, (0, 0, extra, 0))
+    return pad(tensor, (0, 0, 0, extra))
 
 
 def as_cache(tensors: Sequence[Tensor]) -> Any:
-    """A transformers cache over keys and values in turn. Updating it leaves these tensors as they are."""
+    """Wraps each layer's keys and values, in turn, as a transformers cache whose updates leave them alone."""
     cache = DynamicCache()
     for number, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
         cache.update(keys[..., :0, :], values[..., :0, :], number)
@@ -52,4 +64,5 @@ def as_cache(tensors: Sequence[Tensor]) -> Any:
 
 
 def tensors_of(cache: Any) -> list[Tensor]:
+    """Returns each layer's keys and values, in turn, from a transformers cache."""
     return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]

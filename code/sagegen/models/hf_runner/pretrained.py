@@ -1,6 +1,6 @@
 """Loads a model with transformers, bitsandbytes, accelerate and peft."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -25,26 +25,31 @@ from sagegen.sources import Source
 def load_pretrained(
     source: Source, config: Config, checkpoint: Checkpoint, adapters: Adapters, plan: Plan
 ) -> Model:
-    quantizing = _quantization(source.settings.quantize, config, plan.dtype)
+    """Loads the transformers model as the plan says, with its adapters. Any failure becomes a LoadError."""
+    quantizing = _quantization_arguments(source.settings.quantize, config, plan.dtype)
     quantized = bool(quantizing or getattr(config, "quantization_config", None))
     if quantized or adapters.all():  # peft imports it too
         import_bitsandbytes()
     transformers_logging.disable_progress_bar()
     auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    device_map = "balanced" if plan.spread else {"": plan.device}
+    key_mapping = dict.fromkeys(WRAPPERS, "") if checkpoint.has_renamed else None
     try:
-        with _returning_freed_memory() if quantizing else nullcontext():
+        with ExitStack() as hooks:
+            if quantizing:
+                hooks.enter_context(_trimming_heap())
             model, report = auto_class.from_pretrained(
                 source.weights,
                 config=config,
                 dtype=plan.dtype,
-                device_map="balanced" if plan.spread else {"": plan.device},
-                attn_implementation=_attention(config),
-                key_mapping=dict.fromkeys(WRAPPERS, "") if checkpoint.has_renamed else None,
+                device_map=device_map,
+                attn_implementation=_attention_implementation(config),
+                key_mapping=key_mapping,
                 trust_remote_code=needs_remote_code(source.weights),
                 output_loading_info=True,
                 **quantizing,
             )
-        _check_report(report, model, checkpoint)
+        _check_loading_report(report, model, checkpoint)
         if config.model_type == "mpt":
             _follow_mpt_config(model)
         # In 16 bits, most of a small update would be rounded away.
@@ -57,18 +62,21 @@ def load_pretrained(
         raise LoadError(f"{source.name} cannot be loaded: {type(error).__name__}: {cause}") from error
 
 
-def _attention(config: Config) -> str | None:
-    """Never the config's own choice, which could name a kernel to download and run.
+def _attention_implementation(config: Config) -> str | None:
+    """Returns "eager" for a model with a soft cap, which transformers' default may leave out, or else None.
 
-    transformers' default, which None stands for, may leave out a soft cap.
+    It is never the config's own choice, which could name a kernel to download and run.
     """
     parts = (config.get_text_config(), getattr(config, "encoder", None), getattr(config, "decoder", None))
     has_soft_cap = any(getattr(part, "attn_logit_softcapping", None) for part in parts)
     return "eager" if has_soft_cap else None
 
 
-def _check_report(report: dict[str, Any], model: Model, checkpoint: Checkpoint) -> None:
-    """transformers gives a missing tensor random values, and drops one that it has no place for."""
+def _check_loading_report(report: dict[str, Any], model: Model, checkpoint: Checkpoint) -> None:
+    """Raises LoadError for tensors that were missing or unused. transformers would pass over both.
+
+    It gives a missing tensor random values, and drops one that it has no place for.
+    """
     missing = sorted(report["missing_keys"])
     unused = sorted(report["unexpected_keys"])
     # A LoRA that was not merged also renames its base's tensors, and so explains the missing ones.
@@ -81,7 +89,7 @@ def _check_report(report: dict[str, Any], model: Model, checkpoint: Checkpoint) 
 
 
 def _follow_mpt_config(model: Model) -> None:
-    """transformers' MPT passes over options that the model's own code has. Each is applied or refused."""
+    """Applies or refuses each option of MPT's own code that transformers' MPT passes over."""
     config = model.config
     ignored = {
         "attn_config.prefix_lm": config.attn_config.prefix_lm,
@@ -100,8 +108,8 @@ def _follow_mpt_config(model: Model) -> None:
     stack.build_mpt_alibi_tensor = partial(stack.build_mpt_alibi_tensor, alibi_bias_max=bias_max)
 
 
-def _returning_freed_memory() -> AbstractContextManager[Any]:
-    """Trims the heap as each weight is set.
+def _trimming_heap() -> AbstractContextManager[Any]:
+    """Returns a context in which the heap is trimmed as each weight is set.
 
     Quantizing frees wide scratch tensors between the narrow ones that stay. glibc keeps those holes, and they
     can add up to more than the model in float32.
@@ -109,16 +117,18 @@ def _returning_freed_memory() -> AbstractContextManager[Any]:
     return register_module_parameter_registration_hook(lambda *registered: heap.trim())
 
 
-def _quantization(quantize: str, config: Config, dtype: str) -> dict[str, Any]:
+def _quantization_arguments(quantize: str, config: Config, dtype: str) -> dict[str, Any]:
+    """Returns the arguments that make `from_pretrained` quantize. A quantized checkpoint gets none."""
     if quantize == "none" or getattr(config, "quantization_config", None):
         return {}
     import_bitsandbytes(required_by=quantize)
     if quantize == "int8":
         return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
+    compute_dtype = torch.float16 if dtype == "float16" else torch.bfloat16
     nf4 = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=torch.float16 if dtype == "float16" else torch.bfloat16,
+        bnb_4bit_compute_dtype=compute_dtype,
     )
     return {"quantization_config": nf4}

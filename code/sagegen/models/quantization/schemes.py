@@ -1,16 +1,19 @@
 """What a checkpoint's quantization_config says, and whether the tuned runner reads it. Needs no torch."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 BITSANDBYTES = ("int8", "nf4", "fp4")
+WEIGHT_NAMES = ("weight", "qweight", "weight_packed")  # what the methods call a linear layer's weights
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 _BUILT_INTO_TRANSFORMERS = ("bitsandbytes", "fp8", "mxfp4", "bitnet")
 
 
 @dataclass(frozen=True)
 class Scheme:
+    """How a checkpoint's weights were quantized before it was saved."""
+
     name: str  # one of BITSANDBYTES, or else the config's quant_method
     bits: int
     group: int = 0  # the inputs that share a scale; 0 is all
@@ -18,68 +21,114 @@ class Scheme:
     zero_offset: int = 0  # GPTQ's first format stores each zero point less one
     unread: str | None = None  # what the tuned runner does not read in it
 
-    def takes(self, quantize: str) -> bool:
-        """Whether that setting suits it. int8 lets the CPU kernels round any 8-bit weights their own way."""
+    def allows(self, quantize: str) -> bool:
+        """Returns whether that `quantize` setting can be used with a checkpoint that was saved so.
+
+        int8 lets the CPU kernels round any 8-bit weights their own way.
+        """
         return quantize in ("none", self.name) or (quantize == "int8" and self.bits == 8)
 
     @property
     def needs_package(self) -> bool:
-        """Whether transformers would, beyond what a bundle installs."""
+        """Returns whether transformers needs a package to load it, beyond those that a bundle installs."""
         return self.name not in (*BITSANDBYTES, *_BUILT_INTO_TRANSFORMERS)
 
 
 def scheme_of(config: Mapping[str, Any], tensors: Collection[str] = ()) -> Scheme | None:
-    saved = config.get("quantization_config")
-    if not saved:
-        packed = any(name.endswith(".qweight") for name in tensors)
-        return (
-            Scheme("AWQ or GPTQ", 4, unread="a config.json without quantization_config") if packed else None
-        )
-    if saved.get("load_in_4bit"):
-        return Scheme(str(saved.get("bnb_4bit_quant_type", "fp4")), 4, 64)
-    if saved.get("load_in_8bit"):
+    """Returns the scheme of a checkpoint with this config and these tensors' names. None is unquantized."""
+    options = config.get("quantization_config")
+    if not options:
+        if any(name.endswith(".qweight") for name in tensors):
+            return Scheme("AWQ or GPTQ", 4, unread="a config.json without quantization_config")
+        return None
+    if options.get("load_in_4bit"):
+        return Scheme(str(options.get("bnb_4bit_quant_type", "fp4")), 4, group=64)
+    if options.get("load_in_8bit"):
         return Scheme("int8", 8)
 
-    name = str(saved.get("quant_method", "an unknown method")).lower()
-    bits, group = (
-        saved.get("bits", saved.get("w_bit", 4)),
-        saved.get("group_size", saved.get("q_group_size", 128)),
+    method = str(options.get("quant_method", "an unknown method")).lower()
+    if method == "awq":
+        return _awq_scheme(options, tensors)
+    if method == "gptq":
+        return _gptq_scheme(options)
+    if method == "compressed-tensors":
+        return _compressed_tensors_scheme(options)
+    if method in ("fp8", "fbgemm_fp8"):
+        return _grouped_scheme(method, bits=8, group=0, block=options.get("weight_block_size"))
+    return Scheme(method, 0, unread="this method")
+
+
+def _awq_scheme(options: Mapping[str, Any], tensors: Collection[str]) -> Scheme:
+    """Reads AWQ's quantization_config. The tensors' names show whether it also scales activations."""
+    scheme = _awq_or_gptq_scheme("awq", options)
+    layout = str(options.get("format") or options.get("version") or "gemm").lower()
+    scaled_modules = [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]
+    faults = {
+        f"the layout {layout}": layout != "gemm",
+        "llm-awq's layout": options.get("backend") == "llm-awq",
+        "scaled activations": any(f"{module}.qweight" not in tensors for module in scaled_modules),
+        "no zero points": options.get("zero_point") is False,
+        f"{scheme.bits} bits": scheme.bits != 4,
+    }
+    return _with_first_fault(scheme, faults)
+
+
+def _gptq_scheme(options: Mapping[str, Any]) -> Scheme:
+    """Reads GPTQ's quantization_config."""
+    scheme = _awq_or_gptq_scheme("gptq", options)
+    layout = str(options.get("checkpoint_format") or options.get("format") or "gptq").lower()
+    if layout == "gptq":
+        scheme = replace(scheme, zero_offset=1)
+    faults = {
+        f"the layout {layout}": layout not in ("gptq", "gptq_v2"),
+        "Marlin's layout": options.get("is_marlin_format"),
+        f"words of {options.get('pack_dtype')}": options.get("pack_dtype", "int32") != "int32",
+        "settings that differ by layer": any((options.get("dynamic") or {}).values()),
+        f"{scheme.bits} bits": scheme.bits not in (4, 8),
+    }
+    return _with_first_fault(scheme, faults)
+
+
+def _compressed_tensors_scheme(options: Mapping[str, Any]) -> Scheme:
+    """Reads compressed-tensors' quantization_config, which has settings for each group of layers."""
+    groups = (options.get("config_groups") or {}).values()
+    settings = [group["weights"] for group in groups if isinstance(group, Mapping) and group.get("weights")]
+    first = settings[0] if settings else {}
+    storage = options.get("format")
+    bits: Any = 8  # a level takes a byte, unless it is packed
+    if storage == "pack-quantized":
+        bits = first.get("num_bits")
+    scheme = _grouped_scheme(
+        "compressed-tensors", bits, first.get("group_size"), first.get("block_structure")
     )
-    block, zero_offset = saved.get("weight_block_size"), 0
-    if name == "awq":
-        layout = str(saved.get("format") or saved.get("version") or "gemm").lower()
-        divided = (key.removesuffix("scales") for key in tensors if key.endswith(".scales"))
-        faults = {
-            f"the layout {layout}": layout != "gemm",
-            "llm-awq's layout": saved.get("backend") == "llm-awq",
-            "scaled activations": any(f"{module}qweight" not in tensors for module in divided),
-            "no zero points": saved.get("zero_point") is False,
-            f"{bits} bits": bits != 4,
-        }
-    elif name == "gptq":
-        layout = str(saved.get("checkpoint_format") or saved.get("format") or "gptq").lower()
-        zero_offset = int(layout == "gptq")
-        faults = {
-            f"the layout {layout}": layout not in ("gptq", "gptq_v2"),
-            "Marlin's layout": saved.get("is_marlin_format"),
-            f"words of {saved.get('pack_dtype')}": saved.get("pack_dtype", "int32") != "int32",
-            "settings that differ by layer": any((saved.get("dynamic") or {}).values()),
-        }
-    elif name == "compressed-tensors":
-        groups = [one for one in (saved.get("config_groups") or {}).values() if isinstance(one, Mapping)]
-        kinds = [one["weights"] for one in groups if one.get("weights")] or [{}]
-        bits, group, block = (kinds[0].get(key) for key in ("num_bits", "group_size", "block_structure"))
-        faults = {
-            f"the format {saved.get('format')}": saved.get("format") not in _COMPRESSED_FORMATS,
-            "settings that differ by layer": any(kind != kinds[0] for kind in kinds),
-            "transforms": saved.get("transform_config"),
-            "sparse storage": (saved.get("sparsity_config") or {}).get("format", "dense") != "dense",
-        }
-        bits = bits if saved.get("format") == "pack-quantized" else 8  # the others take a byte
-    elif name in ("fp8", "fbgemm_fp8"):
-        bits, group, faults = 8, 0, {}
-    else:
-        return Scheme(name, 0, unread="this method")
-    faults |= {f"{bits} bits": True} if bits not in (4, 8) else {}
-    outputs, group = block or (0, max(group or 0, 0))
-    return Scheme(name, bits, group, outputs, zero_offset, next(filter(faults.get, faults), None))
+    faults = {
+        f"the format {storage}": storage not in _COMPRESSED_FORMATS,
+        "settings that differ by layer": any(other != first for other in settings),
+        "transforms": options.get("transform_config"),
+        "sparse storage": (options.get("sparsity_config") or {}).get("format", "dense") != "dense",
+        f"{bits} bits": bits not in (4, 8),
+    }
+    return _with_first_fault(scheme, faults)
+
+
+def _awq_or_gptq_scheme(method: str, options: Mapping[str, Any]) -> Scheme:
+    """Reads the bits and the size of a group, which these two methods spell alike."""
+    bits = options.get("bits", options.get("w_bit", 4))
+    group = options.get("group_size", options.get("q_group_size", 128))
+    return _grouped_scheme(method, bits, group, options.get("weight_block_size"))
+
+
+def _grouped_scheme(method: str, bits: int, group: int | None, block: list[int] | None) -> Scheme:
+    """Returns a scheme with a scale for each `block` of [outputs, inputs], or else each `group` of inputs."""
+    if block:
+        outputs, inputs = block
+        return Scheme(method, bits, group=inputs, outputs=outputs)
+    return Scheme(method, bits, group=max(group or 0, 0))  # -1 means all
+
+
+def _with_first_fault(scheme: Scheme, faults: Mapping[str, object]) -> Scheme:
+    """Returns the scheme with `unread` set to the first key of `faults` whose value is true, if any."""
+    for fault, is_present in faults.items():
+        if is_present:
+            return replace(scheme, unread=fault)
+    return scheme

@@ -16,19 +16,28 @@ logger = logging.getLogger(__name__)
 
 
 def preview(options: ModelOptions) -> Footprint | None:
-    """None unless MODEL is a plain Hub model whose weights have not been downloaded."""
+    """Reads a model's footprint from the Hub, without downloading its weights.
+
+    Returns None unless MODEL is a plain Hub model whose weights have not been downloaded.
+    """
     settings = load_settings(None, options.settings)
     if settings.model or str(options.model).startswith("s3://") or isinstance(options.model, Path):
         return None
     folder = open_folder(options.model, revision=settings.revision)
-    if (
-        not isinstance(folder, HubFolder)
-        or folder.has(SETTINGS_FILE, ADAPTER_CONFIG)
-        or not folder.has(CONFIG)
-    ):
+    if not isinstance(folder, HubFolder):
         return None
-    if any(folder.path.glob("*.safetensors")):
+    is_plain_model = folder.has(CONFIG) and not folder.has(SETTINGS_FILE, ADAPTER_CONFIG)
+    if not is_plain_model or any(folder.path.glob("*.safetensors")):
         return None
+    numbers = _count_numbers_on_hub(folder)
+    if numbers is None:
+        return None
+    config = read_json(folder.take([CONFIG])[0]) | settings.config
+    return Footprint(settings, ModelFacts(config, numbers))
+
+
+def _count_numbers_on_hub(folder: HubFolder) -> Counter[str] | None:
+    """Returns how many numbers the weights have of each type, or None if their headers cannot be read."""
     from huggingface_hub import HfApi
 
     try:
@@ -36,6 +45,4 @@ def preview(options: ModelOptions) -> Footprint | None:
     except Exception as error:  # the download that follows says what is wrong, if anything is
         logger.debug("The headers of %s were not read: %s", folder.repository, error)
         return None
-    config = read_json(folder.take([CONFIG])[0]) | settings.config
-    numbers = Counter({str(kind): count for kind, count in metadata.parameter_count.items()})
-    return Footprint(settings, ModelFacts(config, numbers))
+    return Counter({str(kind): count for kind, count in metadata.parameter_count.items()})
