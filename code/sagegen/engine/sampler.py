@@ -26,7 +26,7 @@ from sagegen.kernels.torch.sampling import (
     kept_probabilities,
 )
 from sagegen.kernels.transfer import upload
-from sagegen.models.plan import SAMPLER_ROWS
+from sagegen.models.memory import SAMPLER_ROWS
 
 __all__ = [
     "NOT_FINITE",

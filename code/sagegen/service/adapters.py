@@ -24,10 +24,10 @@ from sagegen.errors import (
     quote,
     suggest,
 )
+from sagegen.models.adapter_memory import check_adapter_fits
 from sagegen.models.device import free_memory
 from sagegen.models.loader import LoadedModel
 from sagegen.models.lora import Adapter, Updates
-from sagegen.models.plan import check_adapter_fits
 from sagegen.service.profiles import Profile, Profiles
 from sagegen.sources.digests import file_digest
 from sagegen.sources.folder import Folder

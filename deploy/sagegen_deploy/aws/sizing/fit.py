@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from sagegen.models.plan import REQUEST_TOKENS, cache_blocks
+from sagegen.models.memory import cache_blocks
+from sagegen.models.plan import REQUEST_TOKENS
 from sagegen.settings import Settings
 from sagegen_deploy.aws.sizing.footprint import Footprint, Needs
 from sagegen_deploy.aws.sizing.instances import GB, Instance
