@@ -1,44 +1,25 @@
-"""A body that is passed as data has the outcome that its JSON text would have."""
+"""A result that is passed as data is what its JSON text would give."""
+
+import json
 
 import numpy
 import pytest
 
 from sagegen.errors import RequestError
-from sagegen.protocol import Records, decode, dumps
-from sagegen.protocol.json_data import copy_body
-from sagegen.protocol.limits import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_DEPTH
+from sagegen.protocol import Records, dumps
+from sagegen.protocol.json_data import body_text, copy_as_json
 
-
-def nested(depth):
-    return [nested(depth - 1)] if depth else 0
-
-
-def outcome(read, body):
-    try:
-        return repr(read(body))
-    except RequestError as error:
-        return type(error), str(error)
-
-
-BODIES = {
-    "plain": {"inputs": "好\r\n", "parameters": {"seed": 1, "top_p": 0.5, "stop": None, "details": True}},
-    "tuples and keys": {"inputs": ("a", "b"), "logit_bias": {5: 1, 0.5: 2, None: 3, False: 4}},
-    "arrays": {"prompt": numpy.arange(4).reshape(2, 2), "top_p": numpy.float64(0.5)},
-    "records": Records([{"ask": "Hi"}]),
-    "NaN": {"top_p": float("nan")},
-    "infinity in an array": {"top_p": numpy.array([-numpy.inf])},
-    "a key twice": {"logit_bias": {1: 1, "1": 2}},
-    "deepest": nested(MAX_DEPTH),
-    "too deep": nested(MAX_DEPTH + 1),
-    "most lists": [[]] * (MAX_CONTAINERS - 1),
-    "too many lists": [[]] * (MAX_CONTAINERS + 1),
-    "too large": "好" * (MAX_BODY_BYTES // 3),
+RESULTS = {
+    "plain": {"text": "好\r\n", "details": {"seed": 1, "score": 0.5, "stop": None, "special": True}},
+    "tuples and keys": {"texts": ("a", "b"), "scores": {5: 1, 0.5: 2, None: 3, False: 4}},
+    "arrays": {"ids": numpy.arange(4).reshape(2, 2), "score": numpy.float64(0.5)},
+    "records": Records([{"answer": "Hi"}]),
 }
 
 
-@pytest.mark.parametrize("name", BODIES)
+@pytest.mark.parametrize("name", RESULTS)
 def test_the_copy_equals_the_decoded_text(name):
-    assert outcome(copy_body, BODIES[name]) == outcome(lambda body: decode(dumps(body)), BODIES[name])
+    assert repr(copy_as_json(RESULTS[name])) == repr(json.loads(dumps(RESULTS[name])))
 
 
 def test_what_json_cannot_hold_is_refused():
@@ -46,4 +27,6 @@ def test_what_json_cannot_hold_is_refused():
     circle.append(circle)
     for body in ({"inputs": {1}}, {(1, 2): 3}, b"bytes", circle):
         with pytest.raises(RequestError, match="must be JSON data"):
-            copy_body(body)
+            body_text(body)
+    with pytest.raises(TypeError, match="a set cannot be written"):
+        copy_as_json({"texts": {"a"}})

@@ -8,14 +8,13 @@ from typing import Any, TypeVar
 
 from sagegen.errors import GenerationError, OverloadedError, RequestError, SagegenError, SettingsError
 from sagegen.hooks.context import Context
-from sagegen.hooks.events import as_data as as_data
-from sagegen.hooks.events import decode_events, encode_events
+from sagegen.hooks.events import as_data, decode_events, encode_events
 from sagegen.hooks.fingerprint import Fingerprint
 from sagegen.hooks.script import Script, find_script
 from sagegen.hooks.script_errors import mapping_errors
 from sagegen.protocol import media
 from sagegen.protocol.encode import as_bytes, encode, has_content_type, unwrap_list_of_one
-from sagegen.protocol.json_data import body_text, copy_as_json, copy_body
+from sagegen.protocol.json_data import body_text, copy_as_json
 from sagegen.protocol.shapes import expand
 from sagegen.service.base import Answerer, Service
 from sagegen.service.call import Call, current_call
@@ -28,8 +27,8 @@ _Item = TypeVar("_Item")
 class HookedModel(Answerer):
     """A model behind its script: the one in `code`, else the model's own, else our hooks.
 
-    `respond` serves a request that came as bytes. `answer` and `invoke` serve one that came as data, which
-    is text only on its way into and out of a hook that the script wrote for text.
+    `respond` serves a request that came as bytes. `answer` and `invoke` serve one that came as data. It
+    enters through `input_fn` like any other, and its result stays data unless the script writes text.
     """
 
     def __init__(
@@ -136,10 +135,7 @@ class HookedModel(Answerer):
 
     def _predict_from_data(self, body: Any, context: Context) -> Any:
         """Returns what `predict_fn` gives for a body that is data, or the error that a hook raised."""
-        if self._script_has("input_fn"):
-            data = self._hooks.input_fn(body_text(body), media.JSON, context)
-        else:
-            data = copy_body(body)
+        data = self._hooks.input_fn(body_text(body), media.JSON, context)
         return self._hooks.predict_fn(data, self._model, context)
 
     def _answer_as_data(self, body: Any, call: Call) -> Any:
