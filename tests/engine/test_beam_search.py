@@ -81,7 +81,9 @@ def test_beams_share_their_prompt_in_the_cache(pair):
         len(handle.request.prompt) // rig.runner.capacity.block_size,
     )
     assert len(handle.request.sequences) == 8
-    assert prompt_blocks < pool.size - pool.available <= prompt_blocks + 2 * 8  # the new tokens lie in two
+    assert (
+        prompt_blocks < pool.size - pool.num_available <= prompt_blocks + 2 * 8
+    )  # the new tokens lie in two
     rig.finish()
 
 

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.trace import Trace
 from sagegen.engine.beam_search import BeamStep
-from sagegen.engine.choices import Choices, Turns
+from sagegen.engine.choices import Choices, SampleRows
 from sagegen.engine.sequence import Sampling
 from sagegen.engine.sequence_table import SequenceTable
 from sagegen.kernels.transfer import Download
@@ -63,7 +63,9 @@ def test_a_mixed_step_s_tokens_come_to_the_host_in_one_copy_that_nothing_waits_f
     table = SequenceTable(16)
     sequences = [running(table, **kind)[0] for kind in [{"grammar": AnyToken()}, *KINDS[1:]]]
     sequences[0].constraint = AnyToken()
-    turns = Turns(sequences[::2], [0, 6, 12], [(sequences[1], 3, [6, 5]), (sequences[3], 9, [6, 5])])
+    sample_rows = SampleRows(
+        sequences[::2], [0, 6, 12], [(sequences[1], 3, [6, 5]), (sequences[3], 9, [6, 5])]
+    )
     logits = torch.empty(20, VOCABULARY, device="meta")
     searches = [running(table, 2, beams=2 + n, **kind)[0].request for n, kind in enumerate(KINDS[1:4])]
     for search in searches[1:]:
@@ -71,7 +73,7 @@ def test_a_mixed_step_s_tokens_come_to_the_host_in_one_copy_that_nothing_waits_f
     with Transfers() as seen:
         download = Download()
         beams = BeamStep(searches, logits[14:], download, torch.topk)
-        choices = Choices(logits, turns, table, Runner(), download)
+        choices = Choices(logits, sample_rows, table, Runner(), download)
         download.start()
         assert [tensor.shape for tensor in beams.pending()] == [(2 + 3 + 4,)] * 2
         tokens, ranks = choices.results()
@@ -86,7 +88,7 @@ def test_the_sampler_stays_within_the_memory_that_is_kept_for_it(rows):
     sequences = running(table, rows, sampling=Sampling(0, typical_p=0.5), logprobs=True, **PENALTIES)
     logits = torch.empty(1, VOCABULARY, device="meta")
     with Transfers() as seen:
-        Choices(logits, Turns(sequences, [0] * rows), table, Runner(), Download())
+        Choices(logits, SampleRows(sequences, [0] * rows), table, Runner(), Download())
     assert 0.7 < seen.peak / sampler_bytes(rows, VOCABULARY) <= 1
 
 

@@ -112,7 +112,7 @@ def add(batch, *requests):
 
 def drain(batch):
     for _ in range(5000):
-        if not batch.scheduler.count:
+        if not batch.scheduler.num_requests:
             return batch.scheduler.cache.pool.audit()
         batch.step()
     raise AssertionError("the batch made no progress")
@@ -317,7 +317,7 @@ def test_a_list_keeps_moving_among_endless_single_requests():
     listed = [endless(6) for _ in range(4)]
     add(batch, *(replace(request, caller=-1) for request, _ in listed))
     for _ in range(100):
-        while batch.scheduler.count < 8:
+        while batch.scheduler.num_requests < 8:
             add(batch, endless(3)[0])
         batch.step()
     assert all(events for _, events in listed)

@@ -66,7 +66,7 @@ def test_a_prompt_that_is_preempted_while_it_is_scored_keeps_its_scores(tiny_lla
     with Rig(tiny_llama) as rig:
         handle = rig.add(LONG, max_new_tokens=1, decoder_input_details=True)
         rig.step()
-        assert 0 < handle.request.unscored < len(handle.request.prompt) - 1
+        assert 0 < handle.request.num_unscored < len(handle.request.prompt) - 1
         rig.core.scheduler._preempt(handle.request)
         rig.finish()
     scores = [token.logprob for token in handle.completions[0].prefill[1:]]

@@ -93,7 +93,7 @@ class Rig:
             self.core.step()
 
     def finish(self):
-        while self.core.scheduler.count:
+        while self.core.scheduler.num_requests:
             self.step()
         self.core.scheduler.cache.pool.audit()
         self.rows.clear()  # each handle keeps its own

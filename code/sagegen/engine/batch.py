@@ -19,7 +19,10 @@ class Chunk:
 
 @dataclass(slots=True)
 class Batch:
-    """The step's spans and its logits are in the order of these fields."""
+    """The work that the scheduler picked for one step.
+
+    The step's spans and its logits are in the order of these fields.
+    """
 
     decoding: list[Sequence] = field(default_factory=list)  # each computes its last token
     drafts: dict[Sequence, list[int]] = field(default_factory=dict)  # these also compute guesses of the next
@@ -30,23 +33,28 @@ class Batch:
         return bool(self.decoding or self.drafts or self.chunks)
 
     def sequences(self) -> list[Sequence]:
+        """Returns every sequence of the batch, in the order of the step's spans."""
         return [*self.decoding, *self.drafts, *(chunk.sequence for chunk in self.chunks)]
 
     def requests(self) -> list[Request]:
+        """Returns the requests that the batch's sequences belong to, each once."""
         return list(dict.fromkeys(sequence.request for sequence in self.sequences()))
 
     def part(self, requests: Collection[Request]) -> "Batch":
-        """What these requests still need, for trying a step again after it has failed."""
+        """Returns the batch of what these requests still need, to try again after a step has failed."""
         wanted = {sequence for request in requests for sequence in request.sequences}
         return Batch(
-            [sequence for sequence in self.decoding if sequence in wanted],
-            {sequence: draft for sequence, draft in self.drafts.items() if sequence in wanted},
-            [chunk for chunk in self.chunks if chunk.sequence in wanted],
-            [request for request in self.encoding if request in requests and not request.encoded],
+            decoding=[sequence for sequence in self.decoding if sequence in wanted],
+            drafts={sequence: draft for sequence, draft in self.drafts.items() if sequence in wanted},
+            chunks=[chunk for chunk in self.chunks if chunk.sequence in wanted],
+            encoding=[request for request in self.encoding if request in requests and not request.encoded],
         )
 
     def step(self, table: SequenceTable, pending: Pending | None) -> Step:
-        """The decoder's step. Where a token is pending, the one before it holds its place."""
+        """Returns the Step that the decoder runs for this batch.
+
+        Where a token is still pending on the device, the token before it stands in as a placeholder.
+        """
         tokens = [sequence.tokens[-1] for sequence in self.decoding]
         counts = [1] * len(tokens)
         for sequence, draft in self.drafts.items():
@@ -58,5 +66,5 @@ class Batch:
             counts.append(len(chunk.tokens))
             outputs.append(chunk.outputs)
         sequences = self.sequences()
-        places = [sequence.pending for sequence in sequences]
-        return table.step(slots_of(sequences), tokens, counts, outputs, places, pending)
+        pending_places = [sequence.pending for sequence in sequences]
+        return table.step(slots_of(sequences), tokens, counts, outputs, pending_places, pending)

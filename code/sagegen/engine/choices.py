@@ -8,9 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from sagegen.engine.logits_processors import process_logits
-from sagegen.engine.outputs import download_logprobs, no_token_left, not_finite
+from sagegen.engine.outputs import download_logprobs, no_token_left_error, not_finite_error
 from sagegen.engine.sampler import NOT_FINITE, sample
-from sagegen.engine.sequence import Ranked, Sequence
+from sagegen.engine.sequence import Sequence, TokenLogprobs
 from sagegen.engine.sequence_table import SequenceTable, slots_of
 from sagegen.errors import SagegenError
 from sagegen.kernels.transfer import Download, upload
@@ -18,7 +18,7 @@ from sagegen.models.runner import Runner
 
 
 @dataclass
-class Turns:
+class SampleRows:
     """The sequences that get a token, and the row of the logits that each takes it from."""
 
     sequences: list[Sequence] = field(default_factory=list)
@@ -26,14 +26,14 @@ class Turns:
     # Each of these has a row for its next token, and then one for each drafted token.
     drafts: list[tuple[Sequence, int, list[int]]] = field(default_factory=list)
 
-    def takers(self) -> Iterator[Sequence]:
-        """All the sequences, with a draft or without."""
+    def all_sequences(self) -> Iterator[Sequence]:
+        """Yields every sequence that gets a token, with a draft or without."""
         yield from self.sequences
         yield from (sequence for sequence, _, _ in self.drafts)
 
 
-def rows_of(logits: Tensor, rows: list[int]) -> Tensor:
-    """Those rows of the logits, with no copy where they lie in order."""
+def select_rows(logits: Tensor, rows: list[int]) -> Tensor:
+    """Returns those rows of the logits: a view if they are consecutive, or else a copy."""
     first = rows[0]
     if rows == list(range(first, first + len(rows))):
         return logits[first : first + len(rows)]
@@ -41,47 +41,61 @@ def rows_of(logits: Tensor, rows: list[int]) -> Tensor:
 
 
 class Choices:
-    """A token for each of the turns' sequences, and then those of each draft.
+    """The tokens sampled in one step: one for each plain sequence, and then those that check each draft.
 
-    Making this only queues work on a GPU. `results` waits for the download.
+    The constructor applies the logits processors and samples. On a GPU that only queues the work, and
+    `results` waits for the download.
     """
 
     def __init__(
-        self, logits: Tensor, turns: Turns, table: SequenceTable, runner: Runner, download: Download
+        self,
+        logits: Tensor,
+        sample_rows: SampleRows,
+        table: SequenceTable,
+        runner: Runner,
+        download: Download,
     ) -> None:
-        self.turns = turns
-        sequences = turns.sequences[:]
-        rows = turns.rows[:]
-        for sequence, row, draft in turns.drafts:
-            sequences += accumulate(draft, Sequence.supposing, initial=sequence)
+        self.sample_rows = sample_rows
+        sequences = sample_rows.sequences[:]
+        rows = sample_rows.rows[:]
+        for sequence, row, draft in sample_rows.drafts:
+            sequences += accumulate(draft, Sequence.with_draft_token, initial=sequence)
             rows += range(row, row + 1 + len(draft))
-        scores = rows_of(logits, rows)
+        scores = select_rows(logits, rows)
 
-        self._shown = [row for row, sequence in enumerate(sequences) if sequence.request.options.logprobs]
-        if self._shown:
-            shown, numbers = upload([self._shown, range(len(self._shown))], logits.device)
-            logprobs = scores[shown].log_softmax(1)
+        self._logprob_rows = [
+            row for row, sequence in enumerate(sequences) if sequence.request.options.logprobs
+        ]
+        if self._logprob_rows:  # these are the model's own, so they are taken before the logits processors
+            num_rows = len(self._logprob_rows)
+            score_rows, logprob_rows = upload([self._logprob_rows, range(num_rows)], logits.device)
+            logprobs = scores[score_rows].log_softmax(1)
 
         self._dead_ends = process_logits(scores, sequences)
         # A sequence that has ended has no slot, and so reads the table's last. Its token is never used.
         samplings = table.sampling[slots_of(sequences)]
         uniforms = np.zeros(len(sequences))
         for row in samplings["temperature"].nonzero()[0].tolist():
-            uniforms[row] = sequences[row].uniform()
+            uniforms[row] = sequences[row].next_uniform()
         self.tokens = sample(scores, samplings, uniforms, runner.top_scores, runner.draw)  # on the device
         self._read_tokens = download.add(self.tokens)
-        if self._shown:
-            top = max(sequences[row].request.options.top_tokens for row in self._shown)
-            chosen = self.tokens[shown].clamp_min(0)
-            self._read_ranks = download_logprobs(download, logprobs, numbers, chosen, top)
+        if self._logprob_rows:
+            num_top = max(sequences[row].request.options.top_tokens for row in self._logprob_rows)
+            chosen = self.tokens[score_rows].clamp_min(0)
+            self._read_logprobs = download_logprobs(download, logprobs, logprob_rows, chosen, num_top)
 
-    def results(self) -> tuple[list[int], dict[int, Ranked]]:
-        """Each token, or a negative number for an `error`; and the log-probabilities that were asked for."""
-        ranks = dict(zip(self._shown, self._read_ranks(), strict=True)) if self._shown else {}
-        return self._read_tokens(), ranks
+    def results(self) -> tuple[list[int], dict[int, TokenLogprobs]]:
+        """Waits for the download. Returns the tokens, and by index the log-probabilities that were asked for.
 
-    def error(self, number: int, token: int) -> SagegenError:
-        """Why that result is no token."""
+        A negative number in place of a token is a failure, which `error` explains.
+        """
+        logprobs = {}
+        if self._logprob_rows:
+            logprobs = dict(zip(self._logprob_rows, self._read_logprobs(), strict=True))
+        return self._read_tokens(), logprobs
+
+    def error(self, index: int, token: int) -> SagegenError:
+        """Returns the error that the negative `token` at this index of the results stands for."""
         if token == NOT_FINITE:
-            return not_finite()
-        return self._dead_ends.get(number) or no_token_left()
+            return not_finite_error()
+        return self._dead_ends.get(index) or no_token_left_error()

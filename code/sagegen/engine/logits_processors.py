@@ -19,8 +19,8 @@ from sagegen.kernels.step import Ints
 from sagegen.kernels.transfer import upload
 
 
-class _Entries:
-    """Places in the scores, with a number for each."""
+class _SparseValues:
+    """Collects values for some (row, token) places of the scores, to apply them all in one operation."""
 
     def __init__(self, scores: Tensor) -> None:
         self._scores = scores
@@ -33,7 +33,7 @@ class _Entries:
         return bool(self._rows)
 
     def add(self, row: int, tokens: Many[int] | Ints, values: ArrayLike) -> None:
-        """`values` has a number for each token."""
+        """Adds a value for each of these tokens of a row."""
         if len(tokens):
             self._rows.append(row)
             self._tokens.append(tokens)
@@ -41,17 +41,19 @@ class _Entries:
             self._counts.append(len(tokens))
 
     def tensors(self) -> tuple[tuple[Tensor, Tensor], Tensor]:
-        columns = (
-            np.repeat(self._rows, self._counts),
-            np.concatenate(self._tokens),
-            np.concatenate(self._values, dtype=np.float32),
-        )
-        rows, tokens, values = (upload(column, self._scores.device) for column in columns)
+        """Uploads what was added. Returns the (rows, tokens) that index the scores, and the values."""
+        device = self._scores.device
+        rows = upload(np.repeat(self._rows, self._counts), device)
+        tokens = upload(np.concatenate(self._tokens), device)
+        values = upload(np.concatenate(self._values, dtype=np.float32), device)
         return (rows, tokens), values
 
 
 def process_logits(scores: Tensor, sequences: Many[Sequence]) -> dict[int, RequestError]:
-    """Changes `scores` [sequences, vocabulary] in place. Returns the rows whose grammar is at a dead end."""
+    """Applies each sequence's penalties, bans and grammar to its row of `scores`, in place.
+
+    `scores` is [sequences, vocabulary]. Returns the error of each row whose grammar is at a dead end.
+    """
     penalized: list[int] = []
     restricted: list[int] = []
     banned_rows: list[int] = []
@@ -79,7 +81,7 @@ def process_logits(scores: Tensor, sequences: Many[Sequence]) -> dict[int, Reque
 
 
 def forced_tokens(options: GenerationOptions, sequence: Sequence) -> tuple[int, ...]:
-    """The only tokens that may come next, if the position has any."""
+    """Returns the tokens of which one must come next, or () if this position forces none."""
     if options.forced_last_tokens and sequence.num_generated == options.max_new_tokens - 1:
         return options.forced_last_tokens
     if options.forced_first_token is not None and len(sequence.tokens) == 1:
@@ -88,13 +90,17 @@ def forced_tokens(options: GenerationOptions, sequence: Sequence) -> tuple[int, 
 
 
 def _penalize(scores: Tensor, sequences: dict[int, Sequence]) -> None:
-    """Applies the biases, the repetition penalty, and the frequency and presence penalties."""
-    biased, repeated, counted = (_Entries(scores) for _ in range(3))
+    """Applies the biases and the repetition, frequency and presence penalties. `sequences` is by row."""
+    biased = _SparseValues(scores)
+    repeated = _SparseValues(scores)
+    counted = _SparseValues(scores)
     for row, sequence in sequences.items():
         options = sequence.request.options
         biased.add(row, options.biased_tokens, options.biases)
-        if completing := options.biased_phrases.after(sequence.tokens):
-            biased.add(row, *zip(*completing, strict=True))
+        phrase_ends = options.biased_phrases.after(sequence.tokens)
+        if phrase_ends:
+            last_tokens, phrase_biases = zip(*phrase_ends, strict=True)
+            biased.add(row, last_tokens, phrase_biases)
         if options.repetition_penalty != 1:
             tokens = np.array(sequence.tokens)
             repeated.add(row, tokens, np.full(len(tokens), options.repetition_penalty))
@@ -115,6 +121,7 @@ def _penalize(scores: Tensor, sequences: dict[int, Sequence]) -> None:
 
 
 def _ban(scores: Tensor, rows: list[int], tokens: list[int]) -> None:
+    """Sets the score of each (row, token) pair to -inf."""
     if scores.is_cpu:  # numpy does in one call what takes torch four
         scores.numpy()[rows, tokens] = -np.inf
         return
@@ -123,11 +130,13 @@ def _ban(scores: Tensor, rows: list[int], tokens: list[int]) -> None:
 
 
 def _banned_by_history(options: GenerationOptions, sequence: Sequence) -> tuple[int, ...]:
-    """The tokens that may not come next, because of those that came before."""
+    """Returns the tokens that may not come next, because of those that came before."""
     tokens = sequence.tokens
     banned = tuple(options.banned_phrases.after(tokens))
-    is_forced = options.forced_first_token is not None and len(tokens) - sequence.num_generated == 1
-    if sequence.num_generated == is_forced:  # a forced first token moves the beginning one on
+    beginning = 0
+    if options.forced_first_token is not None and len(tokens) - sequence.num_generated == 1:
+        beginning = 1  # the answer begins after the forced token
+    if sequence.num_generated == beginning:
         banned += options.banned_first_tokens
     if options.no_repeat_ngram_size:
         banned += _repeating_tokens(tokens, tokens, options.no_repeat_ngram_size)
@@ -137,7 +146,7 @@ def _banned_by_history(options: GenerationOptions, sequence: Sequence) -> tuple[
 
 
 def _repeating_tokens(tokens: "array[int]", source: "array[int]", size: int) -> tuple[int, ...]:
-    """The tokens that, after `tokens`, would complete a run of `size` which `source` has."""
+    """Returns the tokens that, after `tokens`, would complete an n-gram of `size` which `source` has."""
     if len(tokens) < size - 1:
         return ()
     start = tokens[len(tokens) - size + 1 :]
@@ -145,11 +154,15 @@ def _repeating_tokens(tokens: "array[int]", source: "array[int]", size: int) -> 
 
 
 def _restrict(scores: Tensor, sequences: dict[int, Sequence]) -> dict[int, RequestError]:
-    """Leaves each row only its forced tokens, or else those that its grammar allows."""
-    forced = _Entries(scores)
+    """Leaves each row only its forced tokens, or else those that its grammar allows.
+
+    `sequences` is by row. Returns the error of each row whose grammar is at a dead end.
+    """
+    forced = _SparseValues(scores)
     dead_ends = {}
     for row, sequence in sequences.items():
-        if tokens := forced_tokens(sequence.request.options, sequence):
+        tokens = forced_tokens(sequence.request.options, sequence)
+        if tokens:
             forced.add(row, tokens, [0] * len(tokens))
         elif sequence.constraint:
             try:

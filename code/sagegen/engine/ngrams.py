@@ -9,20 +9,26 @@ Value = TypeVar("Value")
 
 def positions_after(tokens: "array[int]", run: "array[int]") -> Iterator[int]:
     """Yields each position in `tokens` that comes right after an occurrence of `run`, the last first."""
-    text = tokens.tobytes()
-    wanted = run.tobytes()
-    end = len(text) - tokens.itemsize  # a token must follow the run
-    while end >= 0 and (start := text.rfind(wanted, 0, end)) >= 0:
+    token_bytes = tokens.tobytes()
+    run_bytes = run.tobytes()
+    end = len(token_bytes) - tokens.itemsize  # a token must follow the run
+    while end >= 0:
+        start = token_bytes.rfind(run_bytes, 0, end)
+        if start < 0:
+            return
         if start % tokens.itemsize == 0:  # or else it starts inside a token
             yield start // tokens.itemsize + len(run)
-        end = start + len(wanted) - 1
+        end = start + len(run_bytes) - 1
 
 
 class Phrases(Generic[Value]):
-    """A value for each phrase's start, so that thousands of phrases cost a step no more than a few."""
+    """Looks up phrases by their start: all their tokens but the last.
+
+    It is a hash table, so that thousands of phrases cost a step no more than a few.
+    """
 
     def __init__(self, phrases: Iterable[tuple[Sequence[int], Value]] = ()) -> None:
-        """Each start has at least one token."""
+        """Takes pairs of a start, which has at least one token, and the value that `after` returns for it."""
         self._values: dict[tuple[int, ...], list[Value]] = {}
         for start, value in phrases:
             self._values.setdefault(tuple(start), []).append(value)
@@ -32,7 +38,7 @@ class Phrases(Generic[Value]):
         return bool(self._values)
 
     def after(self, tokens: Sequence[int]) -> list[Value]:
-        """The values of the starts that `tokens` end with."""
+        """Returns the values of the phrases whose start `tokens` end with."""
         values: list[Value] = []
         for length in self._lengths:
             if length <= len(tokens):

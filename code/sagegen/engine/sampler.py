@@ -44,7 +44,7 @@ _CPU_SCORES = 1 << 17  # a CPU takes at least this many scores at once, so that 
 
 
 def sampling_record(sampling: Sampling | None) -> tuple[float, int, float, float, float]:
-    """A row of a SAMPLING array. None is greedy."""
+    """Returns the parameters as one row of a SAMPLING array. None gives the row for greedy decoding."""
     if sampling is None:
         return _GREEDY
     top_k = min(sampling.top_k, _MAX_TOP_K)
@@ -58,9 +58,10 @@ def sample(
     top: TopScores = torch.topk,
     draw: Draw | None = None,
 ) -> Tensor:
-    """Each row's token, or NO_TOKEN or NOT_FINITE. Nothing is read from a GPU, and no argument is changed.
+    """Returns each row's token, or NO_TOKEN or NOT_FINITE.
 
-    `scores` is float32 [rows, vocabulary]. `draw` is the runner's fused sampler, if it has one.
+    `scores` is float32 [rows, vocabulary]. `draw` is the runner's fused sampler, if it has one. Nothing is
+    read from a GPU, and no argument is changed.
     """
     if not np.count_nonzero(samplings["temperature"]):
         return forms.draw_greedy(scores)
@@ -75,9 +76,9 @@ def sample(
         _redraw(forms.draw_unfiltered, unfiltered, tokens, scores, samplings, uniforms)
         waiting &= ~unfiltered
         if scores.is_cpu:  # only a CPU can find out at no cost that a shortlist was too short
-            listed = waiting & forms.suits_shortlist(samplings)
-            _redraw(partial(forms.draw_from_shortlist, top), listed, tokens, scores, samplings, uniforms)
-            waiting &= ~listed
+            shortlisted = waiting & forms.suits_shortlist(samplings)
+            _redraw(partial(forms.draw_from_shortlist, top), shortlisted, tokens, scores, samplings, uniforms)
+            waiting &= ~shortlisted
     _redraw(forms.draw_sorted, waiting, tokens, scores, samplings, uniforms)
     return tokens
 
@@ -86,13 +87,16 @@ def _redraw(
     form: Draw, chosen: NDArray[np.bool_], tokens: Tensor,
     scores: Tensor, samplings: Samplings, uniforms: Uniforms,
 ) -> None:  # fmt: skip
-    """Replaces the chosen rows' `tokens` by those of `form`, a few rows at a time. A marked row stays so."""
-    at_once = SAMPLER_ROWS
+    """Samples the `chosen` rows with `form`, a few at a time, and writes the results into `tokens`.
+
+    A row that is marked NO_TOKEN or NOT_FINITE stays so.
+    """
+    rows_at_once = SAMPLER_ROWS
     if scores.is_cpu:
-        at_once = max(at_once, _CPU_SCORES // scores.shape[1])
+        rows_at_once = max(rows_at_once, _CPU_SCORES // scores.shape[1])
     chosen_rows = chosen.nonzero()[0]
-    for first in range(0, len(chosen_rows), at_once):
-        rows = chosen_rows[first : first + at_once]
+    for first in range(0, len(chosen_rows), rows_at_once):
+        rows = chosen_rows[first : first + rows_at_once]
         places: slice | Tensor = slice(int(rows[0]), int(rows[-1]) + 1)  # which copies no scores
         if rows[-1] - rows[0] >= len(rows):
             places = upload(rows, scores.device)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sagegen.engine.batch import Batch, Chunk
 from sagegen.engine.kv_cache_manager import KVCacheManager, blocks_needed
 from sagegen.engine.sequence import Request, Sequence
-from sagegen.engine.speculative import SPARE_ROWS, propose
+from sagegen.engine.speculative import SPARE_ROWS, propose_draft
 from sagegen.kernels.step import NOT_PENDING
 from sagegen.models.runner import Runner
 from sagegen.settings import Settings
@@ -22,7 +22,7 @@ _SCORED_ROWS = 128  # of prompts in one step. Each takes a row of logits, as wid
 
 
 class _Load(NamedTuple):
-    """What some requests take together, if they share no prefix."""
+    """The room that some requests take together, if they share no prefix."""
 
     requests: int = 0
     rows: int = 0
@@ -31,62 +31,75 @@ class _Load(NamedTuple):
 
 
 class Scheduler:
+    """Holds the waiting and the running requests, and picks each step's Batch from them."""
+
     def __init__(self, runner: Runner, settings: Settings) -> None:
         self.cache = KVCacheManager(runner, settings.prefix_cache)
         self.running: set[Request] = set()
         self._prefilling: set[Request] = set()  # the running requests that do not decode yet
-        self.count = 0  # of requests, running or waiting
-        self.cached_tokens = self.preemptions = 0
-        self._callers: dict[int, list[Request]] = {}
+        self.num_requests = 0  # running or waiting
+        self.cached_tokens = 0  # the prompt tokens that were found in the prefix cache
+        self.preemptions = 0
+        self._callers: dict[int, list[Request]] = {}  # each caller's requests, in their order of arrival
         self._order: list[Request] | None = None  # kept until a request comes or goes
-        self._capacity, self._settings = runner.capacity, settings
+        self._capacity = runner.capacity
+        self._settings = settings
         self._speculates = settings.speculation and runner.capacity.shares_blocks
 
     def requests(self) -> list[Request]:
-        """All of them, in their order. The list is not changed later."""
+        """Returns all requests, running or waiting, in order of priority. The list is not changed later."""
         if self._order is None:
-            self._order = [own[0] for own in self._callers.values()]
-            if len(self._order) < self.count:
-                others = [own[1:] for own in self._callers.values() if len(own) > 1]
-                self._order += filter(None, chain.from_iterable(zip_longest(*others)))
+            self._order = [requests[0] for requests in self._callers.values()]
+            if len(self._order) < self.num_requests:
+                rests = [requests[1:] for requests in self._callers.values() if len(requests) > 1]
+                # Every caller's second, then every caller's third, and so on. zip_longest pads with None.
+                self._order += filter(None, chain.from_iterable(zip_longest(*rests)))
         return self._order
 
     def add(self, request: Request) -> None:
+        """Adds a request, which waits until `schedule` admits it."""
         self._callers.setdefault(request.caller, []).append(request)
-        self.count += 1
+        self.num_requests += 1
         self._order = None
 
     def schedule(self, now: float) -> Batch:
-        """Every decoding sequence gets its token, and prefills share a budget, so streams keep moving."""
-        self._prefilling = set(filter(self._prefill_left, self._prefilling))
-        if self.count > len(self.running):
+        """Admits the requests that fit, and returns the next step's batch.
+
+        Every decoding sequence gets its token and prefills share a budget, so streams keep moving.
+        """
+        self._prefilling = set(filter(self._num_prefill_tokens_left, self._prefilling))
+        if self.num_requests > len(self.running):
             self._admit(now)
         running = self._running_in_order()
-        while not self._capacity.shares_blocks and not self._fits(self._load(running)):  # padding has grown
-            self._preempt(running.pop())
-        batch = self._decode(running)
+        if not self._capacity.shares_blocks:
+            while not self._fits(self._load_of(running)):  # padding has grown
+                self._preempt(running.pop())
+        batch = self._schedule_decodes(running)
         if self._prefilling:
-            self._prefill([request for request in running if request in self._prefilling], batch)
+            self._schedule_prefills([request for request in running if request in self._prefilling], batch)
         return batch
 
     def is_decoding(self, request: Request) -> bool:
-        return request in self.running and not self._prefill_left(request)
+        """Returns whether the request is running and has finished its prefill."""
+        return request in self.running and not self._num_prefill_tokens_left(request)
 
-    def _prefill_left(self, request: Request) -> int:
-        """The tokens that a running request has to compute before it decodes."""
-        left = len(request.prompt) if request.seq2seq and not request.encoded else 0
+    def _num_prefill_tokens_left(self, request: Request) -> int:
+        """Returns how many tokens a running request has to compute before it decodes."""
+        num_tokens = 0
+        if request.seq2seq and not request.encoded:
+            num_tokens = len(request.prompt)
         for sequence in request.sequences:
-            left += max(request.prefill_length(sequence) - self.cache.num_computed(sequence), 0)
-        return left
+            num_tokens += max(request.prefill_length(sequence) - self.cache.num_computed(sequence), 0)
+        return num_tokens
 
     def branch(self, parent: Sequence, *, copy: bool = True) -> None:
-        """Adds a sequence to the parent's request. `copy` is as in KVCacheManager.fork."""
+        """Adds a fork of `parent` to its request. `copy` is as in KVCacheManager.fork."""
         child = parent.branch()
         self.cache.fork(parent, child, copy=copy)
         parent.request.sequences.append(child)
 
     def drop(self, sequence: Sequence) -> None:
-        """Ends a sequence. Its request leaves with the last."""
+        """Ends a sequence and frees its blocks. Its request leaves the scheduler with its last sequence."""
         request = sequence.request
         request.sequences.remove(sequence)
         sequence.dropped = True
@@ -95,31 +108,33 @@ class Scheduler:
             request.num_rows -= 1
         if request.sequences:
             return
-        self._stop(request)
-        self.count -= 1
+        self._stop_running(request)
+        self.num_requests -= 1
         self._order = None
-        own = self._callers[request.caller]
-        if own[0] is request:  # the caller has had its turn, and goes to the back
+        callers_requests = self._callers[request.caller]
+        if callers_requests[0] is request:  # the caller has had its turn, and goes to the back
             del self._callers[request.caller]
-        own.remove(request)
-        if own:
-            self._callers.setdefault(request.caller, own)
+        callers_requests.remove(request)
+        if callers_requests:
+            self._callers.setdefault(request.caller, callers_requests)
 
     def remove(self, request: Request) -> None:
+        """Ends all of a request's sequences, and so the request."""
         for sequence in request.sequences[:]:
             self.drop(sequence)
 
     def _running_in_order(self) -> list[Request]:
+        """Returns the running requests in order of priority."""
         return [request for request in self.requests() if request in self.running]
 
     def _admit(self, now: float) -> None:
-        """Starts the waiting requests that have room, or that have a right to the room of later ones."""
+        """Starts the waiting requests that have room, preempting those of lower priority to make it."""
         were_running = set(self.running)
-        later = self._running_in_order()[::-1]  # those that the loop has not come to, the next one last
-        running = self._running_load()
-        earlier: list[Request] = []  # the running requests that it has passed
+        later = self._running_in_order()[::-1]  # running requests that the loop has yet to reach, next last
+        running_load = self._running_load()
+        earlier: list[Request] = []  # running requests that the loop has passed
         earlier_rows = 0
-        counted = _Load()  # the load of `earlier`, brought up to date only when a request finds no room
+        earlier_load = _Load()  # brought up to date only when a request finds no room
         budget = self._settings.max_step_tokens
         for request in self.requests():
             if budget <= 0 or earlier_rows >= self._settings.max_batch_size:
@@ -129,80 +144,96 @@ class Scheduler:
                     continue  # just preempted
                 later.pop()
             else:
-                if not self._has_room(request, running):
+                if not self._has_room(request, running_load):
+                    # If it fits beside the earlier requests, the later ones make way. If not, it waits.
                     if earlier and earlier_rows + request.num_rows > self._settings.max_batch_size:
                         continue
-                    counted = self._load(earlier[counted.requests :], counted)
-                    if not self._fits(self._load([request], counted)):
+                    earlier_load = self._load_of(earlier[earlier_load.requests :], earlier_load)
+                    if not self._fits(self._load_of([request], earlier_load)):
                         continue
-                    while later and not self._has_room(request, running):
+                    while later and not self._has_room(request, running_load):
                         self._preempt(later.pop(0))
-                        running = self._running_load()
-                self._start(request, now)
-                running = self._load([request], running)
+                        running_load = self._running_load()
+                self._start_running(request, now)
+                running_load = self._load_of([request], running_load)
             earlier.append(request)
             earlier_rows += request.num_rows
             if request in self._prefilling:
-                budget -= self._prefill_left(request)
+                budget -= self._num_prefill_tokens_left(request)
 
     def _running_load(self) -> _Load:
-        """For `_has_room`, which needs the blocks of the running requests only where they are padded."""
+        """Returns the running requests' load, for `_has_room`.
+
+        Their blocks are counted only where the cache is padded. Otherwise `_has_room` asks the pool.
+        """
         if self._capacity.shares_blocks:
             return _Load(len(self.running), sum([request.num_rows for request in self.running]))
-        return self._load(self.running)
+        return self._load_of(self.running)
 
-    def _load(self, requests: Iterable[Request], beside: _Load | None = None) -> _Load:
-        count, rows, blocks, longest = beside or _Load()
+    def _load_of(self, requests: Iterable[Request], beside: _Load | None = None) -> _Load:
+        """Returns the load of these requests with their next few tokens, added to the load `beside`."""
+        num_requests, rows, blocks, longest = beside or _Load()
         for request in requests:
-            generated = max([sequence.num_generated for sequence in request.sequences])
-            tokens = min(generated + _LOOKAHEAD, request.options.max_new_tokens)
-            own = blocks_needed(
-                self._capacity, len(request.prompt), tokens, request.num_rows, request.seq2seq
+            num_generated = max([sequence.num_generated for sequence in request.sequences])
+            num_new_tokens = min(num_generated + _LOOKAHEAD, request.options.max_new_tokens)
+            request_blocks = blocks_needed(
+                self._capacity, len(request.prompt), num_new_tokens, request.num_rows, request.seq2seq
             )
-            count += 1
+            num_requests += 1
             rows += request.num_rows
-            blocks += own
-            longest = max(longest, own // request.num_rows)
-        return _Load(count, rows, blocks, longest)
+            blocks += request_blocks
+            longest = max(longest, request_blocks // request.num_rows)
+        return _Load(num_requests, rows, blocks, longest)
 
     def _fits(self, load: _Load) -> bool:
-        """One request always does, even if it is wider than the batch."""
+        """Returns whether a load fits the batch and the KV cache. One request always does, however wide."""
+        if load.requests <= 1:
+            return True
         capacity = self._capacity
-        blocks = load.blocks if capacity.shares_blocks else load.rows * load.longest  # padding takes room too
-        return load.requests <= 1 or (
-            capacity.batches and load.rows <= self._settings.max_batch_size and blocks <= capacity.blocks
-        )
+        blocks = load.blocks
+        if not capacity.shares_blocks:
+            blocks = load.rows * load.longest  # every row is padded to the longest
+        return capacity.batches and load.rows <= self._settings.max_batch_size and blocks <= capacity.blocks
 
     def _has_room(self, request: Request, running: _Load) -> bool:
-        """Counts the blocks that are really held, and one more for each running sequence."""
+        """Returns whether a waiting request fits beside the running ones, with no preemption.
+
+        It counts the blocks that are really held, and one more for each running sequence.
+        """
         if running.requests and running.rows + request.num_rows > self._settings.max_batch_size:
             return False
         pool = self.cache.pool
-        blocks = pool.size - pool.available + running.rows - self.cache.held_by_others(request)
-        return self._fits(self._load([request], running._replace(blocks=blocks)))
+        blocks = pool.size - pool.num_available + running.rows - self.cache.num_blocks_held_by_others(request)
+        return self._fits(self._load_of([request], running._replace(blocks=blocks)))
 
-    def _start(self, request: Request, now: float) -> None:
+    def _start_running(self, request: Request, now: float) -> None:
+        """Moves a waiting request to the running ones, and allocates its blocks."""
         self.running.add(request)
-        cached = self.cache.allocate(request)
-        if self._prefill_left(request):
+        num_cached_tokens = self.cache.allocate(request)
+        if self._num_prefill_tokens_left(request):
             self._prefilling.add(request)
         if request.admitted is None:
             request.admitted = now
-            self.cached_tokens += cached
+            self.cached_tokens += num_cached_tokens
 
     def _preempt(self, request: Request) -> None:
+        """Frees a running request's blocks, and has it wait again. It keeps its tokens."""
         self.preemptions += 1
         for sequence in request.sequences:
             self.cache.free(sequence)
-        self._stop(request)
+        self._stop_running(request)
 
-    def _stop(self, request: Request) -> None:
+    def _stop_running(self, request: Request) -> None:
+        """Takes a request out of the running ones, and frees its encoder's blocks."""
         self.cache.pool.free(request.encoder_table)
         self.running.discard(request)
         self._prefilling.discard(request)
 
-    def _decode(self, running: list[Request]) -> Batch:
-        """Finds each decoding sequence room for its token, by preempting from the end of `running`."""
+    def _schedule_decodes(self, running: list[Request]) -> Batch:
+        """Returns the batch of decoding sequences, each with room for its token and any draft.
+
+        When blocks run out, it pops requests off the end of `running` and preempts them.
+        """
         sequences = [
             sequence
             for request in running
@@ -211,57 +242,60 @@ class Scheduler:
             # A pending token that reaches the limit is the last, and needs no step.
             if sequence.pending == NOT_PENDING or sequence.num_generated + 1 < request.options.max_new_tokens
         ]
-        drafts = self._draft(sequences)
+        drafts = self._propose_drafts(sequences)
         num_running = len(running)
-        for sequence in sequences if drafts else self.cache.without_room(sequences):
-            count = 1 + len(drafts.get(sequence, ()))
-            while sequence.request in self.running and not self.cache.extend(sequence, count):
+        growing = sequences if drafts else self.cache.needing_a_block(sequences)
+        for sequence in growing:
+            num_tokens = 1 + len(drafts.get(sequence, ()))
+            while sequence.request in self.running and not self.cache.extend(sequence, num_tokens):
                 self._preempt(running.pop())
         if len(running) < num_running:
             sequences = [sequence for sequence in sequences if sequence.request in self.running]
         if not drafts:
-            return Batch(sequences)
+            return Batch(decoding=sequences)
         return Batch(
-            [sequence for sequence in sequences if sequence not in drafts],
-            {sequence: drafts[sequence] for sequence in sequences if sequence in drafts},
+            decoding=[sequence for sequence in sequences if sequence not in drafts],
+            drafts={sequence: drafts[sequence] for sequence in sequences if sequence in drafts},
         )
 
-    def _draft(self, sequences: list[Sequence]) -> dict[Sequence, list[int]]:
-        """Shares out the rows that a small step has to spare."""
+    def _propose_drafts(self, sequences: list[Sequence]) -> dict[Sequence, list[int]]:
+        """Returns speculative drafts by sequence, as many as a small step has rows to spare for."""
         spare_rows = SPARE_ROWS - len(sequences)
         if spare_rows <= 0 or self._prefilling or not self._speculates:
             return {}
         drafts = {}
         for sequence in sequences:
-            if draft := propose(sequence, spare_rows):
+            draft = propose_draft(sequence, spare_rows)
+            if draft:
                 drafts[sequence] = draft
                 spare_rows -= len(draft)
         return drafts
 
-    def _prefill(self, requests: list[Request], batch: Batch) -> None:
-        """Adds as much of their prompts to the batch as the step's budget allows."""
+    def _schedule_prefills(self, requests: list[Request], batch: Batch) -> None:
+        """Adds as much of these requests' prompts to the batch as the step's budget of tokens allows."""
         budget = self._settings.max_step_tokens
-        scored_rows = _SCORED_ROWS
+        scoring_budget = _SCORED_ROWS
         for request in requests:
-            encodes = request.seq2seq and not request.encoded
-            if budget <= 0 or (encodes and batch.chunks and len(request.prompt) > budget):
+            needs_encoding = request.seq2seq and not request.encoded
+            if budget <= 0 or (needs_encoding and batch.chunks and len(request.prompt) > budget):
                 break  # an encoder reads its prompt whole
             first = request.sequences[0]
             sequences = request.sequences
             if self.cache.num_computed(first) < request.prefill_length(first):
                 sequences = [first]  # the others of a resumed request read the prompt from its blocks
-            left = budget
+            budget_left = budget
             for sequence in sequences:
                 start = self.cache.num_computed(sequence)
-                end = min(request.prefill_length(sequence), start + left)
-                needs_logits = len(sequence.tokens) - 1 - request.unscored  # from this position on
-                if request.unscored:
-                    end = min(end, needs_logits + scored_rows)
-                    scored_rows -= max(end - needs_logits, 0)
-                if tokens := sequence.tokens[start:end].tolist():
-                    batch.chunks.append(Chunk(sequence, tokens, max(end - needs_logits, 0)))
-                    left -= len(tokens)
-            if encodes:
+                end = min(request.prefill_length(sequence), start + budget_left)
+                logits_start = len(sequence.tokens) - 1 - request.num_unscored  # from this position on
+                if request.num_unscored:
+                    end = min(end, logits_start + scoring_budget)
+                    scoring_budget -= max(end - logits_start, 0)
+                tokens = sequence.tokens[start:end].tolist()
+                if tokens:
+                    batch.chunks.append(Chunk(sequence, tokens, max(end - logits_start, 0)))
+                    budget_left -= len(tokens)
+            if needs_encoding:
                 batch.encoding.append(request)
-                left = min(left, budget - len(request.prompt))
-            budget = left
+                budget_left = min(budget_left, budget - len(request.prompt))
+            budget = budget_left

@@ -15,17 +15,20 @@ from sagegen.types import Event, FinishReason, ReplyFormat, Token
 
 new_id = itertools.count().__next__
 NO_SLOT = -1
-Ranked = tuple[float, list[int], list[float]]  # a token's log-probability, then the best tokens and theirs
+# A token's log-probability, then the likeliest tokens at its position, and their log-probabilities.
+TokenLogprobs = tuple[float, list[int], list[float]]
 
 
 @lru_cache(maxsize=16)
 def _as_set(tokens: tuple[int, ...]) -> frozenset[int]:
-    """The tokens as a set. Thousands of prompts of one request may list thousands, and so share one."""
+    """Returns the tokens as a set. It is cached, so that a request's thousands of prompts share one."""
     return frozenset(tokens)
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """How a request's tokens are sampled: the seed, the temperature and the filters."""
+
     seed: int
     temperature: float = 1.0
     top_k: int = 0  # 0 is off
@@ -62,7 +65,7 @@ class GenerationOptions:
     forced_last_tokens: tuple[int, ...] = ()
     grammar: Constraint | None = None  # at its start, and shared: a sequence advances a fork of it
 
-    sequences: int = 1
+    sequences: int = 1  # how many answers are returned
     beams: int = 1
     length_penalty: float = 1.0
     early_stopping: bool | str = False
@@ -88,7 +91,7 @@ class GenerationOptions:
 
     @property
     def width(self) -> int:
-        """The most sequences that run at once."""
+        """Returns the most sequences that run at once: the beams, or else the samples."""
         return max(self.beams, self.sequences)
 
 
@@ -99,9 +102,9 @@ class Sequence:
     request: "Request"
     tokens: "array[int]"  # the decoder's: the prompt or the start token, then what was generated
     num_generated: int = 0
-    text: Detokenizer | None = None  # set when it is decoded token by token
+    detokenizer: Detokenizer | None = None  # set when its text is decoded token by token
     pieces: list[str] = field(default_factory=list)  # then each new token's text, once it is certain
-    ranks: list[Ranked] = field(default_factory=list)  # for each new token, if the request asks for them
+    logprobs: list[TokenLogprobs] = field(default_factory=list)  # of each new token, if they are asked for
     constraint: Constraint | None = None
     finish_reason: FinishReason | None = None
     index: int = 0  # among the request's returned sequences
@@ -115,38 +118,46 @@ class Sequence:
     slot: int = NO_SLOT  # its row in the SequenceTable
     dropped: bool = False  # it has left its request. A step that was queued earlier may still have its row
     prefix_hashes: list[bytes] = field(default_factory=list)  # of its full blocks, as far as they were needed
-    draft_credit: int = 0
+    draft_credit: int = 0  # above 0 after drafts that held, and below after misses
 
-    def follow(self, parent: "Sequence") -> None:
-        """Takes the parent's history in place of its own. The scheduler does the same for its blocks."""
+    def copy_history(self, parent: "Sequence") -> None:
+        """Replaces this sequence's tokens, text and grammar state by copies of the parent's.
+
+        `KVCacheManager.fork` does the same for its blocks.
+        """
         self.tokens = parent.tokens[:]
         self.num_generated = parent.num_generated
-        self.text = parent.text and parent.text.fork()
+        self.detokenizer = parent.detokenizer.fork() if parent.detokenizer else None
         self.pieces = parent.pieces[:]
-        self.ranks = parent.ranks[:]
-        self.constraint = parent.constraint and parent.constraint.fork()
+        self.logprobs = parent.logprobs[:]
+        self.constraint = parent.constraint.fork() if parent.constraint else None
         self.random = parent.random
         self.prefix_hashes = parent.prefix_hashes[:]
 
     def branch(self) -> "Sequence":
-        """A new sequence with the same history. It holds no blocks until the scheduler forks it."""
+        """Returns a new sequence with the same history. It holds no blocks until the scheduler forks it."""
         child = Sequence(self.request, self.tokens, score=self.score)
-        child.follow(self)
+        child.copy_history(self)
         return child
 
-    def supposing(self, token: int) -> "Sequence":
-        """What the logits processors would see after a drafted token. It shares the uniform numbers."""
-        constraint = self.constraint and self.constraint.fork()
-        if constraint:
+    def with_draft_token(self, token: int) -> "Sequence":
+        """Returns a copy with a drafted token appended, as the logits processors would see it.
+
+        The copy shares this sequence's uniform numbers.
+        """
+        constraint = None
+        if self.constraint:
+            constraint = self.constraint.fork()
             constraint.advance(token)
         tokens = self.tokens + array("q", [token])
         return replace(self, tokens=tokens, num_generated=self.num_generated + 1, constraint=constraint)
 
     def new_tokens(self) -> "array[int]":
+        """Returns the generated tokens, without the prompt."""
         return self.tokens[len(self.tokens) - self.num_generated :]
 
-    def uniform(self) -> float:
-        """The number that picks the next token. Asking again gives the same."""
+    def next_uniform(self) -> float:
+        """Returns the random number in [0, 1) that picks the next token. Asking again gives the same."""
         if self.random is None:
             return 0.0
         while len(self.uniforms) <= self.num_generated:
@@ -158,16 +169,16 @@ class Sequence:
 class Request:
     """One prompt. Once it is submitted, only the engine's thread changes it, except for `cancelled`."""
 
-    task: int
+    task: int  # the prompt's place in its job
     prompt: list[int]
     options: GenerationOptions
-    text: Detokenizer  # at the start of the answer. Sequences use forks of it
+    text: Detokenizer  # the detokenizer at the start of the answer. Sequences use forks of it
     emit: Callable[[Event], None]  # called on the engine's thread, so it must not block
     decoder_start: int | None = None  # the first token of a seq2seq model's decoder
     adapter: int = 0
     adapter_serial: int = 0  # tells it from the other adapters that have had its number
     cache_salt: bytes = b""  # only requests with the same one share cached blocks
-    stream: bool = False
+    stream: bool = False  # each token is emitted as a Piece, once its text is certain
     warnings: tuple[str, ...] = ()
     format: ReplyFormat = field(default_factory=ReplyFormat)
     prompt_pieces: Iterator[str] | None = None  # its tokens' texts, when the prompt is to be scored
@@ -178,34 +189,46 @@ class Request:
     # On time.monotonic's clock.
     submitted: float = 0.0
     deadline: float = float("inf")  # from the first token on, `max_time` is part of it
-    admitted: float | None = None
-    first_token: float | None = None
+    admitted: float | None = None  # when the scheduler first started it
+    first_token: float | None = None  # when its prompt was computed
 
     encoder_table: list[int] = field(default_factory=list)  # the block table of its encoder's output
     encoder_hashes: list[bytes] = field(default_factory=list)
-    encoded: bool = False
+    encoded: bool = False  # its encoder's output is in the KV cache
     finished_beams: list[Sequence] = field(default_factory=list)
     sequences: list[Sequence] = field(init=False)  # those running. At first one computes the prompt for all
     num_rows: int = field(init=False)  # the places that it takes in the batch
 
     def __post_init__(self) -> None:
-        tokens = self.prompt if self.decoder_start is None else [self.decoder_start]
+        tokens = self.prompt
+        if self.decoder_start is not None:
+            tokens = [self.decoder_start]
         self.sequences = [Sequence(self, array("q", tokens))]
         self.num_rows = self.options.width
 
     @property
     def seq2seq(self) -> bool:
+        """Returns whether an encoder reads the prompt, and the decoder starts from a token of its own."""
         return self.decoder_start is not None
 
     @property
     def started(self) -> bool:
+        """Returns whether the prompt has been computed, so that the request has reached its first token."""
         return self.first_token is not None
 
     @property
-    def unscored(self) -> int:
-        """How many of the prompt's last tokens still need a log-probability."""
-        return len(self.prompt) - len(self.prefill) if self.prompt_pieces else 0
+    def num_unscored(self) -> int:
+        """Returns how many of the prompt's last tokens still need a log-probability."""
+        if not self.prompt_pieces:
+            return 0
+        return len(self.prompt) - len(self.prefill)
 
     def prefill_length(self, sequence: Sequence) -> int:
-        """The prompt. After a preemption, all but the last token, which is decoded as usual."""
-        return len(sequence.tokens) - self.started
+        """Returns how many of the sequence's tokens must be in the KV cache before it decodes.
+
+        At first that is the prompt. After a preemption it is all but the last token, which is decoded as
+        usual.
+        """
+        if self.started:
+            return len(sequence.tokens) - 1
+        return len(sequence.tokens)

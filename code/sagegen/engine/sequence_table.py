@@ -11,7 +11,10 @@ NO_BLOCK = -1
 
 
 class SequenceTable:
-    """Each running sequence has a slot, which is its index in every array. The arrays grow as needed."""
+    """Holds the running sequences' block tables, lengths and sampling parameters, in arrays.
+
+    Each running sequence has a slot, which is its index in every array. The arrays grow as needed.
+    """
 
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
@@ -31,43 +34,51 @@ class SequenceTable:
         """Gives the sequence a slot, with its request's encoder blocks and none of its own."""
         if not self._free_slots:
             self._add_slots()
-        slot = sequence.slot = self._free_slots.pop()
+        slot = self._free_slots.pop()
+        sequence.slot = slot
         request = sequence.request
         self.ids[slot] = sequence.id
         self.adapters[slot] = request.adapter
         self.sampling[slot] = sampling_record(request.options.sampling)
         self.num_computed[slot] = 0
-        self.encoder_lengths[slot] = len(request.prompt) * request.seq2seq
+        self.encoder_lengths[slot] = len(request.prompt) if request.seq2seq else 0
         self.num_encoder_blocks[slot] = len(request.encoder_table)
         self.num_blocks[slot] = 0
         self.copy_sources[slot] = NO_BLOCK
         self._write_blocks(slot, 0, request.encoder_table)
 
     def remove(self, sequence: Sequence) -> None:
+        """Frees the sequence's slot. The caller frees its blocks."""
         self._free_slots.append(sequence.slot)
         sequence.slot = NO_SLOT
 
     def block_table(self, slot: int) -> Ints:
-        """A view of the sequence's own blocks."""
+        """Returns a view of the slot's own blocks, without its encoder's."""
         start = self.num_encoder_blocks[slot]
         return self.blocks[slot, start : start + self.num_blocks[slot]]
 
     def append_blocks(self, slot: int, blocks: list[int]) -> None:
+        """Adds blocks to the end of the slot's block table."""
         self._write_blocks(slot, self.num_encoder_blocks.item(slot) + self.num_blocks.item(slot), blocks)
         self.num_blocks[slot] += len(blocks)
 
     def _write_blocks(self, slot: int, start: int, blocks: list[int]) -> None:
+        """Writes blocks into the slot's row from column `start` on, and widens the array if it must."""
         end = start + len(blocks)
         if end > self.blocks.shape[1]:
             self.blocks = np.pad(self.blocks, [(0, 0), (0, end)])
         self.blocks[slot, start:end] = blocks
 
     def step(
-        self, slots: Ints, tokens: list[int], lengths: list[int], outputs: list[int], places: list[int],
-        pending: Pending | None,
+        self, slots: Ints, tokens: list[int], num_tokens: list[int], outputs: list[int],
+        pending_places: list[int], pending: Pending | None,
     ) -> Step:  # fmt: skip
-        """Describes the step that computes each slot's next tokens. The lists are as in Step."""
-        counts = np.array(lengths)
+        """Returns the Step that computes each slot's next tokens.
+
+        `tokens` has those of all slots in turn, and `num_tokens` says how many each has. `outputs` and
+        `pending_places` are as in Step.
+        """
+        counts = np.array(num_tokens)
         starts = self.num_computed[slots]
         encoder_blocks = self.num_encoder_blocks[slots]
         widths = encoder_blocks + (starts + counts + (self._block_size - 1)) // self._block_size
@@ -84,7 +95,7 @@ class SequenceTable:
             tables=encoder_tables + encoder_blocks,
             encoder_tables=encoder_tables,
             encoder_lengths=self.encoder_lengths[slots],
-            pending_places=np.array(places),
+            pending_places=np.array(pending_places),
             pending=pending,
         )
         sources = self.copy_sources[slots]
@@ -95,15 +106,16 @@ class SequenceTable:
         return step
 
     def _add_slots(self) -> None:
-        size = len(self.ids)
-        more = max(size, 8)
+        """Doubles the number of slots in every array."""
+        num_slots = len(self.ids)
+        num_added = max(num_slots, 8)
         for name, values in vars(self).items():
             if isinstance(values, np.ndarray):
-                setattr(
-                    self, name, np.concatenate([values, np.zeros((more, *values.shape[1:]), values.dtype)])
-                )
-        self._free_slots += reversed(range(size, size + more))
+                new_rows = np.zeros((num_added, *values.shape[1:]), values.dtype)
+                setattr(self, name, np.concatenate([values, new_rows]))
+        self._free_slots += reversed(range(num_slots, num_slots + num_added))
 
 
 def slots_of(sequences: list[Sequence]) -> Ints:
+    """Returns the sequences' slots, as an index into the table's arrays."""
     return np.array([sequence.slot for sequence in sequences], np.int64)

@@ -17,27 +17,28 @@ _FIRST_DRAFT = 2
 _MIN_CREDIT = -2
 
 
-def propose(sequence: Sequence, spare_rows: int) -> list[int]:
-    """The tokens that may follow the sequence's next one, if it has a guess."""
+def propose_draft(sequence: Sequence, spare_rows: int) -> list[int]:
+    """Returns up to `spare_rows` guesses at the sequence's coming tokens, or [] if it has none."""
     request = sequence.request
-    unseen = int(sequence.pending != NOT_PENDING)  # the guess for a pending token is passed over
-    room = request.options.max_new_tokens - sequence.num_generated - unseen - 1
+    num_pending = 0 if sequence.pending == NOT_PENDING else 1  # the guess for a pending token is skipped
+    room = request.options.max_new_tokens - sequence.num_generated - num_pending - 1
     length = min(spare_rows, room, _FIRST_DRAFT + max(sequence.draft_credit, 0))
-    matched = _MATCHED_TOKENS - min(sequence.draft_credit, 0)  # after misses, ask for more evidence
-    if length <= 0 or request.options.beams > 1 or len(sequence.tokens) <= matched:
+    num_to_match = _MATCHED_TOKENS - min(sequence.draft_credit, 0)  # after misses, ask for more evidence
+    if length <= 0 or request.options.beams > 1 or len(sequence.tokens) <= num_to_match:
         return []
     source = sequence.tokens
     if request.seq2seq:
         source = array("q", request.prompt) + source
-    latest = next(positions_after(source, source[-matched:]), len(source))
-    return source[latest + unseen : latest + unseen + length].tolist()
+    match_end = next(positions_after(source, source[-num_to_match:]), len(source))
+    start = match_end + num_pending
+    return source[start : start + length].tolist()
 
 
-def review(sequence: Sequence, drafted: int, accepted: int) -> None:
-    """Drafts grow while they hold, and get shorter and rarer when they miss."""
-    if accepted == drafted:
-        sequence.draft_credit = min(max(sequence.draft_credit, 0) + accepted, SPARE_ROWS)
-    elif accepted:
+def update_draft_credit(sequence: Sequence, num_drafted: int, num_accepted: int) -> None:
+    """Records how a draft fared. Drafts grow while they hold, and get shorter and rarer when they miss."""
+    if num_accepted == num_drafted:
+        sequence.draft_credit = min(max(sequence.draft_credit, 0) + num_accepted, SPARE_ROWS)
+    elif num_accepted:
         sequence.draft_credit = 0
     else:
         sequence.draft_credit = max(min(sequence.draft_credit, 0) - 1, _MIN_CREDIT)

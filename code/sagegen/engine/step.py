@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from sagegen.engine import speculative
-from sagegen.engine.batch import Batch
+from sagegen.engine.batch import Batch, Chunk
 from sagegen.engine.beam_search import BeamStep, best_beams
-from sagegen.engine.choices import Choices, Turns, rows_of
+from sagegen.engine.choices import Choices, SampleRows, select_rows
 from sagegen.engine.outputs import OutputProcessor
 from sagegen.engine.scheduler import Scheduler
 from sagegen.engine.sequence import NO_SLOT, Request, Sequence
@@ -36,8 +36,8 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class _Unrecorded:
-    """What a step has chosen, until the host has acted on it."""
+class _UnrecordedStep:
+    """The tokens that a step has chosen, until the host has appended them to their sequences."""
 
     choices: Choices | None = None
     beams: BeamStep | None = None
@@ -45,8 +45,23 @@ class _Unrecorded:
     waiting: list[Sequence] = field(default_factory=list)  # those that have a place in `pending`
 
 
+def _encoder_span(request: Request) -> Span:
+    """Returns the span in which the encoder reads the request's whole prompt."""
+    return Span(
+        sequence=request.sequences[0].id,
+        tokens=request.prompt,
+        start=0,
+        block_table=request.encoder_table,
+        outputs=0,
+        adapter=request.adapter,
+    )
+
+
 class EngineCore:
-    """Not thread-safe. Every request that is not cancelled ends exactly once: in completions or a failure."""
+    """The engine without its thread: each call of `step` advances the scheduler's requests.
+
+    It is not thread-safe. Every request that is not cancelled ends exactly once: in completions or a failure.
+    """
 
     def __init__(self, runner: Runner, vocabulary: Vocabulary, settings: Settings) -> None:
         self.scheduler = Scheduler(runner, settings)
@@ -55,44 +70,53 @@ class EngineCore:
         self._cache = self.scheduler.cache
         self._outputs = OutputProcessor(vocabulary)
         self._overlaps = settings.overlap and runner.capacity.asynchronous
-        self._unrecorded = _Unrecorded()
+        self._unrecorded = _UnrecordedStep()
 
     def step(self) -> None:
+        """Ends the requests that were cancelled or have timed out, then schedules and runs one batch."""
         now = time.monotonic()
         for request in self.scheduler.requests():
             if request.cancelled:
                 self._abandon(request)
             elif now >= request.deadline and not self.scheduler.is_decoding(request):
                 self._time_out(request, now)
-        if batch := self.scheduler.schedule(now):
+        batch = self.scheduler.schedule(now)
+        if batch:
             self.totals["steps"] += 1
-            self._run(batch)
+            self._run_batch(batch)
         else:
-            self._record()
+            self._record_tokens()
 
     def between_steps(self, change: Callable[[], Any]) -> Any:
-        """Changes the runner, with no step under way on the device and in the mode that it was loaded in."""
-        self._record()
+        """Calls `change`, which may alter the runner, and returns its result.
+
+        No step is under way on the device then, and torch is in the mode that the runner was loaded in.
+        """
+        self._record_tokens()
         with torch.inference_mode(False), torch.no_grad():
             return change()
 
     def fail(self, request: Request, error: SagegenError) -> None:
+        """Ends a request with a Failure, unless it has ended already."""
         if request.sequences:
             self._abandon(request)
             request.emit(Failure(request.task, error))
 
     def _abandon(self, request: Request) -> None:
+        """Removes a request and frees its blocks, with no event for its caller."""
         self.scheduler.remove(request)
         request.finished_beams.clear()  # they point back at it
 
     def _time_out(self, request: Request, now: float) -> None:
-        """Ends a request that is not decoding. A retry helps one that only waited, but not a slow prompt."""
+        """Ends a request that is past its deadline and is not decoding.
+
+        One that only waited fails as overloaded, since a retry would help. Any other completes with the
+        tokens that it has.
+        """
         if not request.started and request not in self.scheduler.running:
             waited = now - request.submitted
-            self.fail(
-                request,
-                OverloadedError(f"The request timed out after {waited:.1f} s with no token; retry later."),
-            )
+            error = OverloadedError(f"The request timed out after {waited:.1f} s with no token; retry later.")
+            self.fail(request, error)
             return
         cut = request.sequences[:]
         self.scheduler.remove(request)
@@ -108,16 +132,21 @@ class EngineCore:
         for index, sequence in answers:
             request.emit(self._outputs.completion(sequence, index))
 
-    def _blame(self, requests: list[Request], problem: str) -> None:
+    def _fail_by_model(self, requests: list[Request], problem: str) -> None:
+        """Fails these requests with a GenerationError that quotes the model's `problem`."""
         # Some CUDA errors break the device for good. Those are raised again here, and stop the engine.
-        for gpu in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
-            if torch.cuda.memory_allocated(gpu):
-                torch.cuda.synchronize(gpu)
+        if torch.cuda.is_initialized():
+            for gpu in range(torch.cuda.device_count()):
+                if torch.cuda.memory_allocated(gpu):
+                    torch.cuda.synchronize(gpu)
         for request in requests:
             self.fail(request, GenerationError(f"The model failed: {problem[:300]}"))
 
-    def _run(self, batch: Batch) -> None:
-        """Runs a step. One that fails, say out of memory, is halved until one request is to blame."""
+    def _run_batch(self, batch: Batch) -> None:
+        """Runs the model on a batch, records the step before it, and chooses this one's tokens.
+
+        A batch that fails, say out of memory, is halved until one request is to blame.
+        """
         problem = None
         try:
             logits = self._forward(batch)
@@ -125,96 +154,118 @@ class EngineCore:
             count = len(batch.requests())
             logger.warning("A step of %d requests failed", count, exc_info=count == 1)
             problem = f"{type(error).__name__}: {error}"  # not the error, whose frames hold tensors
-        self._record(next_is_queued=problem is None)
+        self._record_tokens(next_is_queued=problem is None)
         if problem is None:
-            self._choose(batch, logits)
-            return
+            self._choose_tokens(batch, logits)
+        else:
+            self._retry_in_halves(batch, problem)
+
+    def _retry_in_halves(self, batch: Batch, problem: str) -> None:
+        """Runs each half of a failed batch's requests as a step of its own. A lone request fails."""
         requests = batch.requests()
         if len(requests) == 1:
-            self._blame(requests, problem)
+            self._fail_by_model(requests, problem)
             return
-        for half in (requests[: len(requests) // 2], requests[len(requests) // 2 :]):
-            if part := batch.part(half):
-                self._run(part)
-                self._record()  # only a whole step takes up what the last one left pending
+        middle = len(requests) // 2
+        for half in (requests[:middle], requests[middle:]):
+            part = batch.part(half)
+            if part:
+                self._run_batch(part)
+                self._record_tokens()  # only a whole step takes up what the last one left pending
 
     def _forward(self, batch: Batch) -> Tensor:
+        """Runs the encoder on any new prompts, and then the decoder on the batch. Returns the logits."""
         if batch.encoding:
-            spans = [
-                Span(request.sequences[0].id, request.prompt, 0, request.encoder_table, 0, request.adapter)
-                for request in batch.encoding
-            ]
+            spans = [_encoder_span(request) for request in batch.encoding]
             self._runner.encode(Step.of(spans, self._runner.capacity.block_size))
             for request in batch.encoding:
                 self._cache.mark_encoded(request)
         return self._runner.forward(batch.step(self._cache.table, self._unrecorded.pending))
 
-    def _choose(self, batch: Batch, logits: Tensor) -> None:
-        """Has the device choose the step's tokens. They are recorded now, or once the next step is queued."""
-        turns, beam_rows = self._note_computed(batch, logits)
+    def _choose_tokens(self, batch: Batch, logits: Tensor) -> None:
+        """Has the device choose the step's tokens from the logits.
+
+        They are recorded now or, when steps overlap, once the next step is queued.
+        """
+        sample_rows, beam_rows = self._mark_computed(batch, logits)
         download = Download()
-        chosen = self._unrecorded
+        chosen = self._unrecorded  # empty, since the step before has been recorded
         searches = list(dict.fromkeys(beam.request for beam in beam_rows))
         if searches:
-            with self._blaming(beam_rows):
+            with self._failing_on_error(beam_rows):
                 rows = [beam_rows[beam] for request in searches for beam in request.sequences]
-                scores = self._runner.log_softmax(rows_of(logits, rows))
+                scores = self._runner.log_softmax(select_rows(logits, rows))
                 chosen.beams = BeamStep(searches, scores, download, self._runner.top_scores)
                 for request in searches:  # every winner needs a sequence, whose parent is not known yet
                     while len(request.sequences) < request.options.beams:
                         self.scheduler.branch(request.sequences[0], copy=False)
-        with self._blaming(chain(turns.takers(), beam_rows)):
-            if turns.sequences or turns.drafts:
-                chosen.choices = Choices(logits, turns, self._cache.table, self._runner, download)
+        with self._failing_on_error(chain(sample_rows.all_sequences(), beam_rows)):
+            if sample_rows.sequences or sample_rows.drafts:
+                chosen.choices = Choices(logits, sample_rows, self._cache.table, self._runner, download)
             download.start()
             # How much of a draft holds decides where the next step starts.
-            if self._overlaps and not turns.drafts and (chosen.choices or chosen.beams):
+            if self._overlaps and not sample_rows.drafts and (chosen.choices or chosen.beams):
                 self._leave_pending(chosen)
                 return
-        self._record()
+        self._record_tokens()
 
-    def _note_computed(self, batch: Batch, logits: Tensor) -> tuple[Turns, dict[Sequence, int]]:
-        """Notes what the step has computed. Returns who gets a token, and each beam's row of the logits."""
+    def _mark_computed(self, batch: Batch, logits: Tensor) -> tuple[SampleRows, dict[Sequence, int]]:
+        """Records which tokens the step has put into the KV cache, and scores the prompts that ask for it.
+
+        Returns the rows of the logits to sample from, and each beam's row.
+        """
         self._cache.mark_decoded([sequence for sequence in batch.decoding if not sequence.dropped])
-        turns = Turns()
+        sample_rows = SampleRows()
         beam_rows = {}
-        for row, sequence in enumerate(batch.decoding):
-            # A sequence whose pending token was its last keeps its turn, so that no rows are copied.
+        for decode_row, sequence in enumerate(batch.decoding):
+            # A sequence whose pending token was its last keeps its row, so that no rows are copied.
             if sequence.request.options.beams == 1:
-                turns.sequences.append(sequence)
-                turns.rows.append(row)
+                sample_rows.sequences.append(sequence)
+                sample_rows.rows.append(decode_row)
             elif not sequence.dropped:
-                beam_rows[sequence] = row
+                beam_rows[sequence] = decode_row
 
-        end = len(batch.decoding)
+        end_row = len(batch.decoding)
         for sequence, draft in batch.drafts.items():
             if not sequence.dropped:
                 self._cache.mark_computed(sequence, 1)
-                turns.drafts.append((sequence, end, draft))
-            end += 1 + len(draft)
+                sample_rows.drafts.append((sequence, end_row, draft))
+            end_row += 1 + len(draft)
         for chunk in batch.chunks:
-            sequence = chunk.sequence
-            request = sequence.request
-            row = end
-            end += chunk.outputs
-            if scored := min(chunk.outputs, request.unscored):
-                with self._blaming([sequence]):
-                    self._outputs.score(request, self._runner.log_softmax(logits[row : row + scored]))
-                row += scored
-            if sequence.dropped:
+            row = self._mark_chunk_computed(chunk, logits, end_row)
+            end_row += chunk.outputs
+            if row is None:
                 continue
-            self._cache.mark_computed(sequence, len(chunk.tokens))
-            if row < end:  # or else its prompt has chunks to go
-                self._start(request)
-                if request.options.beams > 1:
-                    beam_rows[sequence] = row
-                else:
-                    turns.sequences += request.sequences
-                    turns.rows += [row] * len(request.sequences)
-        return turns, beam_rows
+            request = chunk.sequence.request
+            self._start_decoding(request)
+            if request.options.beams > 1:
+                beam_rows[chunk.sequence] = row
+            else:
+                sample_rows.sequences += request.sequences
+                sample_rows.rows += [row] * len(request.sequences)
+        return sample_rows, beam_rows
 
-    def _start(self, request: Request) -> None:
-        """The prompt is computed: its one sequence becomes as many as were asked for."""
+    def _mark_chunk_computed(self, chunk: Chunk, logits: Tensor, first_row: int) -> int | None:
+        """Records a prompt's chunk as computed, and scores its tokens if the request asks for that.
+
+        Its rows of the logits start at `first_row`. Returns the row that gives the request's first token, or
+        None if the prompt has chunks to go or the request has ended.
+        """
+        sequence = chunk.sequence
+        num_scored = min(chunk.outputs, sequence.request.num_unscored)
+        if num_scored:
+            with self._failing_on_error([sequence]):
+                logprobs = self._runner.log_softmax(logits[first_row : first_row + num_scored])
+                self._outputs.score(sequence.request, logprobs)
+        if sequence.dropped:
+            return None
+        self._cache.mark_computed(sequence, len(chunk.tokens))
+        if num_scored == chunk.outputs:
+            return None
+        return first_row + num_scored
+
+    def _start_decoding(self, request: Request) -> None:
+        """Readies a request whose prompt is computed: its one sequence becomes as many as were asked for."""
         assert request.admitted is not None
         options = request.options
         request.first_token = time.monotonic()
@@ -222,9 +273,10 @@ class EngineCore:
             request.deadline = min(request.deadline, request.admitted + options.max_time)
         self.totals["prompt_tokens"] += len(request.prompt)
         first = request.sequences[0]
-        first.constraint = options.grammar and options.grammar.fork()
+        if options.grammar:
+            first.constraint = options.grammar.fork()
         if options.stops or (request.stream and options.beams == 1):  # any other text is decoded at the end
-            first.text = request.text.fork()
+            first.detokenizer = request.text.fork()
         if options.beams == 1:
             for _ in range(1, options.sequences):
                 self.scheduler.branch(first)
@@ -233,14 +285,14 @@ class EngineCore:
             if options.sampling:
                 sequence.random = random.Random(f"{options.sampling.seed} {index}")
 
-    def _leave_pending(self, chosen: _Unrecorded) -> None:
-        """Lets the next step read the tokens on the device."""
+    def _leave_pending(self, chosen: _UnrecordedStep) -> None:
+        """Leaves the chosen tokens on the device for the next step, and tells each sequence its place."""
         tokens = []
         waiting = []
         parents = None
         if chosen.choices:
             tokens.append(chosen.choices.tokens.clamp_min(0))
-            waiting += chosen.choices.turns.sequences
+            waiting += chosen.choices.sample_rows.sequences
         first_beam = len(waiting)
         if chosen.beams:
             beam_tokens, parents = chosen.beams.pending()
@@ -251,49 +303,55 @@ class EngineCore:
         for place, sequence in enumerate(waiting):
             sequence.pending = place
 
-    def _record(self, *, next_is_queued: bool = False) -> None:
-        """Waits for the tokens that were chosen last, and acts on them."""
+    def _record_tokens(self, *, next_is_queued: bool = False) -> None:
+        """Waits for the tokens that were chosen last, if any. Appends them, and emits their events."""
         chosen = self._unrecorded
-        self._unrecorded = _Unrecorded()
+        self._unrecorded = _UnrecordedStep()
         for sequence in chosen.waiting:
             sequence.pending = NOT_PENDING
-        if choices := chosen.choices:
-            with self._blaming(choices.turns.takers()):
+        choices = chosen.choices
+        if choices:
+            with self._failing_on_error(choices.sample_rows.all_sequences()):
                 self._record_choices(choices)
-        if beams := chosen.beams:
-            with self._blaming(beam for request in beams.requests for beam in request.sequences):
+        beams = chosen.beams
+        if beams:
+            with self._failing_on_error(beam for request in beams.requests for beam in request.sequences):
                 self._record_beams(beams, next_is_queued)
 
     @contextmanager
-    def _blaming(self, sequences: Iterable[Sequence]) -> Iterator[None]:
-        """Fails their requests if choosing runs out of memory. That changes the logits, so is not redone."""
+    def _failing_on_error(self, sequences: Iterable[Sequence]) -> Iterator[None]:
+        """Fails these sequences' requests if the `with` block runs out of memory, or torch fails in it.
+
+        Choosing tokens changes the logits, so it cannot be tried again as a forward pass can.
+        """
         try:
             yield
         except (RuntimeError, MemoryError) as error:
             requests = list(dict.fromkeys(sequence.request for sequence in sequences))
             logger.exception("Choosing the tokens of %d requests failed", len(requests))
-            self._blame(requests, f"{type(error).__name__}: {error}")
+            self._fail_by_model(requests, f"{type(error).__name__}: {error}")
 
     def _record_choices(self, choices: Choices) -> None:
-        tokens, ranks = choices.results()
+        """Appends the greedy and sampled tokens, and the drafted ones that held, and emits their events."""
+        tokens, logprobs = choices.results()
         now = time.monotonic()
-        generated = 0
+        num_generated = 0
 
-        def take(sequence: Sequence, number: int) -> bool:
-            """Gives the sequence that result. Returns whether it goes on."""
-            nonlocal generated
+        def record_token(sequence: Sequence, index: int) -> bool:
+            """Appends result `index` to the sequence and emits its events. Returns whether it goes on."""
+            nonlocal num_generated
             if sequence.dropped:
                 return False
-            if tokens[number] < 0:
-                self.fail(sequence.request, choices.error(number, tokens[number]))
+            if tokens[index] < 0:
+                self.fail(sequence.request, choices.error(index, tokens[index]))
                 return False
             num_sent = len(sequence.pieces)
-            self._outputs.append(sequence, tokens[number], ranks.get(number), now)
-            generated += 1
+            self._outputs.append(sequence, tokens[index], logprobs.get(index), now)
+            num_generated += 1
             request = sequence.request
             if sequence.finish_reason:
-                self.totals["generated_tokens"] += generated  # before its caller can ask
-                generated = 0
+                self.totals["generated_tokens"] += num_generated  # before its caller can ask
+                num_generated = 0
                 self.scheduler.drop(sequence)
                 request.emit(self._outputs.completion(sequence, sequence.index))
                 return False
@@ -301,25 +359,28 @@ class EngineCore:
                 self._outputs.send_pieces(sequence, num_sent)
             return True
 
-        for number, sequence in enumerate(choices.turns.sequences):
-            take(sequence, number)
-        first = len(choices.turns.sequences)
-        for sequence, _, draft in choices.turns.drafts:
+        for index, sequence in enumerate(choices.sample_rows.sequences):
+            record_token(sequence, index)
+        first_index = len(choices.sample_rows.sequences)
+        for sequence, _, draft in choices.sample_rows.drafts:
             # Each result after the first holds only if the token before it was the one drafted.
-            accepted = 0
-            while take(sequence, first + accepted):
-                if accepted == len(draft) or sequence.tokens[-1] != draft[accepted]:
+            num_accepted = 0
+            while record_token(sequence, first_index + num_accepted):
+                if num_accepted == len(draft) or sequence.tokens[-1] != draft[num_accepted]:
                     break
                 self._cache.mark_computed(sequence, 1)
-                accepted += 1
+                num_accepted += 1
             if not sequence.dropped:
-                self.totals.update(drafted_tokens=len(draft), accepted_tokens=accepted)
-                speculative.review(sequence, len(draft), accepted)
-            first += 1 + len(draft)
-        self.totals["generated_tokens"] += generated
+                self.totals.update(drafted_tokens=len(draft), accepted_tokens=num_accepted)
+                speculative.update_draft_credit(sequence, len(draft), num_accepted)
+            first_index += 1 + len(draft)
+        self.totals["generated_tokens"] += num_generated
 
     def _record_beams(self, beams: BeamStep, next_is_queued: bool) -> None:
+        """Advances each beam search by a token, and emits the completions of those that end."""
+
         def fork(parent: Sequence, child: Sequence) -> None:
+            """Gives the child beam its parent's blocks."""
             if parent.slot != NO_SLOT:  # or else it has just been preempted
                 self._cache.fork(parent, child, copy=not next_is_queued)  # a queued step copies by itself
 
@@ -328,15 +389,16 @@ class EngineCore:
             if not request.sequences:
                 continue
             try:
-                following = beams.advance(number, self._outputs, fork, now)
+                continuing = beams.advance(number, self._outputs, fork, now)
             except SagegenError as error:
                 self.fail(request, error)
                 continue
-            if len(following) < len(request.sequences):
-                for beam in [one for one in request.sequences if one not in following]:
+            if len(continuing) < len(request.sequences):
+                ended = [beam for beam in request.sequences if beam not in continuing]
+                for beam in ended:
                     self.scheduler.drop(beam)
-            request.sequences = following
-            if not following:
+            request.sequences = continuing
+            if not continuing:
                 # Any beam may be overtaken until the end, so a stream gets its tokens with the completion.
                 for index, beam in enumerate(best_beams(request, [])):
                     self.totals["generated_tokens"] += beam.num_generated
