@@ -8,7 +8,7 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from typing import Any
 
 from sagegen.text.vocabulary import Vocabulary
@@ -16,7 +16,7 @@ from sagegen.types import Message
 
 MARK = "\ud800"  # half of a surrogate pair, which no valid text holds
 ESCAPED_MARK = "\\ud800"  # as a template writes it in ASCII JSON, or in a printed list
-_OWN_MARK = "\ud801"  # for the control tokens in a template's source
+_SOURCE_TAG = "\ud801"  # for the control tokens in a template's source
 # SentencePiece starts a text with a space. So a piece from mid-text follows this, which merges with nothing.
 _ANCHOR = "\u2603"
 
@@ -31,11 +31,15 @@ def mark(text: str) -> str:
 
 
 def unmark(text: str) -> str:
+    """Returns the text without the marks that `mark` put in."""
     return text.replace(MARK, "")
 
 
 class ControlTokens:
-    """The special tokens, and the added ones that serve as markers without that flag."""
+    """Finds a model's control tokens in text, and encodes marked text so that users cannot spell one.
+
+    They are the special tokens, and the added ones that serve as markers without that flag.
+    """
 
     def __init__(self, vocabulary: Vocabulary, template: str) -> None:
         self._vocabulary = vocabulary
@@ -46,29 +50,31 @@ class ControlTokens:
             token: text for token, text in (vocabulary.special | markers).items() if len(text.strip()) > 1
         }
         self.ids = {text: token for token, text in self._texts.items()}
-        self._spelled = re.compile(f"({_any_of(self.ids) or '(?!)'})")
-        self._ids = self._texts.keys() - {vocabulary.unknown}  # ordinary text gives that one too
+        pattern = _trie_pattern(self.ids) or "(?!)"  # with no control tokens, it matches nothing
+        self._pattern = re.compile(f"({pattern})")
+        self._guarded_ids = self._texts.keys() - {vocabulary.unknown}  # ordinary text gives that one too
         self._template_words = _words(template) - _words(" ".join(self.ids))
         [self._anchor] = vocabulary.encode([_ANCHOR])
-        self._letters = functools.cache(self._letter_by_letter)
+        self._cached_letter_tokens = functools.cache(self._letter_tokens)
 
     def find(self, text: str) -> list[str]:
-        """The control tokens that a text spells, in order."""
-        return self._spelled.findall(text)
+        """Returns the control tokens that a text spells, in order."""
+        return self._pattern.findall(text)
 
     def break_up(self, text: str, filler: str, spared: Collection[str] = ()) -> str:
         """Puts `filler` after the first character of each control token, but for the `spared` ones."""
 
         def broken(match: re.Match[str]) -> str:
+            """Returns the matched token with the filler in it, unless it is spared."""
             token = match[0]
             if token in spared:
                 return token
             return token[0] + filler + token[1:]
 
-        return self._spelled.sub(broken, text)
+        return self._pattern.sub(broken, text)
 
     def mark_message(self, message: Message) -> Message:
-        """Marks all but the role, which has been checked to be one of the template's own."""
+        """Returns the message with all but its role marked. That was checked to be one of the template's."""
         marked = dict(message)
         for key, value in message.items():
             if key == "tool_calls":
@@ -87,16 +93,16 @@ class ControlTokens:
                 marked[name] = self._mark_data(value)
         return marked
 
-    def _mark_function(self, holder: Mapping[str, Any]) -> dict[str, Any]:
+    def _mark_function(self, tool_or_call: Mapping[str, Any]) -> dict[str, Any]:
         """Marks a tool or a call, but not the keys that OpenAI's form gives all of them."""
         function = {}
-        for key, value in holder["function"].items():
+        for key, value in tool_or_call["function"].items():
             if key not in ("name", "description", "parameters", "arguments"):
                 key = self._mark_data(key)
             function[key] = self._mark_data(value)
-        marked = {**holder, "function": function}
-        if "id" in holder:
-            marked["id"] = mark(holder["id"])
+        marked = {**tool_or_call, "function": function}
+        if "id" in tool_or_call:
+            marked["id"] = mark(tool_or_call["id"])
         return marked
 
     def _mark_data(self, data: Any) -> Any:
@@ -115,71 +121,109 @@ class ControlTokens:
 
     def tag_source(self, source: str) -> str:
         """Tags the control tokens in a template's source, which tells them from any others in its output."""
-        return self.break_up(source, _OWN_MARK)
+        return self.break_up(source, _SOURCE_TAG)
 
     def mark_untagged(self, text: str, spared: Collection[str]) -> str:
-        """Turns what a tagged source wrote into marked text."""
-        return self.break_up(text, MARK, spared).replace(_OWN_MARK, "")
+        """Turns the output of a source from `tag_source` into marked text.
+
+        The template's own tokens lose their tags. Any other control token is broken up, unless it is
+        `spared`.
+        """
+        return self.break_up(text, MARK, spared).replace(_SOURCE_TAG, "")
 
     def encode(self, marked: str) -> list[int]:
-        """Exactly the tokenizer's tokens, unless they hold a control token that `marked` does not spell."""
+        """Returns the tokens of a marked text, in which only an unbroken control token becomes one.
+
+        They are exactly the tokenizer's, unless those hold a control token that `marked` does not spell.
+        """
         text = unmark(marked)
         allowed = self.find(marked)
         if self.find(text) == allowed:
             [tokens] = self._vocabulary.encode([text])
-            if Counter(self._texts[token] for token in tokens if token in self._ids) <= Counter(allowed):
+            if Counter(self._texts[token] for token in tokens if token in self._guarded_ids) <= Counter(
+                allowed
+            ):
                 return tokens
         return self._encode_in_pieces(marked)
 
     def _encode_in_pieces(self, marked: str) -> list[int]:
+        """Encodes a marked text piece by piece, cut so that no user's text can form a control token."""
         pieces = list(self._pieces(marked))
-        texts = list({control + text for control, text in pieces})
+        texts = list({lead + text for lead, text in pieces})
         encoded = dict(zip(texts, self._vocabulary.encode(texts), strict=True))
         tokens = []
-        for control, text in pieces:
-            found = encoded[control + text]
-            if control == _ANCHOR:
-                found = self._without_anchor(found, text)
-            elif control:
-                tokens.append(found[0])
-                found = found[1:]
-            for token in found:
+        for lead, text in pieces:
+            piece_tokens = encoded[lead + text]
+            if lead == _ANCHOR:
+                piece_tokens = self._without_anchor(piece_tokens, text)
+            elif lead:
+                tokens.append(piece_tokens[0])
+                piece_tokens = piece_tokens[1:]
+            for token in piece_tokens:
                 # A normalizer can still make one, as T5's does of full-width brackets.
-                tokens += self._letters(token) if token in self._ids else [token]
+                if token in self._guarded_ids:
+                    tokens += self._cached_letter_tokens(token)
+                else:
+                    tokens.append(token)
         return tokens
 
     def _pieces(self, marked: str) -> Iterator[tuple[str, str]]:
-        """Each piece's lead and text, cut before the template's control tokens and inside the users'."""
-        parts = ["", *self._spelled.split(marked)]
+        """Yields each piece's lead and its unmarked text.
+
+        The text is cut before the template's control tokens, and inside those that users spelled. A piece's
+        lead is the control token before it, the anchor if it starts inside a user's, or else nothing.
+        """
+        parts = ["", *self._pattern.split(marked)]
         for control, stretch in zip(parts[::2], parts[1::2], strict=True):
             text = unmark(stretch)
-            cuts = [0, *(match.start() + 1 for match in self._spelled.finditer(text)), len(text)]
+            cuts = [0, *(match.start() + 1 for match in self._pattern.finditer(text)), len(text)]
             for start, end in pairwise(cuts):
-                yield _ANCHOR if start else control, text[start:end]
+                lead = _ANCHOR if start else control
+                yield lead, text[start:end]
 
     def _without_anchor(self, tokens: list[int], text: str) -> list[int]:
-        size = len(self._anchor)
-        return tokens[size:] if tokens[:size] == self._anchor else self._vocabulary.encode([text])[0]
+        """Strips the anchor's tokens off those of anchor + `text`.
 
-    def _letter_by_letter(self, token: int) -> list[int]:
-        return [one for letter in self._vocabulary.encode(list(self._texts[token])) for one in letter]
+        If the two merged, it encodes `text` alone.
+        """
+        size = len(self._anchor)
+        if tokens[:size] == self._anchor:
+            return tokens[size:]
+        return self._vocabulary.encode([text])[0]
+
+    def _letter_tokens(self, token: int) -> list[int]:
+        """Returns ordinary tokens that spell a control token's text, a letter at a time."""
+        letters = list(self._texts[token])
+        return list(chain.from_iterable(self._vocabulary.encode(letters)))
 
 
 def _words(text: str) -> set[str]:
+    """Returns the text's words in lower case."""
     return set(re.findall(r"\w+", text.lower()))
 
 
 def _is_marker(text: str, template: str) -> bool:
-    """Other added tokens are ordinary text: runs of spaces, HTML tags, a field's own words."""
+    """Returns whether an added token with this text marks a chat's structure, as `<tool_call>` does.
+
+    Other added tokens are ordinary text: runs of spaces, HTML tags, a field's own words.
+    """
     if re.fullmatch(r"<[|\uff5c].+[|\uff5c]>", text):  # a template may put these together from a role
         return True
     return text in template and not text.isalnum() and any(map(str.isalpha, text))
 
 
-def _any_of(words: Collection[str]) -> str:
-    """A pattern for the longest of them. As a trie it takes no longer for a thousand words than for ten."""
+def _trie_pattern(words: Collection[str]) -> str:
+    """Returns a regular expression that matches the longest of these words, or "" if there are none.
+
+    As a trie it takes no longer for a thousand words than for ten.
+    """
     branches = [
-        re.escape(initial) + _any_of([word[1:] for word in group])
+        re.escape(initial) + _trie_pattern([word[1:] for word in group])
         for initial, group in groupby(sorted(filter(None, words)), key=lambda word: word[0])
     ]
-    return f"(?:{'|'.join(branches)}){'?' if '' in words else ''}" if branches else ""
+    if not branches:
+        return ""
+    pattern = f"(?:{'|'.join(branches)})"
+    if "" in words:  # a word ends here, so the rest is optional
+        pattern += "?"
+    return pattern

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from sagegen.text.held_text import HeldText
+from sagegen.text.held_text import HeldText, Replacement
 from sagegen.text.templates import ESCAPES
 from sagegen.text.vocabulary import Vocabulary
 
@@ -18,7 +18,7 @@ _CLEAN_UPS = [
 
 
 class Detokenizer:
-    """The text of one sequence, as one piece for each token."""
+    """Decodes one sequence's tokens as they come, into one piece of text for each token."""
 
     def __init__(
         self,
@@ -31,9 +31,13 @@ class Detokenizer:
         markers: Collection[int] = (),
         hidden: Collection[int] = (),
     ) -> None:
-        """`prompt` is what the text continues, if anything: it decides whether a first space shows.
+        """Starts an empty text, which ends before the first of the `stops` that it meets.
 
-        `markers` are special tokens that show in any case. `hidden` are plain tokens that count as special.
+        `prompt` is what the text continues, if anything: it decides whether a first space shows. `unescape`
+        undoes the setting escape_whitespace, and `clean_up` is transformers' clean_up_tokenization_spaces.
+
+        Special tokens give no text, unless `show_special` is set or they are among the `markers`. `hidden`
+        are plain tokens that count as special.
         """
         self._vocabulary = vocabulary
         self._skipped: Collection[int] = vocabulary.special
@@ -42,73 +46,93 @@ class Detokenizer:
         elif hidden:
             self._skipped = {*vocabulary.special, *hidden}
         self._markers = markers
-        unescapes = [(escaped, plain) for plain, escaped in ESCAPES.items()]
-        self._replacements = (*(_CLEAN_UPS if clean_up else ()), *(unescapes if unescape else ()))
-        self._held = HeldText(self._replacements, stops) if self._replacements or stops else None
+        self._replacements: list[Replacement] = []
+        if clean_up:
+            self._replacements += _CLEAN_UPS
+        if unescape:
+            self._replacements += [(escaped, plain) for plain, escaped in ESCAPES.items()]
+        self._held: HeldText | None = None
+        if self._replacements or stops:
+            self._held = HeldText(self._replacements, stops)
 
         # A token's text depends on those before it, so a window of recent tokens is decoded each time.
         context = tuple(token for token in prompt[-_CONTEXT_TOKENS:] if token not in self._skipped)
         while context and vocabulary.decode(context).startswith(_UNFINISHED):
             context = context[1:]
-        self._restart(context)
+        self._restart_window(context)
 
     @property
     def stopped(self) -> bool:
-        """Whether the text has met a stop string."""
+        """Returns whether the text has met a stop string."""
         return self._held is not None and self._held.stopped
 
     def fork(self) -> "Detokenizer":
+        """Returns a copy that goes on from the same text, independently of this one."""
         twin = object.__new__(Detokenizer)  # copy.copy takes ten times as long
         twin.__dict__ = self.__dict__.copy()
-        twin._held = self._held and self._held.fork()  # the only field that is changed in place
+        if self._held:  # the only field that is changed in place
+            twin._held = self._held.fork()
         return twin
 
     def add(self, token: int, last: bool) -> list[str]:
-        """The pieces of the tokens that are now certain, which as a rule is this one alone.
+        """Takes the next token, and returns the pieces that have become certain: as a rule just its own.
 
-        A character that takes several tokens is in the piece of the last.
+        A token is held back while its text may be the start of a stop string or a replacement, and the `last`
+        token releases all. A character that takes several tokens is in the piece of the last of them.
         """
-        text = "" if token in self._skipped and token not in self._markers else self._decode(token)
+        text = ""
+        if token not in self._skipped or token in self._markers:
+            text = self._decode_next(token)
         if self._held is None:
             return [text]
         self._held.add(text)
         return self._held.release(last)
 
     def rest(self) -> list[str]:
-        """The pieces that are still held, for a sequence that ends without another token."""
-        return self._held.release(last=True) if self._held else []
+        """Returns the pieces that are still held back, for a sequence that ends without another token."""
+        if self._held is None:
+            return []
+        return self._held.release(last=True)
 
     def pieces_of(self, tokens: Sequence[int]) -> Iterator[str]:
-        """The piece of each of a whole text's tokens. This object stays as it is."""
+        """Yields the piece of each token of a whole text. This object stays as it is."""
         fork = self.fork()
         for count, token in enumerate(tokens, 1):
             yield from fork.add(token, last=count == len(tokens))
 
     def text_of(self, tokens: Sequence[int]) -> str:
-        """What `pieces_of` joins to, decoded at once. There are no stop strings."""
+        """Returns the text that `pieces_of` would join to, decoded at once. It looks for no stop strings."""
         shown = [token for token in tokens if token not in self._skipped or token in self._markers]
         text = self._vocabulary.decode([*self._window, *shown])
         if _UNFINISHED in text:  # how broken bytes read depends on where the text is cut
             return "".join(self.pieces_of(tokens))
-        text = text[self._shown :]
+        text = text[self._num_chars_shown :]
         for old, new in self._replacements:
             text = text.replace(old, new)
         return text
 
-    def _decode(self, token: int) -> str:
+    def _decode_next(self, token: int) -> str:
+        """Adds a token to the window, and returns the characters that it completes.
+
+        The window holds some tokens whose text has been shown, as context, and then the new ones. Once all of
+        its text is shown, the new tokens become the next window's context.
+        """
         self._window += (token,)
         decoded = self._vocabulary.decode_window(self._window)
-        whole = decoded.rstrip(_UNFINISHED)
-        pending = self._window[self._context :]
-        if len(pending) >= _MAX_UNFINISHED_TOKENS and whole != decoded and len(whole) <= self._shown:
-            whole = decoded  # these bytes will never make a character
-        text = whole[self._shown :]
-        if whole == decoded and text:
-            self._restart(pending)
+        finished = decoded.rstrip(_UNFINISHED)
+        new_tokens = self._window[self._num_context_tokens :]
+        has_waited_long = len(new_tokens) >= _MAX_UNFINISHED_TOKENS
+        if has_waited_long and finished != decoded and len(finished) <= self._num_chars_shown:
+            finished = decoded  # these bytes will never make a character
+        text = finished[self._num_chars_shown :]
+        if finished == decoded and text:
+            self._restart_window(new_tokens)
         else:
-            self._shown += len(text)
+            self._num_chars_shown += len(text)
         return text
 
-    def _restart(self, context: tuple[int, ...]) -> None:
-        self._window, self._context = context, len(context)
-        self._shown = len(self._vocabulary.decode_window(context))
+    def _restart_window(self, context: tuple[int, ...]) -> None:
+        """Starts a new window from tokens whose text has been shown already."""
+        self._window = context
+        self._num_context_tokens = len(context)
+        self._num_chars_shown = len(self._vocabulary.decode_window(context))

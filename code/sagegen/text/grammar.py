@@ -18,48 +18,68 @@ _CACHED_GRAMMARS = 16
 
 
 class Constraint:
-    """One sequence's place in its grammar.
+    """Tracks one sequence's place in its grammar, and tells which tokens may come next.
 
-    llguidance takes a second to index a vocabulary with its end token. So it gets one special token as
-    the `end` for all requests, and a request's own end tokens are allowed in that one's place.
+    llguidance takes a second to index a vocabulary with its end token. So it gets one special token as the
+    `end` for all requests, and a request's own end tokens are allowed in that one's place.
     """
 
     def __init__(self, matcher: Any, width: int, end: int, end_tokens: Sequence[int] = ()) -> None:
-        self._matcher, self._width, self._end, self._end_tokens = matcher, width, end, list(end_tokens)
+        self._matcher = matcher
+        self._width = width
+        self._end = end
+        self._end_tokens = list(end_tokens)
 
     def fork(self) -> "Constraint":
+        """Returns a copy at the same place in the grammar, which advances on its own."""
         return Constraint(self._matcher.deep_copy(), self._width, self._end, self._end_tokens)
 
     def allowed(self) -> NDArray[np.bool_]:
-        """A flag for each logit. Raises RequestError at a dead end."""
+        """Returns a mask over the logits: True for each token that may come next.
+
+        Raises RequestError at a dead end.
+        """
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error() or not bits.any():
+            reason = _brief(self._matcher.get_error()) or "no token fits"
             raise RequestError(
                 "grammar: the model's vocabulary cannot spell what must come next, or the grammar is too "
-                f"complex ({_brief(self._matcher.get_error()) or 'no token fits'})."
+                f"complex ({reason})."
             )
         flags = np.unpackbits(bits, bitorder="little").view(np.bool_)
-        may_end, flags[self._end] = flags[self._end], False
+        may_end = flags[self._end]
+        flags[self._end] = False
         flags[self._end_tokens] = may_end
         return flags[: self._width]
 
     def advance(self, token: int) -> None:
+        """Moves on in the grammar by a token that was chosen."""
         self._matcher.consume_token(token)  # a token that does not fit shows in the next `allowed`
 
 
 class Grammars:
+    """Compiles grammars for one vocabulary and `width` logits, and caches the latest."""
+
     def __init__(self, vocabulary: Vocabulary, width: int) -> None:
-        self._vocabulary, self._width, self._end = vocabulary, width, min(vocabulary.special, default=0)
-        self._tokenizer, self._building = functools.cache(self._build_tokenizer), threading.Lock()
+        self._vocabulary = vocabulary
+        self._width = width
+        self._end = min(vocabulary.special, default=0)
+        self._tokenizer = functools.cache(self._build_tokenizer)
+        self._tokenizer_lock = threading.Lock()  # so that it is built only once
         self._matcher = functools.lru_cache(_CACHED_GRAMMARS)(self._build_matcher)
 
     def compile(self, grammar: Grammar | str, end_tokens: Sequence[int]) -> Constraint:
-        """Only for forking. Text is in Lark. Raises RequestError if invalid, too large or unspellable."""
+        """Returns a Constraint at the grammar's start, which is shared and must be forked before use.
+
+        A grammar given as text is in Lark. Raises RequestError if it is invalid or too large, or if the
+        vocabulary cannot spell it.
+        """
         if not end_tokens:
             raise RequestError("grammar: the model has no end token to finish with; send eos_token_id.")
         return Constraint(self._matcher(grammar), self._width, self._end, end_tokens)
 
     def _build_matcher(self, grammar: Grammar | str) -> Any:
+        """Compiles a grammar into llguidance's matcher. Raises RequestError as `compile` does."""
         try:
             from llguidance import LLMatcher, LLParserLimits
         except ImportError:
@@ -78,7 +98,7 @@ class Grammars:
         except (ValueError, RecursionError) as error:
             kind = getattr(grammar, "type", "Lark")
             raise RequestError(f"grammar: not a valid {kind} grammar: {_brief(str(error))}") from None
-        with self._building:
+        with self._tokenizer_lock:
             tokenizer = self._tokenizer()
         matcher = LLMatcher(tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if matcher.is_error():
@@ -89,10 +109,11 @@ class Grammars:
             raise RequestError(
                 f"grammar: the model's vocabulary cannot spell {spelled}, which must come first."
             )
-        Constraint(matcher, self._width, self._end).allowed()
+        Constraint(matcher, self._width, self._end).allowed()  # raises if no token can come first
         return matcher
 
     def _build_tokenizer(self) -> Any:
+        """Returns llguidance's index of the vocabulary, which takes about a second to build."""
         from llguidance import LLTokenizer, TokenizerWrapper
         from llguidance.hf import from_tokenizer
 
@@ -110,21 +131,25 @@ class _Spellings:
 
     def __init__(self, vocabulary: Vocabulary, size: int, end: int) -> None:
         special = vocabulary.special
-        self.eos_token_id, self.special_token_ids = end, list(special)
+        self.eos_token_id = end
+        self.special_token_ids = list(special)
         self.tokens = [(special.get(token) or vocabulary.spell(token)).encode() for token in range(size)]
         self._ids = {text: token for token, text in enumerate(self.tokens) if token not in special}
         self._longest = max(map(len, self.tokens))
 
     def __call__(self, text: bytes) -> list[int]:
-        """The longest tokens first, as far as the text can be spelled."""
+        """Tokenizes text by taking the longest token that fits each time, as far as it can be spelled."""
         tokens = []
-        while size := next(
-            (size for size in range(self._longest, 0, -1) if text and text[:size] in self._ids), 0
-        ):
+        while text:
+            sizes = range(self._longest, 0, -1)
+            size = next((size for size in sizes if text[:size] in self._ids), 0)
+            if not size:
+                break
             tokens.append(self._ids[text[:size]])
             text = text[size:]
         return tokens
 
 
 def _brief(message: str) -> str:
+    """Returns a library's message on one line, cut to 200 characters."""
     return " ".join(message.split())[:200]

@@ -25,7 +25,7 @@ _SEVERAL_SCRIPTS = ("zho", "srp")
 
 
 def find_code(asked: str, codes: Collection[str]) -> str | None:
-    """The one of a model's codes that means the asked language. None if there is none, or several."""
+    """Returns the one of a model's codes that means the asked language, or None if none or several do."""
     if asked in codes:
         return asked
     language, variant = _split(asked)
@@ -44,12 +44,15 @@ def find_code(asked: str, codes: Collection[str]) -> str | None:
 
 
 def is_one_language(code: str) -> bool:
-    """False for a group such as `ROMANCE` or `mul`, and for a language that has no code of two letters."""
+    """Returns whether the code names a single language that ISO 639-1 lists.
+
+    A group such as `ROMANCE` or `mul` does not, nor does a language that has no code of two letters.
+    """
     language, _ = _split(code)
     return language in _THREE_LETTERS.values()
 
 
 def _split(code: str) -> tuple[str, str]:
-    """A code's language, in three letters where possible, and its region or script."""
+    """Splits a code into its language, in three letters where possible, and its region or script."""
     language, *variant = re.split(r"[-_]", code.lower())
     return _THREE_LETTERS.get(language, language), "_".join(variant)

@@ -19,12 +19,20 @@ _MARIAN_CODE = re.compile(r">>(.{1,32}?)<<")
 
 @dataclass(frozen=True)
 class _Direction:
+    """One translation that a model offers, and the prefix that asks for it."""
+
     source: str | None  # None if the model reads a group of languages, and does not list them
     target: str
     prefix: str
 
+    def reads(self, language: str) -> bool:
+        """Returns whether a text in this language may be translated in this direction."""
+        return self.source is None or bool(find_code(language, [self.source]))
+
 
 class LanguagePrefixes:
+    """Turns a request's `src_lang` and `tgt_lang` into the prefix that goes before its prompt."""
+
     def __init__(
         self,
         vocabulary: Vocabulary,
@@ -33,17 +41,20 @@ class LanguagePrefixes:
         prefix: str,
         task_prefixes: Mapping[str, str],
     ) -> None:
-        """Raises SettingsError if the task names languages that the model lacks."""
+        """Lists the model's directions, from its tokenizer and its config's tasks, and picks the default.
+
+        Raises SettingsError if the task names languages that the model lacks.
+        """
         self._task = task
         self._task_prefix = prefix
         self._translates = pipeline_of(task) == "translation"
         self._directions = _marian_directions(vocabulary.tokenizer)
         self._reads_codes = any(direction.prefix for direction in self._directions)
-        for name, own_prefix in task_prefixes.items():
+        for name, entry_prefix in task_prefixes.items():
             # Without a prefix, only its other defaults can choose an entry's language. Those are the task's.
-            if languages_of(name) and (own_prefix or name == task):
+            if languages_of(name) and (entry_prefix or name == task):
                 source, target = languages_of(name)
-                self._directions.append(_Direction(source, target, own_prefix or prefix))
+                self._directions.append(_Direction(source, target, entry_prefix or prefix))
         if settings.prompt_template:  # which takes the place of every prefix
             self._directions = [direction for direction in self._directions if not direction.prefix]
             self._reads_codes = False
@@ -53,8 +64,11 @@ class LanguagePrefixes:
     def prefix(
         self, prompt: str | Sequence[Message] | TokenIds, asked: Parameters, merged: Parameters
     ) -> str:
-        """What goes before this prompt to give its languages. Raises RequestError."""
-        if self._reads_codes and self._has_own_code(prompt, asked, merged):
+        """Returns the text to put before this prompt to name its languages. Raises RequestError.
+
+        `asked` has the request's own parameters, and `merged` has them with the defaults.
+        """
+        if self._reads_codes and self._starts_with_code(prompt, asked, merged):
             return ""
         if merged.src_lang or merged.tgt_lang:
             direction = self._asked_direction(merged.src_lang, merged.tgt_lang)
@@ -65,28 +79,32 @@ class LanguagePrefixes:
             return self._default.prefix
         has_choice = len(self._directions) > 1 and not isinstance(prompt, TokenIds)
         if self._translates and has_choice and asked.forced_bos_token_id is None:
-            raise RequestError(f"{NEEDS_LANGUAGES} {self._listing()}")
+            raise RequestError(f"{NEEDS_LANGUAGES} {self._describe_directions()}")
         return self._task_prefix
 
     def apply(self, prompt: list[int], asked: Parameters, merged: Parameters) -> int | None:
-        """The answer's first token, which is no language's here."""
+        """Returns the answer's forced first token, if any. These models put no language token in `prompt`."""
         return merged.forced_bos_token_id
 
     def _default_direction(self, task: str | None) -> _Direction | None:
+        """Returns the direction for a request that names no languages, or None if there is no default.
+
+        Raises SettingsError if the task names languages that the model lacks.
+        """
         if not languages_of(task):
             unprefixed = [direction for direction in self._directions if not direction.prefix]
             if unprefixed and not self._task_prefix:
                 return unprefixed[0]
             return None
         source, target = languages_of(task)
-        direction = self._find(source, target)
+        direction = self._find_direction(source, target)
         if direction and (direction.prefix or not self._task_prefix):
             return direction
         if self._directions and not self._task_prefix:
             raise SettingsError(
-                f"task is {quote(task)}, but the model does not list these languages. {self._listing()} "
-                "Name one of those. If it was trained for others, set task to text2text-generation, or give "
-                "its instruction in prompt_template."
+                f"task is {quote(task)}, but the model does not list these languages. "
+                f"{self._describe_directions()} Name one of those. If it was trained for others, set task to "
+                "text2text-generation, or give its instruction in prompt_template."
             )
         # The model says nothing of its languages, or the config has a prefix for whatever task is named.
         declared = _Direction(source, target, self._task_prefix)
@@ -94,6 +112,7 @@ class LanguagePrefixes:
         return declared
 
     def _asked_direction(self, source: str | None, target: str | None) -> _Direction:
+        """Returns the direction for a request's languages. Raises RequestError if the model has none."""
         given = {"src_lang": source, "tgt_lang": target}
         fields = " and ".join(f"{field} {quote(code)}" for field, code in given.items() if code)
         if self._task == "summarization":
@@ -105,30 +124,43 @@ class LanguagePrefixes:
             )
         if target is None:
             if self._default is None:
-                raise RequestError(f"{NEEDS_LANGUAGES} {self._listing()}")
+                raise RequestError(f"{NEEDS_LANGUAGES} {self._describe_directions()}")
             target = self._default.target
-        direction = self._find(source, target)
+        direction = self._find_direction(source, target)
         if direction is None:
-            raise RequestError(f"{fields}: the model does not list that translation. {self._listing()}")
+            raise RequestError(
+                f"{fields}: the model does not list that translation. {self._describe_directions()}"
+            )
         return direction
 
-    def _find(self, source: str | None, target: str) -> _Direction | None:
-        """Without a source, the default's is tried first. Raises RequestError if there is still a choice."""
+    def _find_direction(self, source: str | None, target: str) -> _Direction | None:
+        """Returns the direction from `source` to `target`, or None if the model does not list it.
+
+        If no source is given and several would do, the default's is taken. Raises RequestError if that is not
+        among them.
+        """
         directions = self._directions
         if source is not None:
-            directions = [one for one in directions if one.source is None or find_code(source, [one.source])]
+            directions = [direction for direction in directions if direction.reads(source)]
         code = find_code(target, [direction.target for direction in directions])
         directions = [direction for direction in directions if direction.target == code]
         if source is None and len({direction.source for direction in directions}) > 1:
-            directions = [one for one in directions if self._default and one.source == self._default.source]
+            directions = [
+                direction
+                for direction in directions
+                if self._default and direction.source == self._default.source
+            ]
             if not directions:
-                raise RequestError(f"{NEEDS_LANGUAGES} {self._listing()}")
+                raise RequestError(f"{NEEDS_LANGUAGES} {self._describe_directions()}")
         return next(iter(directions), None)
 
-    def _has_own_code(
+    def _starts_with_code(
         self, prompt: str | Sequence[Message] | TokenIds, asked: Parameters, merged: Parameters
     ) -> bool:
-        """Whether the text starts with one of Marian's codes. Raises RequestError if it cannot be obeyed."""
+        """Returns whether the prompt starts with one of Marian's codes, such as `>>fra<<`.
+
+        Raises RequestError if that code cannot be obeyed.
+        """
         if isinstance(prompt, TokenIds):
             return False
         text = prompt if isinstance(prompt, str) else prompt[0]["content"]
@@ -143,7 +175,8 @@ class LanguagePrefixes:
             )
         return True
 
-    def _listing(self) -> str:
+    def _describe_directions(self) -> str:
+        """Returns a sentence that lists what the model translates, for error messages."""
         targets = defaultdict(list)
         for direction in self._directions:
             targets[direction.source].append(direction.target)
@@ -155,7 +188,10 @@ class LanguagePrefixes:
 
 
 def _marian_directions(tokenizer: Any) -> list[_Direction]:
-    """A Marian tokenizer names its source and its target. If that is a group, each member has a code."""
+    """Returns the directions that a Marian tokenizer declares, or none for any other tokenizer.
+
+    A Marian tokenizer names its source and its target. If that is a group, each member has a code.
+    """
     source = getattr(tokenizer, "source_lang", None)
     target = getattr(tokenizer, "target_lang", None)
     codes = getattr(tokenizer, "supported_language_codes", [])

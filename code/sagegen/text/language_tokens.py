@@ -8,10 +8,13 @@ from sagegen.text.vocabulary import Vocabulary
 
 
 class LanguageTokens:
-    """Leaves the tokenizer's own `src_lang` alone, since requests in other languages share it."""
+    """Turns a request's `src_lang` and `tgt_lang` into the model's language tokens.
+
+    It leaves the tokenizer's own `src_lang` alone, since requests in other languages share it.
+    """
 
     def __init__(self, tokens: dict[str, int], place: int, task: str | None, prefix: str) -> None:
-        """`place` is where the source's token stands in a prompt."""
+        """Takes each language's token by its code, and the `place` of the source's token in a prompt."""
         self._tokens = tokens
         self._place = place
         self._prefix = prefix
@@ -20,16 +23,20 @@ class LanguageTokens:
         self._listing = f"Its {len(tokens)} languages are {', '.join(tokens)}."
 
     def prefix(self, prompt: object, asked: Parameters, merged: Parameters) -> str:
-        """The task's prefix, which is the same in every language."""
+        """Returns the task's prefix, which is the same in every language."""
         return self._prefix
 
     def apply(self, prompt: list[int], asked: Parameters, merged: Parameters) -> int | None:
-        """Writes the source into `prompt`, and returns the answer's first token. Raises RequestError."""
+        """Writes the source language's token into `prompt`, and returns the answer's forced first token.
+
+        `asked` has the request's own parameters, and `merged` has them with the defaults. Raises RequestError
+        for a language that is unknown or missing.
+        """
         is_forced = asked.forced_bos_token_id is not None
         if asked.tgt_lang and is_forced:
             raise RequestError("tgt_lang and forced_bos_token_id both choose the language; send only one.")
-        source = self._token("src_lang", merged.src_lang, is_forced)
-        target = self._token("tgt_lang", merged.tgt_lang, is_forced)
+        source = self._language_token("src_lang", merged.src_lang, is_forced)
+        target = self._language_token("tgt_lang", merged.tgt_lang, is_forced)
         if self._translates and merged.forced_bos_token_id is None and None in (source, target):
             raise RequestError(f"{NEEDS_LANGUAGES} {self._listing}")
         if source is not None:
@@ -40,8 +47,12 @@ class LanguageTokens:
             return merged.forced_bos_token_id
         return target
 
-    def _token(self, field: str, given: str | None, is_forced: bool) -> int | None:
-        """The token of the given language, or else of the task's."""
+    def _language_token(self, field: str, given: str | None, is_forced: bool) -> int | None:
+        """Returns the token of the language `given` in this field, or else of the task's, or else None.
+
+        Raises RequestError if the model lacks that language. `is_forced` says that the request has a
+        forced_bos_token_id, which excuses an unknown language in the task.
+        """
         asked = given or self._task_codes.get(field)
         if asked is None:
             return None
@@ -58,7 +69,7 @@ class LanguageTokens:
 
 
 def language_tokens(vocabulary: Vocabulary) -> dict[str, int]:
-    """Each language's token, by its code."""
+    """Returns each language's token by its code, or nothing if the model has no such tokens."""
     if not vocabulary.multilingual:
         return {}
     # NLLB's has no table, and a fine-tuned model may have added a language.

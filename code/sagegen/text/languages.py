@@ -18,10 +18,11 @@ def languages_for(
     prefix: str,
     task_prefixes: Mapping[str, str],
 ) -> Languages:
-    """Raises SettingsError if the task names languages that the model lacks.
+    """Returns what applies a request's languages for this model: by tokens, or else by prefixes.
 
     `task` and `prefix` are what the config makes of the setting `task`, and `task_prefixes` has the prefix of
-    each entry in its `task_specific_params`.
+    each entry in its `task_specific_params`. Raises SettingsError if the task names languages that the model
+    lacks.
     """
     tokens = language_tokens(vocabulary)
     before, after = vocabulary.surround([])

@@ -63,7 +63,7 @@ def with_text_before_calls(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_short_ids(message: Message) -> Message:
-    """Mistral's templates take only ids of nine letters and digits."""
+    """Returns the message with its calls' ids as nine letters and digits, as Mistral's templates want."""
     if "tool_calls" in message:
         calls = [call | {"id": _short_id(call["id"])} for call in message["tool_calls"]]
         return {**message, "tool_calls": calls}
@@ -73,6 +73,7 @@ def with_short_ids(message: Message) -> Message:
 
 
 def _short_id(marked: str) -> str:
+    """Returns the id, without marks, if it has nine letters and digits. Any other is hashed to nine."""
     call_id = unmark(marked)
     if len(call_id) == 9 and call_id.isalnum():
         return call_id
@@ -80,7 +81,7 @@ def _short_id(marked: str) -> str:
 
 
 def as_plain_chat(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """For a template that knows no tools: they, the calls and the results become ordinary text."""
+    """Rewrites tools, calls and results as ordinary text, for a template that knows no tools."""
     chat: list[dict[str, Any]] = []
     for message in messages:
         plain = _as_plain_message(message)
@@ -100,6 +101,7 @@ def as_plain_chat(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]
 
 
 def _as_plain_message(message: Message) -> dict[str, Any]:
+    """Returns the message with its calls written into its content. A tool's result becomes a user's."""
     if message["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
     texts = [message["content"]]

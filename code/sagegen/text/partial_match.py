@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 
 def start_of_possible_match(text: str, patterns: Sequence[str]) -> int:
-    """Where the longest end of `text` that begins one of `patterns` starts."""
+    """Returns where the longest suffix of `text` that begins a pattern starts, or else `len(text)`."""
     earliest = len(text)
     for pattern in patterns:
         start = text.find(pattern[:1], max(len(text) - len(pattern), 0), earliest)
         while start >= 0 and not pattern.startswith(text[start:]):
             start = text.find(pattern[:1], start + 1, earliest)
-        earliest = earliest if start < 0 else start
+        if start >= 0:
+            earliest = start
     return earliest

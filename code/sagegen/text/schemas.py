@@ -10,16 +10,33 @@ from typing import Any
 
 from sagegen.errors import RequestError, quote
 
-_HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-_HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMA_KEYWORDS = (
+    "items",
+    "prefixItems",
+    "additionalItems",
+    "additionalProperties",
+    "allOf",
+    "anyOf",
+    "oneOf",
+)
+_NAMED_SCHEMA_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
 _RULES = """
     type enum const $ref required minProperties maxProperties minItems maxItems minLength maxLength pattern
     format minimum maximum exclusiveMinimum exclusiveMaximum multipleOf uniqueItems contains minContains
     maxContains not if then else dependencies dependentRequired dependentSchemas propertyNames
     unevaluatedItems unevaluatedProperties $dynamicRef
 """
-_KEYWORDS = {*_HOLD_SCHEMAS, *_HOLD_NAMED_SCHEMAS, *_RULES.split()}
-_NOTES = {"title", "description", "default", "examples", "example", "deprecated", "readOnly", "writeOnly"}
+_KEYWORDS = {*_SCHEMA_KEYWORDS, *_NAMED_SCHEMA_KEYWORDS, *_RULES.split()}
+_ANNOTATIONS = {
+    "title",
+    "description",
+    "default",
+    "examples",
+    "example",
+    "deprecated",
+    "readOnly",
+    "writeOnly",
+}
 _BY_SPELLING = {keyword.lower(): keyword for keyword in _KEYWORDS}
 _NEAR_MISS = 0.9  # how alike two spellings are, from 0 to 1
 _MAX_COMPARED = 256  # unknown keys in one schema; each costs a search
@@ -29,7 +46,7 @@ def check_schema(schema: Any, field: str) -> None:
     """Raises RequestError for a misspelled keyword, and for data that was sent in a schema's place."""
     if not isinstance(schema, Mapping):
         return
-    unknown = list(dict.fromkeys(key for part in _parts(schema) for key in _unknown_keys(part)))
+    unknown = list(dict.fromkeys(key for part in _subschemas(schema) for key in _unknown_keys(part)))
     for key in unknown[:_MAX_COMPARED]:
         spelling = key[:80].lower().replace("_", "").replace("-", "")
         nearest = difflib.get_close_matches(spelling, _BY_SPELLING, n=1, cutoff=_NEAR_MISS)
@@ -43,7 +60,7 @@ def check_schema(schema: Any, field: str) -> None:
             f"{field}: {quote(schema)} has no keyword of JSON Schema, so it would allow anything. Send one "
             'such as {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}.'
         )
-    for part in _parts(schema):
+    for part in _subschemas(schema):
         if part.get("required") is True:
             raise RequestError(
                 f'{field}: "required": true has no effect on a property. List its name in the "required" of '
@@ -52,13 +69,16 @@ def check_schema(schema: Any, field: str) -> None:
 
 
 def _unknown_keys(schema: Mapping[str, Any]) -> list[str]:
-    """Keys such as `$schema` and `x-order` are meant to be passed over."""
-    keys = [key for key in map(str, schema) if key not in _KEYWORDS and key not in _NOTES]
+    """Returns the schema's keys that are neither keywords nor annotations.
+
+    Keys such as `$schema` and `x-order` are meant to be passed over, and are not returned.
+    """
+    keys = [key for key in map(str, schema) if key not in _KEYWORDS and key not in _ANNOTATIONS]
     return [key for key in keys if not key.startswith(("$", "x-"))]
 
 
-def _parts(schema: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """A schema, and all those within it."""
+def _subschemas(schema: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """Yields a schema, and all those within it."""
     waiting: list[Any] = [schema]
     while waiting:
         part = waiting.pop()
@@ -66,7 +86,7 @@ def _parts(schema: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
             waiting += part
         elif isinstance(part, Mapping):
             yield part
-            waiting += [part.get(keyword) for keyword in _HOLD_SCHEMAS]
-            for keyword in _HOLD_NAMED_SCHEMAS:
+            waiting += [part.get(keyword) for keyword in _SCHEMA_KEYWORDS]
+            for keyword in _NAMED_SCHEMA_KEYWORDS:
                 if isinstance(part.get(keyword), Mapping):
                     waiting += part[keyword].values()

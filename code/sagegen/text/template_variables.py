@@ -21,16 +21,19 @@ def refuse_reserved(variables: Mapping[str, Any], tokenizer: Any) -> None:
 
 
 def refuse_unused(variables: Mapping[str, Any], source: str, opens_reasoning: bool) -> None:
-    """Raises RequestError for a variable that the template does not read, unless it does as that asks."""
+    """Raises RequestError for a variable that the template's `source` does not read.
+
+    An empty value passes. So does a switch for reasoning that asks for what the template does anyway.
+    """
     names = variable_names(source)
     switches = _REASONING_SWITCHES & names
-    reasons: bool | None = opens_reasoning
+    is_reasoning: bool | None = opens_reasoning
     if switches:
-        reasons = variables.get(min(switches))
+        is_reasoning = variables.get(min(switches))
     for name, value in variables.items():
         if name in names or value in (None, "", [], {}):
             continue
-        if name in _REASONING_SWITCHES and value == reasons:
+        if name in _REASONING_SWITCHES and value == is_reasoning:
             continue
         raise RequestError(
             f"chat_template_kwargs: the template does not use {quote(name)}, so it would have no effect. "
@@ -40,7 +43,7 @@ def refuse_unused(variables: Mapping[str, Any], source: str, opens_reasoning: bo
 
 @functools.lru_cache
 def variable_names(source: str) -> frozenset[str]:
-    """The names in a template's code, without the words of its text."""
+    """Returns the names in a template's code, without the words of its text."""
     try:
         return frozenset(value for _, kind, value in jinja2.Environment().lex(source) if kind == "name")
     except jinja2.TemplateSyntaxError as error:

@@ -26,6 +26,8 @@ _CACHED_OUTLINES = 64
 
 
 class Template:
+    """Writes and encodes chats in one model's format, and knows what its chat template does."""
+
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
         self._vocabulary = vocabulary
         self._settings = settings
@@ -38,9 +40,7 @@ class Template:
             source = ""
         self._source = source  # empty unless chats go through the model's template
         self._roles = {*_ROLES, *_named_roles(source)}
-        self._reasoning = next(
-            (pair for pair in _REASONING if pair[0] in source or pair[1] in source), ("", "")
-        )
+        self._reasoning = _reasoning_markers(source)
         added = vocabulary.tokenizer.get_added_vocab()
         self.markers: dict[str, int] = {
             marker: added[marker] for marker in (*MARKERS, *self._reasoning) if marker in added
@@ -52,14 +52,14 @@ class Template:
 
     @functools.cached_property
     def end_of_turn(self) -> EndOfTurn:
-        """How the model's chat template ends an assistant's turn, even if `prompt_template` replaces it."""
+        """Returns how the model's chat template ends a reply, even if `prompt_template` replaces it."""
         if not self._has_chat_template:
             return EndOfTurn()
         return probes.end_of_turn(self._apply_chat_template, self.controls)
 
     @functools.cached_property
     def is_models_format(self) -> bool:
-        """Whether this is the model's chat template, or a `prompt_template` that ends turns as that does."""
+        """Returns whether chats get the model's template, or a `prompt_template` that ends turns alike."""
         if self._source:
             return True
         template = self._settings.prompt_template or ""
@@ -69,7 +69,7 @@ class Template:
         return any(text in template for text in self.end_of_turn.texts)
 
     def stops(self, messages: Sequence[Message]) -> tuple[str, ...]:
-        """The plain texts that end the reply to this chat."""
+        """Returns the plain texts that end the reply to this chat."""
         if self.is_models_format:
             return self.end_of_turn.texts
         if _is_lone_question(messages):
@@ -77,13 +77,16 @@ class Template:
         return ("\nUser:",)
 
     def reply_format(self, text: str, ending: Ending, has_tools: bool) -> ReplyFormat:
-        """For the reply to what `encode` wrote."""
+        """Returns how the model will mark reasoning and tool calls, in its reply to `encode`'s `text`."""
         begin = self._reasoning[0]
         opened = bool(begin) and ending == "reply" and text.rstrip().endswith(begin)
-        return ReplyFormat((self._call_format or PLAIN) if has_tools else None, self._reasoning, opened)
+        calls = None
+        if has_tools:
+            calls = self._call_format or PLAIN
+        return ReplyFormat(calls=calls, reasoning=self._reasoning, in_reasoning=opened)
 
     def unused(self, variables: Variables) -> list[str]:
-        """The variables that the template does not read, and that may be left out.
+        """Returns the names of the variables that the template does not read, and that may be left out.
 
         Raises RequestError for one that asks for something, or that transformers takes for its own option.
         """
@@ -103,7 +106,7 @@ class Template:
                 )
         if not self._source:
             return
-        messages, variables = self._adapted(messages, variables)
+        messages, variables = self._adapt_chat(messages, variables)
         outline = tuple(
             (message["role"], len(message.get("tool_calls", ())), bool(message["content"].strip()))
             for message in messages
@@ -119,9 +122,9 @@ class Template:
     def encode(
         self, messages: Sequence[Message], ending: Ending, variables: Variables
     ) -> tuple[list[int], str]:
-        """The tokens, and the marked text that they stand for. Raises RequestError."""
+        """Returns a chat's tokens, and the marked text that they stand for. Raises RequestError."""
         if self._settings.allow_control_tokens:
-            text = escape(self._write(*self._adapted(messages, variables), ending), self._settings)
+            text = escape(self._write(*self._adapt_chat(messages, variables), ending), self._settings)
             [tokens] = self._vocabulary.encode([text])
         else:
             text = escape(self._write_marked(messages, variables, ending), self._settings)
@@ -134,12 +137,12 @@ class Template:
     def _write_marked(self, messages: Sequence[Message], variables: Variables, ending: Ending) -> str:
         """Writes the chat so that every unbroken control token in it is the template's own."""
         controls = self.controls
-        marked_chat = self._adapted(
+        marked_chat = self._adapt_chat(
             [controls.mark_message(message) for message in messages], controls.mark_variables(variables)
         )
         if not self._source:
             return self._write(*marked_chat, ending)
-        plain_chat = self._adapted(messages, variables)
+        plain_chat = self._adapt_chat(messages, variables)
         plain = self._write(*plain_chat, ending)
         marked = self._write(*marked_chat, ending).replace(ESCAPED_MARK, MARK)
         # Marks hide the text from the template, which may act on it: many remove an old answer's reasoning.
@@ -158,10 +161,10 @@ class Template:
             return controls.mark_untagged(tagged, spared)
         return marked
 
-    def _adapted(
+    def _adapt_chat(
         self, messages: Sequence[Message], variables: Variables
     ) -> tuple[Sequence[Message], Variables]:
-        """With names, tools and calls in a form that this template writes."""
+        """Returns the messages and variables with names, tools and calls in a form this template writes."""
         named_roles = {message["role"] for message in messages if "name" in message} - {"tool"}
         if named_roles:
             unnamed_roles = [role for role in named_roles if not self._writes_name(role)]
@@ -173,8 +176,8 @@ class Template:
         # Of several templates, the one that knows calls is chosen only beside tools.
         has_several = isinstance(self._vocabulary.tokenizer.chat_template, dict)
         if not self._call_format or (has_several and not tools):
-            others = {name: value for name, value in variables.items() if name != "tools"}
-            return rewrite.as_plain_chat(messages, tools), others
+            without_tools = {name: value for name, value in variables.items() if name != "tools"}
+            return rewrite.as_plain_chat(messages, tools), without_tools
         if self._drops_text_beside_calls:
             messages = rewrite.with_text_before_calls(messages)
         if "mistral" in self._call_format:
@@ -183,17 +186,21 @@ class Template:
 
     @functools.cached_property
     def _call_format(self) -> str | None:
+        """Returns the name of the template's format for tool calls, or None if it has no known one."""
         return probes.call_format(self._write)
 
     @functools.cached_property
     def _drops_text_beside_calls(self) -> bool:
+        """Returns whether the template leaves out the text of a message that also has tool calls."""
         return probes.drops_text_beside_calls(self._write)
 
     @functools.cached_property
     def _opens_reasoning(self) -> bool:
+        """Returns whether the template itself begins a reply's reasoning."""
         return probes.opens_reasoning(self._write, self._reasoning[0])
 
     def _write(self, messages: Sequence[Message], variables: Variables, ending: Ending) -> str:
+        """Writes a chat as text: by the chat template, inside `prompt_template`, or else plainly."""
         if self._source:
             return self._apply_chat_template(messages, variables, ending)
         template = self._settings.prompt_template
@@ -211,6 +218,7 @@ class Template:
     def _apply_chat_template(
         self, messages: Sequence[Message], variables: Variables, ending: Ending, source: str | None = None
     ) -> str:
+        """Has transformers render the model's template, or `source`. Raises RequestError if it refuses."""
         try:
             text: str = self._vocabulary.tokenizer.apply_chat_template(
                 [dict(message) for message in messages],
@@ -227,22 +235,38 @@ class Template:
 
 
 def escape(text: str, settings: Settings) -> str:
-    return text.translate(str.maketrans(ESCAPES)) if settings.escape_whitespace else text
+    """Writes line ends and tabs as backslash escapes, if the setting escape_whitespace is on."""
+    if not settings.escape_whitespace:
+        return text
+    return text.translate(str.maketrans(ESCAPES))
+
+
+def _reasoning_markers(source: str) -> tuple[str, str]:
+    """Returns the markers that open and close reasoning in this template, or two empty strings."""
+    for begin, end in _REASONING:
+        if begin in source or end in source:
+            return begin, end
+    return "", ""
 
 
 def _named_roles(source: str) -> list[str]:
-    """The quoted words of a template's statements about roles."""
+    """Returns the roles that a template names: the quoted words of its statements about roles."""
     statements = [statement for statement in _STATEMENT.findall(source) if "role" in statement]
     return _QUOTED_WORD.findall(_KEY.sub("", "".join(statements)))
 
 
 def _is_lone_question(messages: Sequence[Message]) -> bool:
+    """Returns whether the chat is a single message from the user."""
     return len(messages) == 1 and messages[0]["role"] == "user"
 
 
 def _plain_chat(messages: Sequence[Message], ending: Ending) -> str:
-    """For a model with no chat template. One user message is just its text."""
+    """Writes a chat as "Role: text" lines, for a model with no template. A lone question is its text."""
     if _is_lone_question(messages):
         return str(messages[0]["content"])
     lines = [f"{message['role'].capitalize()}: {message['content']}" for message in messages]
-    return "\n".join(lines + {"reply": ["Assistant:"], "closed": [""], "continued": []}[ending])
+    if ending == "reply":
+        lines.append("Assistant:")
+    elif ending == "closed":
+        lines.append("")
+    return "\n".join(lines)

@@ -27,98 +27,143 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 @dataclass(frozen=True)
 class CallFormat:
+    """How one family of models writes tool calls."""
+
     sign: str  # a pattern for how a template of this format starts a call to `probe`
     opener: str  # what calls follow; with none, they can only be the whole reply
     call: tuple[str, str, str]  # before a call's name, before its arguments, and after them
-    between: str | None  # None allows one call a reply
-    around: tuple[str, str] = ("", "")
+    between: str | None  # what separates calls. None allows one call a reply
+    around: tuple[str, str] = ("", "")  # before a reply's first call, and after its last
 
     def write(self, name: str, arguments: str) -> str:
+        """Returns the text of one call, given its arguments as JSON."""
         return self.call[0] + name + self.call[1] + arguments + self.call[2]
 
 
 # Qwen's XML lies in Hermes' tags, so one reader takes both. A grammar holds such a model to the JSON.
 FORMATS = {
     "hermes": CallFormat(
-        r'<tool_call>\s*(\{"name": "|<function=)probe',
-        "<tool_call>",
-        ('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>"),
-        "\n",
+        sign=r'<tool_call>\s*(\{"name": "|<function=)probe',
+        opener="<tool_call>",
+        call=('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>"),
+        between="\n",
     ),
     "mistral-list": CallFormat(
-        r'\[TOOL_CALLS\] ?\[\{"name": "probe',
-        "[TOOL_CALLS]",
-        ('{"name": "', '", "arguments": ', "}"),
-        ", ",
-        ("[TOOL_CALLS][", "]"),
+        sign=r'\[TOOL_CALLS\] ?\[\{"name": "probe',
+        opener="[TOOL_CALLS]",
+        call=('{"name": "', '", "arguments": ', "}"),
+        between=", ",
+        around=("[TOOL_CALLS][", "]"),
     ),
-    "mistral": CallFormat(r"\[TOOL_CALLS\]probe", "[TOOL_CALLS]", ("[TOOL_CALLS]", "[ARGS]", ""), ""),
+    "mistral": CallFormat(
+        sign=r"\[TOOL_CALLS\]probe",
+        opener="[TOOL_CALLS]",
+        call=("[TOOL_CALLS]", "[ARGS]", ""),
+        between="",
+    ),
     "llama": CallFormat(
-        r'\{"name": "probe", "parameters": \{"key', "", ('{"name": "', '", "parameters": ', "}"), None
+        sign=r'\{"name": "probe", "parameters": \{"key',
+        opener="",
+        call=('{"name": "', '", "parameters": ', "}"),
+        between=None,
     ),
 }
 PLAIN = "hermes"  # what a model is asked for when its template has none of these
 
 
 def read_calls(text: str, opener: str, schemas: Schemas) -> tuple[list[Call], str]:
-    """The calls, and the rest of the text. What cannot be read as a call stays in the rest."""
+    """Returns the calls that follow each `opener`, and the rest of the text, with whatever is no call."""
+    if not opener:
+        return _read_bare_calls(text, schemas)
     calls: list[Call] = []
     rest = ""
     while text:
-        before, found, after = text.partition(opener) if opener else ("", "", text)
+        before, found, after = text.partition(opener)
         rest += before
         try:
-            own, text = _read_body(after.lstrip(), schemas) if opener else _read_bare(after, schemas)
-            calls += own
+            new_calls, text = _read_body(after.lstrip(), schemas)
+            calls += new_calls
         except (ValueError, RecursionError):
-            rest, text = (rest + found, after) if opener else (rest + after, "")
+            rest += found
+            text = after
     return calls, rest
 
 
-def _read_bare(text: str, schemas: Schemas) -> tuple[list[Call], str]:
-    """With no marker, only a tool's name tells a call from an answer in JSON."""
-    calls, rest = _read_body(text.lstrip().removeprefix("<|python_tag|>").lstrip(), schemas)
-    if any(name not in schemas for name, _ in calls):
-        raise ValueError
-    return calls, rest.lstrip().removeprefix(";")
+def _read_bare_calls(text: str, schemas: Schemas) -> tuple[list[Call], str]:
+    """Returns the calls that the text starts with, in a format that has no marker, and the rest of it.
+
+    Only a tool's name tells such a call from an answer in JSON.
+    """
+    calls: list[Call] = []
+    while text:
+        try:
+            new_calls, rest = _read_body(text.lstrip().removeprefix("<|python_tag|>").lstrip(), schemas)
+        except (ValueError, RecursionError):
+            break
+        if any(name not in schemas for name, _ in new_calls):
+            break
+        calls += new_calls
+        text = rest.lstrip().removeprefix(";")
+    return calls, text
 
 
 def _read_body(text: str, schemas: Schemas) -> tuple[list[Call], str]:
-    if found := _FUNCTION.match(text):
-        if _PARAMETER.sub("", found[2]):
-            raise ValueError
-        schema = schemas.get(found[1], {})
-        arguments = {key: _typed(value, key, schema) for key, value in _PARAMETER.findall(found[2])}
-        value, end = {"name": found[1], "arguments": arguments}, found.end()
-    elif found := _NAMED.match(text):
-        arguments, end = _JSON.raw_decode(text, found.end())
-        value = {"name": found[1], "arguments": arguments}
-    else:
-        value, end = _JSON.raw_decode(text)
-    calls = [_call(one) for one in (value if isinstance(value, list) and value else [value])]
+    """Returns the call or the list of calls that the text starts with, and the text after it.
+
+    Raises ValueError if it starts with neither.
+    """
+    value, end = _decode_body(text, schemas)
+    values = [value]
+    if isinstance(value, list) and value:
+        values = value
+    calls = [_as_call(entry) for entry in values]
     return calls, re.sub(r"^\s*</tool_call>", "", text[end:])
 
 
-def _call(value: Any) -> Call:
+def _decode_body(text: str, schemas: Schemas) -> tuple[Any, int]:
+    """Decodes the XML, `name[ARGS]` or JSON that the text starts with. Returns its data and where it ends."""
+    function = _FUNCTION.match(text)
+    if function:
+        name, parameters = function.groups()
+        if _PARAMETER.sub("", parameters):
+            raise ValueError
+        schema = schemas.get(name, {})
+        arguments = {
+            key: _typed_argument(value, key, schema) for key, value in _PARAMETER.findall(parameters)
+        }
+        return {"name": name, "arguments": arguments}, function.end()
+    named = _NAMED.match(text)
+    if named:
+        arguments, end = _JSON.raw_decode(text, named.end())
+        return {"name": named[1], "arguments": arguments}, end
+    return _JSON.raw_decode(text)
+
+
+def _as_call(value: Any) -> Call:
+    """Returns decoded JSON as a Call. Raises ValueError if it does not have a call's form."""
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         raise ValueError
     arguments = value.get("arguments", value.get("parameters", {}))
-    arguments = _JSON.decode(arguments) if isinstance(arguments, str) else arguments
+    if isinstance(arguments, str):
+        arguments = _JSON.decode(arguments)
     if not isinstance(arguments, dict) or value.keys() - {"name", "arguments", "parameters", "id", "type"}:
         raise ValueError
     return value["name"], json.dumps(arguments, ensure_ascii=False, allow_nan=False)
 
 
-def _typed(text: str, key: str, schema: Mapping[str, Any]) -> Any:
-    """The value of an argument in XML. That has only text, so the schema says whether `42` is a number."""
+def _typed_argument(text: str, key: str, schema: Mapping[str, Any]) -> Any:
+    """Returns the value of the argument `key`, given its text in an XML call.
+
+    XML has only text, so the schema says whether `42` is a number.
+    """
     options = []
-    for whole in _alternatives(schema, schema):
-        properties = whole.get("properties")
+    for alternative in _alternatives(schema, schema):
+        properties = alternative.get("properties")
         if isinstance(properties, Mapping):
-            options += _alternatives(properties.get(key, whole.get("additionalProperties")), schema)
+            options += _alternatives(properties.get(key, alternative.get("additionalProperties")), schema)
     for option in options:
-        listed = option.get("enum", [option.get("const")])
-        if isinstance(listed, list) and text in listed:
+        enum = option.get("enum", [option.get("const")])
+        if isinstance(enum, list) and text in enum:
             return text
     types = str([option.get("type") for option in options])
     if "string" not in types or ("null" in types and text in ("None", "null")):
@@ -128,7 +173,7 @@ def _typed(text: str, key: str, schema: Mapping[str, Any]) -> Any:
 
 
 def _alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """A schema, with all that it combines or refers to."""
+    """Returns a schema, with all those that it combines or refers to. A `$ref` is looked up in `root`."""
     found: dict[int, Mapping[str, Any]] = {}
     waiting = [schema]
     while waiting:
@@ -146,32 +191,57 @@ def _alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any
 
 
 def call_grammar(format: CallFormat, tools: Tools, tokens: Mapping[str, int], reasoning_end: str) -> str:
-    """In llguidance's Lark. `tokens` are the markers that have one. Any open reasoning may end first."""
+    """Returns a grammar, in llguidance's Lark, that allows only calls to the required tools.
 
-    def literal(text: str) -> str:
-        parts = re.split(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})", text)
-        return " ".join(
-            f"<[{tokens[part]}]>" if part in tokens else json.dumps(part) for part in parts if part
-        )
+    `tokens` has the token of each marker that has one. With a `reasoning_end`, the open reasoning goes on up
+    to that marker first. Raises RequestError for schemas that are faulty or too large.
+    """
 
     rules = []
     for number, name in enumerate(tools.required):
-        check_schema(tools.schemas[name], f"tools: {name}")
-        schema = {"type": "object", **tools.schemas[name], "x-guidance": {"whitespace_pattern": " ?"}}
-        if "properties" in schema and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
-            schema.setdefault("additionalProperties", False)  # or a weak model invents arguments
-        head = literal(format.call[0] + name + format.call[1])
-        rules += [f"call{number}: {head} json{number} {literal(format.call[2])}"]
-        rules += [f"json{number}: %json {json.dumps(schema)}"]
-    if (size := sum(map(len, rules))) > MAX_GRAMMAR_LENGTH:
+        schema = _arguments_schema(name, tools.schemas[name])
+        head = _lark_literal(format.call[0] + name + format.call[1], tokens)
+        tail = _lark_literal(format.call[2], tokens)
+        rules.append(f"call{number}: {head} json{number} {tail}")
+        rules.append(f"json{number}: %json {json.dumps(schema)}")
+    size = sum(map(len, rules))
+    if size > MAX_GRAMMAR_LENGTH:
         raise RequestError(
             f"tool_choice: the tools' schemas have about {size:,} characters, over the limit of "
             f'{MAX_GRAMMAR_LENGTH:,}. Name one tool, or send "auto".'
         )
-    more = f"({literal(format.between)} call)*" if tools.parallel and format.between is not None else ""
+
+    more_calls = ""
+    if tools.parallel and format.between is not None:
+        more_calls = f"({_lark_literal(format.between, tokens)} call)*"
     thought = ""
     if reasoning_end:
         thought = r"thought /\n{0,2}/"
-        rules += [f"thought{'' if reasoning_end in tokens else '[lazy]'}: /(?s:.*)/ {literal(reasoning_end)}"]
-    start = f"start: {thought} {literal(format.around[0])} call {more} {literal(format.around[1])}"
-    return "\n".join([start, f"call: {' | '.join(f'call{n}' for n in range(len(tools.required)))}", *rules])
+        rule_name = "thought" if reasoning_end in tokens else "thought[lazy]"
+        rules.append(f"{rule_name}: /(?s:.*)/ {_lark_literal(reasoning_end, tokens)}")
+    opening = _lark_literal(format.around[0], tokens)
+    closing = _lark_literal(format.around[1], tokens)
+    start = f"start: {thought} {opening} call {more_calls} {closing}"
+    any_call = " | ".join(f"call{number}" for number in range(len(tools.required)))
+    return "\n".join([start, f"call: {any_call}", *rules])
+
+
+def _arguments_schema(name: str, declared: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the schema that a grammar holds a tool's arguments to. Raises RequestError for a faulty one."""
+    check_schema(declared, f"tools: {name}")
+    schema = {"type": "object", **declared, "x-guidance": {"whitespace_pattern": " ?"}}
+    if "properties" in schema and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
+        schema.setdefault("additionalProperties", False)  # or a weak model invents arguments
+    return schema
+
+
+def _lark_literal(text: str, tokens: Mapping[str, int]) -> str:
+    """Returns the Lark that matches exactly this text. A marker in `tokens` is matched as its token."""
+    markers = "|".join(map(re.escape, tokens)) or "(?!)"  # with no markers, it matches nothing
+    terms = []
+    for part in re.split(f"({markers})", text):
+        if part in tokens:
+            terms.append(f"<[{tokens[part]}]>")
+        elif part:
+            terms.append(json.dumps(part))
+    return " ".join(terms)

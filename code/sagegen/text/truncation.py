@@ -17,43 +17,62 @@ _NEAR_ENOUGH = 0.005  # of the limit; each try for the last few tokens would tok
 
 
 def shorten(chat: Chat, ending: Ending, keep_end: bool, limit: int, count: Callable[[Chat], int]) -> Chat:
-    """Drops old turns, then cuts the longest messages. `count` gives a chat's tokens. Raises RequestError."""
+    """Returns the chat cut to `limit` tokens: it drops old turns, and then cuts the longest messages.
+
+    `count` gives a chat's number of tokens. Raises RequestError if nothing fits.
+    """
     starts = [place for place, message in enumerate(chat) if message["role"] == "user"]
     starts = [*reversed(starts), 0]  # where each turn begins, from the latest on
 
-    def with_old_turns(turns: int) -> Chat:
-        return [one for place, one in enumerate(chat) if place >= starts[turns] or one["role"] == "system"]
-
-    if fitting := _largest(with_old_turns, 0, len(starts) - 1, limit, count):
-        return fitting
-
-    last = with_old_turns(0)
-    longest = max(last, key=lambda message: len(message["content"]))
-
-    def capped(spared: str | None, size: int) -> Chat:
-        from_end = [keep_end] * (len(last) - 1) + [keep_end or ending == "continued"]
+    def with_old_turns(num_turns: int) -> Chat:
+        """Returns the system messages and the latest turn, with that many of the turns before it."""
+        start = starts[num_turns]
         return [
-            one if one["role"] == spared else {**one, "content": _words(one["content"], size, end)}
-            for one, end in zip(last, from_end, strict=True)
+            message for place, message in enumerate(chat) if place >= start or message["role"] == "system"
         ]
 
-    attempts = [("system", _LEAST_CHARACTERS), (None, 1)]
-    for spared, least in attempts[longest["role"] == "system" :]:
-        if fitting := _largest(
-            functools.partial(capped, spared), least, len(longest["content"]), limit, count
-        ):
+    fitting = _largest_fitting(with_old_turns, 0, len(starts) - 1, limit, count)
+    if fitting:
+        return fitting
+
+    last_turn = with_old_turns(0)
+    longest = max(last_turn, key=lambda message: len(message["content"]))
+    max_size = len(longest["content"])
+    if longest["role"] != "system":  # first try to spare the system messages
+        cut_others = functools.partial(_cut_messages, last_turn, ending, keep_end, "system")
+        fitting = _largest_fitting(cut_others, _LEAST_CHARACTERS, max_size, limit, count)
+        if fitting:
             return fitting
-    raise no_room(limit)
+    cut_all = functools.partial(_cut_messages, last_turn, ending, keep_end, None)
+    fitting = _largest_fitting(cut_all, 1, max_size, limit, count)
+    if fitting:
+        return fitting
+    raise no_room_error(limit)
+
+
+def _cut_messages(chat: Chat, ending: Ending, keep_end: bool, spared_role: str | None, size: int) -> Chat:
+    """Returns the chat with each message cut to `size` characters, but for those in the spared role."""
+    messages = []
+    for place, message in enumerate(chat):
+        if message["role"] != spared_role:
+            is_continued = ending == "continued" and place == len(chat) - 1
+            message = {
+                **message,
+                "content": _clip_to_words(message["content"], size, keep_end or is_continued),
+            }
+        messages.append(message)
+    return messages
 
 
 def describe_cut(chat: Chat, kept: Chat, ending: Ending, keep_end: bool) -> str:
-    """Says what `shorten` took from a chat."""
+    """Returns words for what `shorten` took from `chat` to leave `kept`, for a warning."""
     not_system = [place for place, message in enumerate(chat) if message["role"] != "system"]
     dropped = set(not_system[: len(chat) - len(kept)])
     losses = []
     if dropped:
-        turns = max(sum(chat[place]["role"] == "user" for place in dropped), 1)
-        losses.append(f"{counted(turns, 'turn')} ({counted(len(dropped), 'message')}) at its start")
+        questions = [place for place in dropped if chat[place]["role"] == "user"]
+        num_turns = max(len(questions), 1)
+        losses.append(f"{counted(num_turns, 'turn')} ({counted(len(dropped), 'message')}) at its start")
     places = [place for place in range(len(chat)) if place not in dropped]
     for place, message in zip(places, kept, strict=True):
         missing = len(chat[place]["content"]) - len(message["content"])
@@ -68,45 +87,61 @@ def describe_cut(chat: Chat, kept: Chat, ending: Ending, keep_end: bool) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """Returns a number with its noun, as in "1 token" and "1,024 tokens"."""
     if number == 1:
         return f"1 {noun}"
     return f"{number:,} {noun}s"
 
 
-def no_room(limit: int) -> RequestError:
+def no_room_error(limit: int) -> RequestError:
+    """Returns the error for a limit that the template or the special tokens fill by themselves."""
     return RequestError(f"A limit of {limit} tokens leaves no room for the prompt; raise it.")
 
 
 def clip(text: str, size: int, keep_end: bool) -> str:
-    return text[max(len(text) - size, 0) :] if keep_end else text[:size]
+    """Returns the text's first `size` characters, or with `keep_end` its last."""
+    if keep_end:
+        return text[max(len(text) - size, 0) :]
+    return text[:size]
 
 
-def _words(text: str, size: int, keep_end: bool) -> str:
-    """At most `size` characters, without a broken word unless that is all there is."""
+def _clip_to_words(text: str, size: int, keep_end: bool) -> str:
+    """Returns at most `size` characters of the text, with no broken word unless that is all there is."""
     if len(text) <= size:
         return text
     step = 1 if keep_end else -1
     outward = clip(text, size + 1, keep_end)[::step]  # from the first character that is lost
     broken = re.match(rf"\S{{0,{_LONGEST_WORD}}}\s+(?=\S)", outward)
-    return outward[broken.end() if broken else 1 :][::step]
+    start = broken.end() if broken else 1
+    return outward[start:][::step]
 
 
-def _largest(
+def _largest_fitting(
     make: Callable[[int], Chat], low: int, high: int, limit: int, count: Callable[[Chat], int]
 ) -> Chat | None:
-    """The last of `make(low)` to `make(high)` that fits, or one that fills the limit. None if none fits."""
-    if (least := count(make(low))) > limit:
+    """Searches the chats from `make(low)` to `make(high)` for the largest with at most `limit` tokens.
+
+    It stops early at one that all but fills the limit. Returns None if none fits.
+    """
+    low_tokens = count(make(low))
+    if low_tokens > limit:
         return None
-    if (most := count(make(high))) <= limit:
+    high_tokens = count(make(high))
+    if high_tokens <= limit:
         return make(high)
     for tries in itertools.count():
-        if high - low <= 1 or limit - least <= limit * _NEAR_ENOUGH:
+        if high - low <= 1 or limit - low_tokens <= limit * _NEAR_ENOUGH:
             break
         # Tokens mostly grow evenly, so a few interpolations hit the limit. Halving bounds the other cases.
-        share = (limit + 0.5 - least) / (most - least) if tries < _INTERPOLATIONS else 0.5
+        share = 0.5
+        if tries < _INTERPOLATIONS:
+            share = (limit + 0.5 - low_tokens) / (high_tokens - low_tokens)
         middle = max(low + int(share * (high - low)), low + 1)
-        if (tokens := count(make(middle))) <= limit:
-            low, least = middle, tokens
+        middle_tokens = count(make(middle))
+        if middle_tokens <= limit:
+            low = middle
+            low_tokens = middle_tokens
         else:
-            high, most = middle, tokens
+            high = middle
+            high_tokens = middle_tokens
     return make(low)

@@ -21,7 +21,10 @@ _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}  # in a
 
 
 class Vocabulary:
-    """Safe to use from many threads."""
+    """Encodes and decodes with a model's tokenizer, and knows its special tokens.
+
+    Safe to use from many threads.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
@@ -41,32 +44,40 @@ class Vocabulary:
         # A first call clears any saved truncation and padding: a change that must not race with other calls.
         # `encode` relies on it, so nothing may call this tokenizer with either.
         sample = tokenizer("a", return_special_tokens_mask=True)
-        own = [place for place, added in enumerate(sample["special_tokens_mask"]) if not added]
-        self._before: list[int] = sample["input_ids"][: min(own, default=0)]
-        self._after: list[int] = sample["input_ids"][max(own, default=-1) + 1 :]
+        text_places = [place for place, added in enumerate(sample["special_tokens_mask"]) if not added]
+        self._before: list[int] = sample["input_ids"][: min(text_places, default=0)]
+        self._after: list[int] = sample["input_ids"][max(text_places, default=-1) + 1 :]
 
     @classmethod
     def load(cls, folder: Path, trust_remote_code: bool) -> "Vocabulary":
+        """Loads the tokenizer in `folder`, running its own code only if it must and may. Raises LoadError."""
         file = folder / TOKENIZER_CONFIG
         stored = read_json(file) if file.exists() else {}
-        remote, name = "auto_map" in stored, str(stored.get("tokenizer_class")).removesuffix("Fast")
-        kind = getattr(transformers, name) if name in _LOADED_BY_NAME else AutoTokenizer
+        has_own_code = "auto_map" in stored
+        name = str(stored.get("tokenizer_class")).removesuffix("Fast")
+        tokenizer_class: Any = AutoTokenizer
+        if name in _LOADED_BY_NAME:
+            tokenizer_class = getattr(transformers, name)
         try:
             try:
-                return cls(kind.from_pretrained(folder, trust_remote_code=False))  # built in, if it is
+                return cls(
+                    tokenizer_class.from_pretrained(folder, trust_remote_code=False)
+                )  # built in, if it is
             except ValueError:
                 if not trust_remote_code:
                     raise
                 return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=True))
         except Exception as error:  # tokenizers raise many kinds
-            remedy = "set trust_remote_code = true" if remote else "name another with the setting `tokenizer`"
+            remedy = "name another with the setting `tokenizer`"
+            if has_own_code:
+                remedy = "set trust_remote_code = true"
             first_line = str(error).strip().partition("\n")[0]
             raise LoadError(
                 f"The tokenizer in {folder} cannot be loaded ({first_line}); {remedy}."
             ) from error
 
     def with_chat_template(self, template: object) -> "Vocabulary":
-        """The same tokens, with another chat template."""
+        """Returns a Vocabulary with the same tokens and another chat template."""
         if template == self.tokenizer.chat_template:
             return self
         twin = copy.copy(self)
@@ -78,36 +89,48 @@ class Vocabulary:
         return len(self.tokenizer)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        """Each text's own tokens."""
+        """Returns each text's tokens, with no special tokens added."""
         if self._backend is not None and self._skips_wrapper:
-            return [one.ids for one in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+            return [encoding.ids for encoding in encodings]
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return list(encoded["input_ids"])
 
-    def surround(self, own: list[int]) -> tuple[list[int], list[int]]:
-        """The special tokens that go before and after. A text that spells out its own gets no second one."""
-        before, after = self._before, self._after
-        return before[:-1] if own[:1] == before[-1:] else before, after[1:] if own[-1:] == after[
-            :1
-        ] else after
+    def surround(self, tokens: list[int]) -> tuple[list[int], list[int]]:
+        """Returns the special tokens that the tokenizer would put before and after these.
+
+        One that the text has spelled out itself is not added a second time.
+        """
+        before = self._before
+        if tokens[:1] == before[-1:]:
+            before = before[:-1]
+        after = self._after
+        if tokens[-1:] == after[:1]:
+            after = after[1:]
+        return before, after
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """Ids past the tokenizer's end, which a padded output layer can produce, have no text."""
+        """Returns the tokens' text, with that of special tokens.
+
+        Ids past the tokenizer's end, which a padded output layer can produce, have no text.
+        """
         if self._backend is not None:
             return str(self._backend.decode(tokens, skip_special_tokens=False))
         known = [token for token in tokens if token < len(self)]
         return str(self.tokenizer.decode(known, clean_up_tokenization_spaces=False))
 
     def spell(self, token: int) -> str:
-        """One token's text as it reads in mid-sentence, where a leading space shows."""
+        """Returns a token's text as it reads in mid-sentence, where a leading space shows. "" if special."""
         if token in self.special:
             return ""
         alone = self.decode([token])
         twice = self.decode([token, token])
-        return twice[len(alone) :] if twice.startswith(alone) else alone
+        if twice.startswith(alone):
+            return twice[len(alone) :]
+        return alone
 
     def _bytes_of(self, token: int) -> bytes:
-        """One token's own bytes, which may be part of a character. A special token has its name."""
+        """Returns a token's own bytes, which may be part of a character. A special token has its name."""
         text = self.special.get(token) or self.spell(token)
         if (text and "\ufffd" not in text) or token >= len(self):
             return text.encode()
@@ -115,13 +138,20 @@ class Vocabulary:
         name = self.tokenizer.convert_ids_to_tokens(token) or ""
         if isinstance(name, bytes):  # tiktoken's
             return name
-        if byte := _BYTE_TOKEN.fullmatch(name):
+        byte = _BYTE_TOKEN.fullmatch(name)
+        if byte:
             return bytes.fromhex(byte[1])
         values = [_BYTE_OF.get(letter, ord(letter)) for letter in name]  # ByT5 names a byte by its number
-        return bytes(values) if max(values, default=0) < 256 else text.encode()
+        if max(values, default=0) < 256:
+            return bytes(values)
+        return text.encode()
 
 
-def _encodes_its_own_way(kind: type) -> bool:
-    """Whether a tokenizer's class changes the common way from text to its backend, as Code Llama's does."""
-    subclasses = [one for one in kind.__mro__ if not one.__module__.startswith("transformers.tokenization_")]
-    return any(vars(one).keys() & {"__call__", "_encode_plus", "_batch_encode_plus"} for one in subclasses)
+def _encodes_its_own_way(tokenizer_class: type) -> bool:
+    """Returns whether a tokenizer's class overrides how text reaches its backend, as Code Llama's does."""
+    subclasses = [
+        base
+        for base in tokenizer_class.__mro__
+        if not base.__module__.startswith("transformers.tokenization_")
+    ]
+    return any(vars(base).keys() & {"__call__", "_encode_plus", "_batch_encode_plus"} for base in subclasses)
