@@ -21,71 +21,84 @@ def attend(out: Tensor, x: Tensor, cache: Tensor, group: Group, attention: Atten
     """Fills the group's rows of `out` [rows, heads * size] from the queries that start the rows of `x`."""
     with sdpa_kernel(_BACKENDS):
         for gather in group.gathers:
-            _attend(out[gather.rows], x[gather.rows], cache, group, gather, attention)
+            _attend_gather(out[gather.rows], x[gather.rows], cache, group, gather, attention)
 
 
-def _attend(
+def _attend_gather(
     out: Tensor, x: Tensor, cache: Tensor, group: Group, gather: Gather, attention: Attention
 ) -> None:
-    heads, crosses = attention.heads, attention.kind == "cross"
+    """Computes attention for the sequences of one Gather, in slices that bound the memory it takes."""
+    heads = attention.heads
+    crosses = attention.kind == "cross"
     width = gather.encoder_blocks if crosses else gather.blocks
     query_bytes = heads.queries * width * BLOCK_SIZE * _SCORE_BYTES
-    memo = group.memo if len(group.rows) * query_bytes <= _BYTES_AT_ONCE else {}
+    keeps_masks = len(group.rows) * query_bytes <= _BYTES_AT_ONCE  # for the later layers
 
     # [sequences, queries, ...]. Heads that share keys count as more queries, so keys are never repeated.
     rows = group.rows[gather.rows].unflatten(0, (gather.sequences, -1))
     shape = (*rows.shape[:2], heads.keys, -1, heads.size)
-    queries, results = x[:, : out.shape[1]].view(shape), out.view(shape)
-    if (table_key := (id(gather), crosses)) not in group.memo:
+    queries = x[:, : out.shape[1]].view(shape)
+    results = out.view(shape)
+    table_key = (id(gather), crosses)
+    if table_key not in group.memo:
         group.memo[table_key] = _block_tables(rows[:, 0], group.blocks, width, crosses)
 
-    for some in _slices(gather.sequences, width * cache[:, 0].nbytes + query_bytes):
-        keys, values = cache[:, group.memo[table_key][some]].flatten(2, 3).transpose(2, 3)
-        for own in _slices(rows.shape[1], query_bytes):
-            key = (id(gather), attention, x.dtype, some.start, own.start)
-            mask = (
-                memo[key] if key in memo else _mask(attention, rows[some, own], width * BLOCK_SIZE, x.dtype)
-            )
-            if memo is group.memo:
-                memo[key] = mask
-            folded = queries[some, own].permute(
-                0, 2, 3, 1, 4
-            )  # [sequences, heads of keys, sharing, queries, size]
-            found = _weigh(folded.flatten(2, 3), keys, values, mask, attention)
-            results[some, own] = found.unflatten(2, folded.shape[2:4]).permute(0, 3, 1, 2, 4)
+    for sequence_slice in _slices(gather.sequences, width * cache[:, 0].nbytes + query_bytes):
+        keys, values = cache[:, group.memo[table_key][sequence_slice]].flatten(2, 3).transpose(2, 3)
+        for query_slice in _slices(rows.shape[1], query_bytes):
+            mask_key = (id(gather), attention, x.dtype, sequence_slice.start, query_slice.start)
+            mask = group.memo.get(mask_key)
+            if mask is None:
+                mask = _mask(attention, rows[sequence_slice, query_slice], width * BLOCK_SIZE, x.dtype)
+                if keeps_masks:
+                    group.memo[mask_key] = mask
+            # [sequences, heads of keys, sharing heads, queries, size]
+            folded = queries[sequence_slice, query_slice].permute(0, 2, 3, 1, 4)
+            attended = _dense_attention(folded.flatten(2, 3), keys, values, mask, attention)
+            unfolded = attended.unflatten(2, folded.shape[2:4]).permute(0, 3, 1, 2, 4)
+            results[sequence_slice, query_slice] = unfolded
 
 
-def _weigh(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, attention: Attention) -> Tensor:
-    if not (cap := attention.softcap):
+def _dense_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, attention: Attention
+) -> Tensor:
+    """Returns softmax(scaled scores + mask) times the values, with the scores capped if it asks for that."""
+    cap = attention.softcap
+    if not cap:
         return scaled_dot_product_attention(queries, keys, values, mask, scale=attention.scale)
     scores = (queries @ keys.mT).float().mul_(attention.scale / cap).tanh_().mul_(cap).add_(mask)
     return scores.softmax(-1).to(values.dtype) @ values
 
 
 def _slices(count: int, bytes_each: int) -> Iterator[slice]:
+    """Cuts `count` items into slices that each take at most _BYTES_AT_ONCE, or else one item."""
     size = max(1, _BYTES_AT_ONCE // bytes_each)
     return (slice(first, first + size) for first in range(0, count, size))
 
 
 def _block_tables(rows: Tensor, blocks: Tensor, width: int, crosses: bool) -> Tensor:
-    """[sequences, width], padded with the blank block."""
-    table, length = (ENCODER_TABLE, ENCODER_LENGTH) if crosses else (TABLE, LENGTH)
+    """Returns each sequence's block table as [sequences, width], padded with the blank block."""
+    table_column = ENCODER_TABLE if crosses else TABLE
+    length_column = ENCODER_LENGTH if crosses else LENGTH
     numbers = torch.arange(width, device=rows.device)
-    return blocks[
-        torch.where(numbers * BLOCK_SIZE < rows[:, length, None], rows[:, table, None] + numbers, 0)
-    ]
+    is_used = numbers * BLOCK_SIZE < rows[:, length_column, None]
+    return blocks[torch.where(is_used, rows[:, table_column, None] + numbers, 0)]
 
 
 def _mask(attention: Attention, rows: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    """What to add to the scores: [sequences, 1 or heads of keys, sharing heads * queries, width]."""
+    """Returns what to add to the scores: any position bias, and -inf for the keys that a query cannot see.
+
+    The shape is [sequences, 1 or heads of keys, sharing heads * queries, width].
+    """
     keys = torch.arange(width, device=rows.device)
     distances = keys - rows[:, :, POSITION, None]  # [sequences, queries, width]
     if attention.kind == "causal":
-        seen = distances <= 0
+        is_visible = distances <= 0
     else:
-        seen = keys < rows[:, :, ENCODER_LENGTH if attention.kind == "cross" else LENGTH, None]
+        length_column = ENCODER_LENGTH if attention.kind == "cross" else LENGTH
+        is_visible = keys < rows[:, :, length_column, None]
     if attention.window:
-        seen &= distances > -attention.window
+        is_visible &= distances > -attention.window
     if attention.slopes is not None:
         bias = (attention.slopes[:, None, None, None] * distances).to(dtype)
     elif attention.bias is not None:
@@ -93,6 +106,6 @@ def _mask(attention: Attention, rows: Tensor, width: int, dtype: torch.dtype) ->
         bias = attention.bias.to(dtype)[:, distances.clamp(-reach, reach) + reach]
     else:
         sharing = attention.heads.queries // attention.heads.keys
-        return torch.where(seen, 0.0, -torch.inf).to(dtype).repeat(1, sharing, 1)[:, None]
-    bias.masked_fill_(~seen, -torch.inf)
-    return bias.transpose(0, 1).reshape(len(seen), attention.heads.keys, -1, width).contiguous()
+        return torch.where(is_visible, 0.0, -torch.inf).to(dtype).repeat(1, sharing, 1)[:, None]
+    bias.masked_fill_(~is_visible, -torch.inf)
+    return bias.transpose(0, 1).reshape(len(is_visible), attention.heads.keys, -1, width).contiguous()

@@ -33,24 +33,33 @@ class Lora:
 
     @classmethod
     def fuse(cls, updates: Sequence[LowRank], outputs: int, place: Callable[[Tensor], Tensor]) -> "Lora":
-        adapters, rank = len(updates[0].up), max(update.up.shape[1] for update in updates)
+        """Joins the updates to a matrix with that many outputs. `place` moves a tensor to the device."""
+        num_adapters = len(updates[0].up)
+        rank = max(update.up.shape[1] for update in updates)
         zeros = updates[0].down.new_zeros
-        down = zeros(adapters, len(updates), rank, updates[0].down.shape[2])
-        up, projections = zeros(adapters, rank, outputs), torch.zeros(outputs, dtype=torch.int32)
+        down = zeros(num_adapters, len(updates), rank, updates[0].down.shape[2])
+        up = zeros(num_adapters, rank, outputs)
+        projections = torch.zeros(outputs, dtype=torch.int32)
         columns = tuple(slice(update.column, update.column + update.up.shape[2]) for update in updates)
-        for number, (update, own) in enumerate(zip(updates, columns, strict=True)):
-            down[:, number, : update.up.shape[1]], up[:, : update.up.shape[1], own] = update.down, update.up
-            projections[own.start :] = number
-        placed = place(up)
-        return cls(place(down.flatten(1, 2)), placed, projections.to(placed.device), columns)
+        for number, (update, update_columns) in enumerate(zip(updates, columns, strict=True)):
+            update_rank = update.up.shape[1]
+            down[:, number, :update_rank] = update.down
+            up[:, :update_rank, update_columns] = update.up
+            projections[update_columns.start :] = number
+        placed_up = place(up)
+        return cls(place(down.flatten(1, 2)), placed_up, projections.to(placed_up.device), columns)
 
     def split(self) -> list[LowRank]:
+        """Undoes `fuse`: returns views of each projection's update."""
         downs = self.down.chunk(len(self.columns), dim=1)
-        return [LowRank(own.start, downs[at], self.up[:, :, own]) for at, own in enumerate(self.columns)]
+        return [
+            LowRank(columns.start, down, self.up[:, :, columns])
+            for down, columns in zip(downs, self.columns, strict=True)
+        ]
 
 
 def add_norm(residual: Tensor, addend: Tensor | None, norm: Norm, dtype: torch.dtype) -> Tensor:
-    """Adds to `residual` in place, and returns its norm."""
+    """Adds any `addend` to `residual` in place, and returns the normalized sum as `dtype`."""
     if addend is not None:
         residual += addend
     normalize = functional.layer_norm if norm.centered else functional.rms_norm
@@ -63,6 +72,7 @@ def add_norm(residual: Tensor, addend: Tensor | None, norm: Norm, dtype: torch.d
 
 
 def activate(x: Tensor, activation: Activation, gated: bool, dtype: torch.dtype) -> Tensor:
+    """Returns activation(x) as `dtype`. When gated, that is activation(first half) * second half."""
     x = x.to(dtype)
     if not gated:
         return _ACTIVATIONS[activation](x)
@@ -71,40 +81,56 @@ def activate(x: Tensor, activation: Activation, gated: bool, dtype: torch.dtype)
 
 
 def store(x: Tensor, cache: Tensor, rows: Tensor, heads: Heads, rotary: Rotary | None, clip: float) -> None:
-    """`cache` is one layer's: [keys and values, blocks, BLOCK_SIZE, heads, size]."""
-    by_head = (x.clamp_(-clip, clip) if clip else x).unflatten(1, (-1, heads.size))
+    """Clips and rotates `x` in place, and writes the keys and values that end its rows to their slots.
+
+    `cache` is one layer's: [keys and values, blocks, BLOCK_SIZE, heads, size].
+    """
+    if clip:
+        x.clamp_(-clip, clip)
+    by_head = x.unflatten(1, (-1, heads.size))
     if rotary:
-        own = turning = by_head[:, : -heads.keys]
-        if rotary.norm:
-            turning = (
-                functional.rms_norm(own.float(), (heads.size,), eps=rotary.norm.eps) * rotary.norm.weight
-            )
-        cos, sin = rotary.angles[rows[:, POSITION], None].chunk(2, dim=2)
-        halves = turning.unflatten(2, (2, -1))
-        turned = halves * cos[:, :, None]
-        turned[:, :, 0].addcmul_(halves[:, :, 1], sin, value=-1)
-        turned[:, :, 1].addcmul_(halves[:, :, 0], sin)
-        own.copy_(turned.flatten(2))
+        _rotate(by_head[:, : -heads.keys], rows, rotary)
     pairs = by_head[:, -2 * heads.keys :].unflatten(1, (2, heads.keys)).transpose(0, 1)
     cache.flatten(1, 2).index_copy_(1, rows[:, SLOT], pairs)
 
 
+def _rotate(x: Tensor, rows: Tensor, rotary: Rotary) -> None:
+    """Applies any head norm and the rotary positions to queries and keys [rows, heads, size], in place."""
+    normed = x
+    if rotary.norm:
+        normed = functional.rms_norm(x.float(), (x.shape[2],), eps=rotary.norm.eps) * rotary.norm.weight
+    cos, sin = rotary.angles[rows[:, POSITION], None].chunk(2, dim=2)
+    halves = normed.unflatten(2, (2, -1))
+    rotated = halves * cos[:, :, None]
+    rotated[:, :, 0].addcmul_(halves[:, :, 1], sin, value=-1)
+    rotated[:, :, 1].addcmul_(halves[:, :, 0], sin)
+    x.copy_(rotated.flatten(2))
+
+
 def copy_blocks(cache: Tensor, copies: Tensor) -> None:
-    """`cache` is every layer's. `copies` is [copies, 2]: a source, and a target that is no other's source."""
-    for some in copies.split(max(1, _COPIED_AT_ONCE // cache[:, :, 0].nbytes)):
-        cache.index_copy_(2, some[:, 1], cache.index_select(2, some[:, 0]))
+    """Copies blocks within the KV cache, in every layer.
+
+    `copies` is [copies, 2]: a source, and a target that is no other's source.
+    """
+    copies_at_once = max(1, _COPIED_AT_ONCE // cache[:, :, 0].nbytes)
+    for pairs in copies.split(copies_at_once):
+        cache.index_copy_(2, pairs[:, 1], cache.index_select(2, pairs[:, 0]))
 
 
 def dequantize(weight: Quantized, dtype: torch.dtype) -> Tensor:
+    """Returns a quantized weight as a plain [outputs, inputs] matrix of `dtype`."""
     if weight.bits == 8:
-        levels = weight.levels.view(torch.float8_e4m3fn) if weight.format == "fp8" else weight.levels
+        levels = weight.levels
+        if weight.format == "fp8":
+            levels = levels.view(torch.float8_e4m3fn)
         groups = levels.to(dtype).view(*weight.scales.shape, -1)  # every level is exact in 16 bits
         if weight.zeros is not None:
             groups -= weight.zeros[:, :, None]
         return groups.mul_(weight.scales[:, :, None]).flatten(1)
     if weight.format == "int4":
         levels = torch.stack([weight.levels >> 4, weight.levels & 15], 2).view(*weight.scales.shape, -1)
-        centered = levels.to(dtype).sub_(8 if weight.zeros is None else weight.zeros[:, :, None])
+        zeros = 8 if weight.zeros is None else weight.zeros[:, :, None]
+        centered = levels.to(dtype).sub_(zeros)
         return centered.mul_(weight.scales[:, :, None]).flatten(1)
     widened: Tensor = torch.ops.bitsandbytes.dequantize_4bit(  # whoever made the weight imported it
         weight.levels, weight.scales.flatten(), weight.group, weight.format, weight.shape, dtype
@@ -113,17 +139,23 @@ def dequantize(weight: Quantized, dtype: torch.dtype) -> Tensor:
 
 
 def quantized_linear(x: Tensor, weight: Quantized, dequantize: Dequantize) -> Tensor:
+    """Multiplies `x` by a quantized matrix, which `dequantize` first widens whole."""
     return functional.linear(x, dequantize(weight, x.dtype))
 
 
 def add_lora(out: Tensor, x: Tensor, lora: Lora, adapters: Tensor) -> None:
-    """Takes every adapter's first product and zeroes all but the row's own, so shapes fit any mix."""
-    count, rank, _ = lora.up.shape
-    own = adapters[:, None] == torch.arange(count, device=x.device)
-    amounts = functional.linear(x, lora.down.flatten(0, 1).to(x.dtype)).view(len(x), count, -1, rank)
-    amounts = torch.where(own[:, :, None, None], amounts, 0)
+    """Adds each row's LoRA update to `out`, in place. `adapters` has each row's adapter.
+
+    It takes every adapter's first product and zeroes all but the row's own, so that the shapes fit any mix.
+    """
+    num_adapters, rank, _ = lora.up.shape
+    uses_adapter = adapters[:, None] == torch.arange(num_adapters, device=x.device)
+    low_rank = functional.linear(x, lora.down.flatten(0, 1).to(x.dtype)).view(len(x), num_adapters, -1, rank)
+    low_rank = torch.where(uses_adapter[:, :, None, None], low_rank, 0)
     for number, columns in enumerate(lora.columns):
-        out[:, columns] += amounts[:, :, number].flatten(1) @ lora.up[:, :, columns].flatten(0, 1).to(x.dtype)
+        out[:, columns] += low_rank[:, :, number].flatten(1) @ lora.up[:, :, columns].flatten(0, 1).to(
+            x.dtype
+        )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The Kernels interface on any torch device."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -30,78 +30,98 @@ logger = logging.getLogger(__name__)
 
 
 class TorchKernels:
+    """Implements Kernels with torch tensors. It owns the KV cache, and calls each kernel through `forms`."""
+
     name = "torch"
     block_size = BLOCK_SIZE
-    has_threads = packs_weights = False
+    has_threads = False
+    packs_weights = False
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, batch: int = 1,
         new_capture: NewCapture | None = None,
     ) -> None:  # fmt: skip
-        """With `new_capture`, steps of up to `batch` sequences are replayed from graphs."""
+        """Makes kernels with no KV cache yet, which `allocate` adds.
+
+        With `new_capture`, steps of up to `batch` sequences are replayed from CUDA graphs.
+        """
         self.notes: list[str] = []
         self.asynchronous = device.type != "cpu"
-        self._device, self._dtype, self._batch, self._new_capture = device, dtype, batch, new_capture
+        self._device = device
+        self._dtype = dtype
+        self._batch = batch
+        self._new_capture = new_capture
         self.forms = Forms()
         self._cuts = NO_CUTS
         self._has_encoder = False
 
     def constant(self, tensor: Tensor) -> Tensor:
+        """Returns a norm's weight or a position table in float32 on the device."""
         return tensor.to(self._device, torch.float32).contiguous()
 
     def table(self, tensor: Tensor) -> Tensor:
+        """Returns an embedding table on the device, in the model's type."""
         return tensor.to(self._device, self._dtype)
 
     def matrix(
         self, weight: Tensor | Quantized, bias: Tensor | None, wide: bool = False, head: bool = False
     ) -> TorchMatrix:
+        """Returns a linear layer on the device. A `wide` one gets float32 in place of float16."""
         dtype = widened(self._dtype, wide)
-        return TorchMatrix(
-            weight.to(self._device, dtype) if isinstance(weight, Tensor) else weight,
-            None if bias is None else bias.to(self._device, dtype),
-            dtype,
-        )
+        if isinstance(weight, Tensor):
+            weight = weight.to(self._device, dtype)
+        if bias is not None:
+            bias = bias.to(self._device, dtype)
+        return TorchMatrix(weight, bias, dtype)
 
     def set_updates(self, matrix: TorchMatrix, updates: Sequence[LowRank]) -> None:
+        """Replaces the matrix's LoRA updates."""
+        if not updates:
+            matrix.lora = None
+            return
         place = partial(Tensor.to, device=self._device, dtype=matrix.dtype)
-        matrix.lora = Lora.fuse(updates, matrix.weight.shape[0], place) if updates else None
+        matrix.lora = Lora.fuse(updates, matrix.weight.shape[0], place)
 
     def updates(self, matrix: TorchMatrix) -> Sequence[LowRank]:
+        """Returns views of the matrix's LoRA updates, one for each projection."""
         return matrix.lora.split() if matrix.lora else ()
 
     def block_bytes(self, layers: int, heads: Heads) -> int:
+        """Returns the bytes that one block of the KV cache takes, over all layers."""
         return layers * 2 * BLOCK_SIZE * heads.keys * heads.size * self._dtype.itemsize
 
     def allocate(self, layers: int, heads: Heads, blocks: int) -> None:
+        """Allocates a KV cache of that many blocks, after the reserved ones."""
         shape = (layers, 2, RESERVED_BLOCKS + blocks, BLOCK_SIZE, heads.keys, heads.size)
-        self._heads, self._cache = heads, torch.empty(shape, device=self._device, dtype=self._dtype)
+        self._heads = heads
+        self._cache = torch.empty(shape, device=self._device, dtype=self._dtype)
         self._cache[:, :, :RESERVED_BLOCKS] = 0
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(1)
 
     def top_scores(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Returns each row's `count` highest scores, and their tokens."""
         return scores.topk(count)
 
     def compile(self, forward: Forward, max_rows: int, max_keys: int, decodes: bool) -> Pass:
-        self._has_encoder |= not decodes
+        """Returns the function that runs `forward` on a step, from a CUDA graph where one fits.
+
+        A pass that `decodes` is the one run for every token. Any other is an encoder's.
+        """
+        if not decodes:
+            self._has_encoder = True
         forms = self.forms
         cuts = self._cuts
         compute = partial(self._compute, forward, self._cache, forms)
-        graphs = None
-        graph_shapes = self._graph_shapes(max_rows, max_keys, decodes) if self._new_capture else []
-        if self._new_capture and graph_shapes:
-            new_capture = partial(self._new_capture, decodes)
-            graphs = Graphs(compute, new_capture, self._cache, graph_shapes, cuts)
-            if graphs.problem:
-                self._note(graphs.problem)
-            if graphs.cannot_capture:
-                self._new_capture = None
+        graphs = self._capture_graphs(compute, max_rows, max_keys, decodes)
 
         def run(step: Step) -> Tensor:
+            """Uploads a step, makes its block copies, and returns its float32 logits."""
             host = HostLayout(step, cuts)
             graph = graphs.find(host) if graphs else None
-            layout = lay_out(host, self._device, graph.padding if graph else None)
+            padding = graph.padding if graph else None
+            layout = lay_out(host, self._device, padding)
             if len(layout.copies):  # first, since a source may have been given away as a new block
                 forms.copy_blocks(self._cache, layout.copies)
             if attend in (self.forms.decode_attention, self.forms.prefill_attention):  # in either pass
@@ -109,36 +129,65 @@ class TorchKernels:
             if graph:
                 return graph.run(layout, host.num_outputs)
             logits = compute(layout)
-            return torch.empty(0, 0) if logits is None else logits.float()
+            if logits is None:  # an encoder's pass
+                return torch.empty(0, 0)
+            return logits.float()
 
         return run
 
     def close(self) -> None:
-        """Nothing runs in the background."""
+        """Does nothing, since nothing runs in the background."""
 
     def _compute(self, forward: Forward, cache: Tensor, forms: Forms, layout: Layout) -> Tensor | None:
+        """Runs `forward` on a step that is laid out, with no graph. Returns its logits, if it has any."""
         logits: Tensor | None = forward(TorchOps(layout, cache, self._heads, forms))
         return logits
 
+    def _capture_graphs(
+        self, compute: Callable[[Layout], Tensor | None], max_rows: int, max_keys: int, decodes: bool
+    ) -> Graphs | None:
+        """Captures a pass's CUDA graphs, and notes any problem. Returns None if the pass gets none."""
+        if not self._new_capture:
+            return None
+        graph_shapes = self._graph_shapes(max_rows, max_keys, decodes)
+        if not graph_shapes:
+            return None
+        graphs = Graphs(compute, partial(self._new_capture, decodes), self._cache, graph_shapes, self._cuts)
+        if graphs.problem:
+            self._note(graphs.problem)
+        if graphs.cannot_capture:
+            self._new_capture = None
+        return graphs
+
     def _graph_shapes(self, max_rows: int, max_keys: int, decodes: bool) -> list[Shape]:
+        """Returns the shapes of step for which this pass gets CUDA graphs."""
         decode = self._cuts.decode
         prefill = self._cuts.prefill
-        if decode is None:
-            return shapes.gathering_shapes(self._batch, max_keys) if decodes else []
-        found = shapes.decode_shapes(self._batch, decode) if decodes else []
+        if decode is None:  # torch's attention has graphs only for decoding
+            if not decodes:
+                return []
+            return shapes.gathering_shapes(self._batch, max_keys)
+        decode_shapes = []
+        if decodes:
+            decode_shapes = shapes.decode_shapes(self._batch, decode)
         if decodes and self._has_encoder:  # such a decoder prefills only after a preemption
-            return found
+            return decode_shapes
         if prefill is None or max_keys <= 2 * SHORT_SPAN:  # so short a window has no room for their check
-            return found
-        return found + shapes.prompt_shapes(self._batch, max_rows, decode, prefill, has_logits=decodes)
+            return decode_shapes
+        prompt_shapes = shapes.prompt_shapes(self._batch, max_rows, decode, prefill, has_logits=decodes)
+        return decode_shapes + prompt_shapes
 
     def _note(self, note: str) -> None:
+        """Records and logs why a fast path is off, once for each reason."""
         if note not in self.notes:
             self.notes.append(note)
             logger.warning(note)
 
     def _clear_new_blocks(self, host: HostLayout) -> None:
-        """torch's attention reads whole blocks, and a mask cannot hide a NaN that an earlier owner left."""
+        """Zeroes the blocks that the step starts to write to.
+
+        torch's attention reads whole blocks, and a mask cannot hide a NaN that an earlier owner left.
+        """
         rows = host.arrays["rows"]
         new_blocks = rows[rows[:, POSITION] % BLOCK_SIZE == 0, SLOT] // BLOCK_SIZE
         if len(new_blocks):

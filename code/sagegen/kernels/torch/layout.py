@@ -57,12 +57,14 @@ class Group:
 
     @cached_property
     def gathers(self) -> list[Gather]:
-        """The work of torch's attention."""
+        """Returns the work of torch's attention. It is listed on first use, since Triton's needs none."""
         return self.list_gathers()
 
 
 @dataclass(frozen=True)
 class Layout:
+    """One step on the device: its rows, its two groups for attention, and what to select and copy."""
+
     rows: Tensor
     decode: Group | None
     prefill: Group | None
@@ -70,8 +72,13 @@ class Layout:
     copies: Tensor  # [copies, 2]: the step's own, and then those of its pending beams
 
     def afresh(self) -> "Layout":
-        """Without what an earlier pass worked out from it, which a graph must work out each time."""
-        return replace(self, decode=self.decode and replace(self.decode, memo={}))
+        """Returns the layout without the masks and tables that an earlier pass kept in it.
+
+        A graph must work those out on each replay.
+        """
+        if self.decode is None:
+            return self
+        return replace(self, decode=replace(self.decode, memo={}))
 
 
 @dataclass(frozen=True, order=True)
@@ -85,7 +92,7 @@ class Shape:
     width: int = 0  # the blocks of a table, for torch's attention. Triton's takes any, which is 0
 
     def lengths(self) -> dict[str, int]:
-        """The length of each array that is padded. Those lie first, so that they never move."""
+        """Returns the length of each padded array, by name. Those lie first, so that they never move."""
         lengths = {"rows": self.rows, "decode": self.decode_pieces, "decode_cross": self.decode_pieces}
         if self.prefill_pieces:
             lengths["prefill"] = self.prefill_pieces
@@ -106,11 +113,17 @@ class HostLayout:
     """A step's arrays before they are uploaded."""
 
     def __init__(self, step: Step, cuts: Cuts = NO_CUTS) -> None:
+        """Builds the step's arrays, with its blocks moved past the reserved ones.
+
+        `cuts` shapes the pieces.
+        """
         self.step = step
         self.num_outputs = int(step.outputs.sum())
         long_spans = (step.counts > SHORT_SPAN).nonzero()[0]
         self.prefills = len(long_spans) > 0
-        self.num_decoding = int(long_spans[0]) if self.prefills else len(step)
+        self.num_decoding = len(step)  # the spans before the first long one
+        if self.prefills:
+            self.num_decoding = int(long_spans[0])
 
         rows = step.rows()
         rows[:, SLOT] += RESERVED_BLOCKS * BLOCK_SIZE
@@ -132,36 +145,40 @@ class HostLayout:
             self.arrays["copies"] = np.concatenate([self.arrays["copies"], beam_copies])
 
     def fits(self, shape: Shape) -> bool:
+        """Returns whether a CUDA graph of this shape can run the step."""
         if self.prefills and not shape.prefill_pieces:
             return False
-        if shape.width and max(self._widths(slice(None))) > shape.width:
+        if shape.width and max(self._table_widths(slice(None))) > shape.width:
             return False
         return all(len(self.arrays[name]) <= length for name, length in shape.lengths().items())
 
     def size(self) -> int:
-        """The most memory that it takes beside a shape's padded arrays, in numbers."""
+        """Returns the most int64 numbers that the step takes beside a shape's padded arrays."""
         return sum(array.size + 1 for array in self.arrays.values())
 
     def decode_gathers(self) -> list[Gather]:
+        """Returns one Gather for all decoding rows, in which each row counts as a sequence."""
         spans = slice(self.num_decoding)
         num_rows = int(self.step.counts[spans].sum())
-        return [Gather(slice(0, num_rows), num_rows, *self._widths(spans))]
+        return [Gather(slice(0, num_rows), num_rows, *self._table_widths(spans))]
 
     def prefill_gathers(self) -> list[Gather]:
+        """Returns a Gather for each span of the prefill group."""
         first_rows = self.step.first_rows()
         gathers = []
         for span in range(self.num_decoding, len(self.step)):
             rows = slice(int(first_rows[span]), int(first_rows[span] + self.step.counts[span]))
-            gathers.append(Gather(rows, 1, *self._widths(slice(span, span + 1))))
+            gathers.append(Gather(rows, 1, *self._table_widths(slice(span, span + 1))))
         return gathers
 
-    def _widths(self, spans: slice) -> tuple[int, int]:
-        """The blocks in these spans' longest table, and in their longest encoder's."""
+    def _table_widths(self, spans: slice) -> tuple[int, int]:
+        """Returns the number of blocks in these spans' longest table, and in their longest encoder's."""
         longest = (self.step.starts[spans] + self.step.counts[spans]).max()
         longest_encoder = self.step.encoder_lengths[spans].max()
         return -(-int(longest) // BLOCK_SIZE), -(-int(longest_encoder) // BLOCK_SIZE)
 
     def _add_pieces(self, name: str, spans: slice, cut: Cut | None) -> None:
+        """Adds the arrays `name` and `name_cross`: these spans' pieces of work for Triton's attention."""
         step = self.step
         self.arrays[name] = NO_PIECES
         self.arrays[f"{name}_cross"] = NO_PIECES
@@ -184,10 +201,18 @@ def lay_out(host: HostLayout, device: torch.device, padding: Padding | None = No
         fill_in(host.step.pending, arrays)
 
     def group(name: str, list_gathers: Callable[[], list[Gather]]) -> Group:
-        pieces = arrays[name], arrays[f"{name}_cross"]
-        return Group(name == "decode", arrays["rows"], arrays["blocks"], *pieces, list_gathers)
+        """Returns the group "decode" or "prefill", over the uploaded arrays."""
+        return Group(
+            decodes=name == "decode",
+            rows=arrays["rows"],
+            blocks=arrays["blocks"],
+            pieces=arrays[name],
+            encoder_pieces=arrays[f"{name}_cross"],
+            list_gathers=list_gathers,
+        )
 
-    decode = prefill = None
+    decode = None
+    prefill = None
     selects = host.num_outputs < len(host.step.tokens)
     if padding:
         shape = padding.shape
@@ -201,10 +226,12 @@ def lay_out(host: HostLayout, device: torch.device, padding: Padding | None = No
             decode = group("decode", host.decode_gathers)
         if host.prefills:
             prefill = group("prefill", host.prefill_gathers)
-    return Layout(arrays["rows"], decode, prefill, arrays["selected"] if selects else None, arrays["copies"])
+    selected = arrays["selected"] if selects else None
+    return Layout(arrays["rows"], decode, prefill, selected, arrays["copies"])
 
 
 def _padded_gathers(shape: Shape) -> list[Gather]:
+    """Returns the one Gather of a graph that decodes: all of the shape's rows, at its full width."""
     return [Gather(slice(0, shape.rows), shape.rows, shape.width, shape.width)]
 
 
@@ -218,7 +245,10 @@ def _upload(arrays: Mapping[str, Ints], device: torch.device, padding: Padding |
     lengths["blocks"] = len(arrays["blocks"])
     for name, array in arrays.items():
         lengths.setdefault(name, len(array))
-    widths = {name: array.shape[1] if array.ndim == 2 else 1 for name, array in arrays.items()}
+    widths = dict.fromkeys(arrays, 1)
+    for name, array in arrays.items():
+        if array.ndim == 2:
+            widths[name] = array.shape[1]
     starts = {}
     end = 0
     for name, length in lengths.items():

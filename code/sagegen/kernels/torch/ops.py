@@ -14,11 +14,16 @@ from sagegen.kernels.torch.layout import Layout
 
 
 def widened(dtype: torch.dtype, wide: bool) -> torch.dtype:
-    return torch.float32 if wide and dtype == torch.float16 else dtype
+    """Returns the type for a layer: float32 if it is `wide` and would overflow float16, or else `dtype`."""
+    if wide and dtype == torch.float16:
+        return torch.float32
+    return dtype
 
 
 @dataclass
 class TorchMatrix:
+    """A linear layer on the device, with any adapters' updates to it."""
+
     weight: Tensor | Quantized
     bias: Tensor | None
     dtype: torch.dtype  # of its inputs and results
@@ -32,40 +37,62 @@ class Residual:
     sums: Tensor
     addend: Tensor | None = None
 
-    def settled(self) -> Tensor:
+    def settle(self) -> Tensor:
+        """Does the addition that is waiting, if any, and returns the stream."""
         if self.addend is not None:
-            self.sums, self.addend = self.sums.add_(self.addend), None
+            self.sums.add_(self.addend)
+            self.addend = None
         return self.sums
 
     def add(self, addend: Tensor) -> "Residual":
-        self.sums, self.addend = self.settled(), addend
+        """Leaves `addend` waiting for the next norm to add it, and returns this stream."""
+        self.settle()
+        self.addend = addend
         return self
 
 
 class TorchOps:
-    """Implements Ops."""
+    """Implements Ops for one step, by calling the kernels in `forms`."""
 
     def __init__(self, layout: Layout, cache: Tensor, heads: Heads, forms: Forms) -> None:
-        self._layout, self._heads, self._forms = layout, heads, forms
+        self._layout = layout
+        self._heads = heads
+        self._forms = forms
         self._cache = cache  # [layers, keys and values, blocks, BLOCK_SIZE, heads, size]
         self._rows = layout.rows
 
     def embed(self, table: Tensor, scale: float = 1.0, positions: Tensor | None = None) -> Residual:
+        """Starts the residual stream: each token's row of `table` times `scale`, plus its position's row."""
         x = functional.embedding(self._rows[:, TOKEN], table).float()
-        placed = None if positions is None else functional.embedding(self._rows[:, POSITION], positions)
-        return Residual(x if scale == 1 else x * scale, placed)
+        position_rows = None
+        if positions is not None:
+            position_rows = functional.embedding(self._rows[:, POSITION], positions)
+        if scale != 1:
+            x = x * scale
+        return Residual(x, position_rows)
 
     def norm(self, x: Any, norm: Norm | None, add_to: Residual | None = None) -> Tensor | Residual:
+        """Returns the normalized residual stream, or with no `norm` the stream itself.
+
+        With `add_to`, `x` is a product, whose norm is added to that stream.
+        """
         if norm is None:
-            return cast(Residual, x).settled().to(self._cache.dtype)
+            return cast(Residual, x).settle().to(self._cache.dtype)
         if add_to:  # Gemma's gains take this past float16's range
             return add_to.add(self._forms.add_norm(x, None, norm, torch.float32))
-        addend, x.addend = x.addend, None
+        addend = x.addend
+        x.addend = None
         return self._forms.add_norm(x.sums, addend, norm, self._cache.dtype)
 
     def linear(self, x: Tensor, matrix: TorchMatrix, add_to: Residual | None = None) -> Tensor | Residual:
+        """Returns `x` times the matrix, with its bias and each row's adapter.
+
+        With `add_to`, adds it to that.
+        """
         if isinstance(matrix.weight, Quantized):
-            ordered = x if matrix.weight.order is None else x.index_select(1, matrix.weight.order)
+            ordered = x
+            if matrix.weight.order is not None:
+                ordered = x.index_select(1, matrix.weight.order)
             out = self._forms.quantized_linear(ordered, matrix.weight, self._forms.dequantize)
             if matrix.bias is not None:
                 out += matrix.bias
@@ -73,15 +100,20 @@ class TorchOps:
             out = functional.linear(x, matrix.weight, matrix.bias)
         if matrix.lora and len(x):
             self._forms.add_lora(out, x, matrix.lora, self._rows[:, ADAPTER])
-        return add_to.add(out) if add_to else out
+        if add_to:
+            return add_to.add(out)
+        return out
 
     def activate(self, x: Tensor, activation: Activation, gated: bool, wide: bool = False) -> Tensor:
+        """Returns activation(x), or when gated activation(first half) * second half."""
         return self._forms.activate(x, activation, gated, widened(x.dtype, wide))
 
     def store(self, x: Tensor, layer: int, rotary: Rotary | None = None, clip: float = 0.0) -> None:
+        """Clips and rotates `x` in place, and writes its keys and values to the layer's KV cache."""
         self._forms.store(x, self._cache[layer], self._rows, self._heads, rotary, clip)
 
     def attend(self, x: Tensor, layer: int, attention: Attention) -> Tensor:
+        """Returns the attention of the queries that start each row, over the layer's KV cache."""
         out = x.new_empty(len(x), attention.heads.queries * attention.heads.size)
         if self._layout.decode:
             self._forms.decode_attention(out, x, self._cache[layer], self._layout.decode, attention)
@@ -90,13 +122,18 @@ class TorchOps:
         return out
 
     def outputs(self, x: Tensor | Residual) -> Tensor | Residual:
+        """Returns the rows that need logits. Every later operation works on those."""
         selected = self._layout.selected
         if selected is None:
             return x
         self._rows = self._layout.rows[selected]
         if isinstance(x, Tensor):
             return x[selected]
-        return Residual(x.sums[selected], None if x.addend is None else x.addend[selected])
+        selection = Residual(x.sums[selected])
+        if x.addend is not None:
+            selection.addend = x.addend[selected]
+        return selection
 
     def softcap(self, x: Tensor, limit: float) -> Tensor:
+        """Returns limit * tanh(x / limit), in float32."""
         return x.float().div_(limit).tanh_().mul_(limit)

@@ -12,7 +12,7 @@ from sagegen.kernels.step import NOT_PENDING, POSITION, TABLE, TOKEN, Ints, Pend
 
 
 def pending_indices(step: Step, rows: Ints, blocks: Ints) -> dict[str, Ints]:
-    """The arrays that `fill_in` needs. `rows` and `blocks` are the layout's."""
+    """Returns the index arrays that `fill_in` needs, by name. `rows` and `blocks` are the layout's."""
     if step.pending is None:
         return {}
     spans = (step.pending_places != NOT_PENDING).nonzero()[0]
@@ -41,7 +41,11 @@ def pending_indices(step: Step, rows: Ints, blocks: Ints) -> dict[str, Ints]:
 
 
 def fill_in(pending: Pending, arrays: Mapping[str, Tensor]) -> None:
-    """Writes the tokens to "rows", and the parents' blocks to "blocks" and the last sources of "copies"."""
+    """Writes the pending tokens into the step's uploaded arrays, and gives each beam its parent's blocks.
+
+    The tokens go to "rows", the full blocks to "blocks", and the partly filled ones to the last sources of
+    "copies".
+    """
     rows = arrays["rows"]
     rows[:, TOKEN].index_copy_(0, arrays["pending_rows"], pending.tokens.index_select(0, arrays["places"]))
     if pending.parents is None or "beam_rows" not in arrays:

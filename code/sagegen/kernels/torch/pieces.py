@@ -17,17 +17,18 @@ NO_PIECES: Ints = np.zeros((0, PIECE_COLUMNS), np.int64)
 
 @dataclass(frozen=True)
 class Cut:
-    """How one launch of attention wants its work."""
+    """The limits by which one launch of attention has its work cut into pieces."""
 
     rows: int  # the most in a run
     least_keys: int  # a run with no more keys than this is not split
     spare: int  # the pieces that fill the card. Splitting adds fewer than this many
 
     def most_pieces(self, runs: int) -> int:
+        """Returns the most pieces that so many runs of rows can be cut into."""
         return min(runs + self.spare, runs * MAX_PARTS)
 
     def pieces(self, runs: Ints, keys: Ints) -> Ints:
-        """[pieces, PIECE_COLUMNS] for runs that read so many keys each, with the longest runs first.
+        """Returns [pieces, PIECE_COLUMNS] for runs that read so many `keys` each, the longest runs first.
 
         A run is split when it has more than an even share of all keys. The parts of split runs are
         neighbours, and are all among the first `2 * spare` pieces.
@@ -51,7 +52,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class Cuts:
-    """For each group of a step. torch's attention takes no pieces, and has None."""
+    """The Cut for each group of a step. torch's attention takes no pieces, and has None."""
 
     decode: Cut | None = None
     prefill: Cut | None = None

@@ -15,7 +15,9 @@ from torch import Tensor
 
 from sagegen.kernels.transfer import upload
 
-NO_TOKEN, NOT_FINITE = -1, -2  # in place of a token: every score is -inf, or one is NaN or +inf
+# These stand in place of a token.
+NO_TOKEN = -1  # every score is -inf
+NOT_FINITE = -2  # a score is NaN or +inf
 # A row's parameters. A temperature of 0 is greedy, and a top_k of 0 is off.
 SAMPLING = np.dtype(
     [("temperature", "f8"), ("top_k", "i8"), ("top_p", "f8"), ("min_p", "f8"), ("typical_p", "f8")]
@@ -30,7 +32,7 @@ TopScores = Callable[[Tensor, int], tuple[Tensor, Tensor]]  # as torch.topk
 
 
 def draw_greedy(scores: Tensor) -> Tensor:
-    """Each row's best token, or NO_TOKEN or NOT_FINITE. The other torch forms do not mark such rows."""
+    """Returns each row's best token, or NO_TOKEN or NOT_FINITE. The other forms mark no such rows."""
     if scores.is_cpu:  # after a step has emptied the processor's caches, each call of torch's is slow
         values = scores.numpy()
         best = values.argmax(1)
@@ -42,41 +44,47 @@ def draw_greedy(scores: Tensor) -> Tensor:
 
 
 def is_unfiltered(samplings: Samplings) -> NDArray[np.bool_]:
-    """Which rows suit `draw_unfiltered`."""
+    """Returns a mask of the rows that have no filter, and so suit `draw_unfiltered`."""
     keeps_all: NDArray[np.bool_] = (samplings["top_k"] == 0) & (samplings["top_p"] == 1)
     keeps_all &= (samplings["min_p"] == 0) & (samplings["typical_p"] == 1)
     return keeps_all
 
 
 def draw_unfiltered(scores: Tensor, samplings: Samplings, uniforms: Uniforms) -> Tensor:
-    """Applies only the temperature, and so needs no order."""
+    """Samples a token for each row with its temperature alone, which needs no sort."""
     temperatures = upload(samplings["temperature"][:, None].astype(np.float32), scores.device)
     weights = (scores - scores.amax(1, keepdim=True)).div_(temperatures).exp_()
     return _pick(weights, uniforms)
 
 
 def suits_shortlist(samplings: Samplings) -> NDArray[np.bool_]:
-    """Which rows `draw_from_shortlist` may try. Without top_k, typical_p needs every token's probability."""
+    """Returns a mask of the rows that `draw_from_shortlist` may try.
+
+    Without top_k, typical_p needs every token's probability.
+    """
     top_k = samplings["top_k"]
     return np.where(top_k > 0, top_k <= _CANDIDATES, samplings["typical_p"] == 1)
 
 
 def draw_from_shortlist(top: TopScores, scores: Tensor, samplings: Samplings, uniforms: Uniforms) -> Tensor:
-    """Sorts only the best tokens, on a CPU. A row whose filters may keep others too is then sorted whole."""
+    """Samples a token for each row on a CPU, sorting only its best tokens.
+
+    A row whose filters may keep other tokens too is then sorted whole.
+    """
     top_k = samplings["top_k"]
     width = int(np.where(top_k > 0, top_k, _CANDIDATES).max()) + _TIES
     if width >= scores.shape[1]:
         return draw_sorted(scores, samplings, uniforms)
     tokens = torch.from_numpy(np.sort(top(scores, width)[1].numpy()))  # `top` gives ties in any order
-    best, order = _sort(scores.gather(1, tokens))
+    best, order = _sort_descending(scores.gather(1, tokens))
     probabilities = kept_probabilities(best, samplings, whole=scores)
     drawn = tokens.gather(1, _pick_unsorted(probabilities, order, uniforms)[:, None])[:, 0]
 
     # Tokens outside the list may tie with its lowest score, so no filter's edge may lie there.
-    listed = best.numpy()
-    is_lowest = (listed == listed[:, -1:]) & (listed > -np.inf)
+    shortlist = best.numpy()
+    is_lowest = (shortlist == shortlist[:, -1:]) & (shortlist > -np.inf)
     overflows = (is_lowest & (probabilities.numpy() > 0)).any(1)
-    overflows |= (top_k > 0) & is_lowest[np.arange(len(listed)), top_k - 1]
+    overflows |= (top_k > 0) & is_lowest[np.arange(len(shortlist)), top_k - 1]
     if overflows.any():
         rows = torch.from_numpy(overflows)
         drawn[rows] = draw_sorted(scores[rows], samplings[overflows], uniforms[overflows])
@@ -84,15 +92,15 @@ def draw_from_shortlist(top: TopScores, scores: Tensor, samplings: Samplings, un
 
 
 def draw_sorted(scores: Tensor, samplings: Samplings, uniforms: Uniforms) -> Tensor:
-    """Sorts the whole vocabulary, which suits every row that is not greedy."""
-    best, order = _sort(scores)
+    """Samples a token for each row by sorting the whole vocabulary, which suits any filter."""
+    best, order = _sort_descending(scores)
     return _pick_unsorted(kept_probabilities(best, samplings), order, uniforms)
 
 
 def kept_probabilities(
     best: Tensor, samplings: Samplings, min_kept: int = 1, whole: Tensor | None = None
 ) -> Tensor:
-    """The probabilities, not summing to 1, that temperature, top_k, top_p, min_p and typical_p leave.
+    """Returns the probabilities that temperature, top_k, top_p, min_p and typical_p leave, unnormalized.
 
     `best` is each row's highest scores in descending order. When it is not the whole vocabulary and a row has
     no top_k, `whole` must give all of the scores.
@@ -102,26 +110,26 @@ def kept_probabilities(
     counts = np.where(has_top_k, np.minimum(np.maximum(samplings["top_k"], min_kept), width), width)
     table = [samplings[name] for name in ("temperature", "top_p", "min_p", "typical_p")]
     columns = upload(np.array([*table, counts - 1, has_top_k])[:, :, None], best.device)
-    temperature, top_p, min_p, typical_p, last, bounded = columns
+    temperature, top_p, min_p, typical_p, last, is_bounded = columns
 
     weights = (best.double() - best[:, :1]).div_(temperature).exp_()
     weights *= best >= best.gather(1, last.long())
     total = weights.sum(1, keepdim=True)
     if whole is not None and not has_top_k.all():
-        everything = (whole - best[:, :1]).div_(temperature.float()).exp_().sum(1, keepdim=True)
-        total = torch.where(bounded > 0, total, everything)
+        whole_total = (whole - best[:, :1]).div_(temperature.float()).exp_().sum(1, keepdim=True)
+        total = torch.where(is_bounded > 0, total, whole_total)
 
     kept = (weights.cumsum(1).sub_(weights) < top_p * total) | (top_p == 1)
     kept &= weights >= min_p
     kept[:, :min_kept] = True
     probabilities = weights.div_(total).mul_(kept)
     if (samplings["typical_p"] < 1).any():
-        probabilities *= _typical(probabilities, typical_p, min_kept) | (typical_p == 1)
+        probabilities *= _typical_mask(probabilities, typical_p, min_kept) | (typical_p == 1)
     return probabilities
 
 
-def _sort(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """The scores in descending order, and their columns. Ties keep their order."""
+def _sort_descending(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each row's scores in descending order, and their columns. Ties keep their order."""
     if not scores.is_cpu:
         return scores.sort(dim=1, descending=True, stable=True)
     # numpy sorts integers faster than torch sorts floats. Each holds a score's rank above its column.
@@ -135,8 +143,8 @@ def _sort(scores: Tensor) -> tuple[Tensor, Tensor]:
     return scores.gather(1, order), order
 
 
-def _typical(probabilities: Tensor, mass: Tensor, min_kept: int) -> Tensor:
-    """The tokens whose surprise is nearest to the entropy, until they make up `mass`."""
+def _typical_mask(probabilities: Tensor, mass: Tensor, min_kept: int) -> Tensor:
+    """Returns typical_p's mask: the tokens with a surprise nearest the entropy, until they make up `mass`."""
     probabilities = probabilities / probabilities.sum(1, keepdim=True)
     entropy = torch.special.entr(probabilities).sum(1, keepdim=True)
     distances: Tensor = (probabilities.log() + entropy).abs()
@@ -151,7 +159,7 @@ def _pick_unsorted(probabilities: Tensor, order: Tensor, uniforms: Uniforms) -> 
 
 
 def _pick(weights: Tensor, uniforms: Uniforms) -> Tensor:
-    """Each row's column at 1 - u of its cumulative weight. `weights` may be overwritten."""
+    """Returns each row's column at 1 - u of its cumulative weight. `weights` may be overwritten."""
     sums = weights.double().cumsum_(1)
     points = upload(1 - uniforms[:, None], weights.device) * sums[:, -1:]
     places = torch.searchsorted(sums, points)[:, 0]

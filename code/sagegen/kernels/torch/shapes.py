@@ -11,43 +11,53 @@ _WIDTHS = (8, 16, 32, 64)
 
 
 def decode_shapes(batch: int, decode: Cut) -> list[Shape]:
-    """For steps of short spans alone, on Triton's attention."""
+    """Returns the shapes for steps that only decode, on Triton's attention."""
     sizes = _ladder(1, _most_sequences(batch), gap=8)
     return [Shape(rows, decode_pieces=decode.most_pieces(rows), outputs=rows) for rows in sizes]
 
 
 def gathering_shapes(batch: int, max_keys: int) -> list[Shape]:
-    """The same on torch's attention. They come in several widths, so their rows only double."""
+    """Returns the shapes for steps that only decode, on torch's attention.
+
+    They come in several widths, so their rows only double.
+    """
     most = _most_sequences(batch)
     widths = {min(width, -(-max_keys // BLOCK_SIZE)) for width in _WIDTHS}
     return [Shape(rows, outputs=rows, width=width) for rows in _ladder(1, most, gap=most) for width in widths]
 
 
 def prompt_shapes(batch: int, max_rows: int, decode: Cut, prefill: Cut, has_logits: bool) -> list[Shape]:
-    """For an encoder's steps, or those that prefill beside a batch. Only a batch of rows gets logits."""
+    """Returns the shapes for an encoder's steps, or for steps that prefill beside a batch.
+
+    At most a batch of their rows gets logits.
+    """
     shapes = []
     for rows in _ladder(2 * SHORT_SPAN, min(max_rows, _MAX_TOKENS), gap=32):
         sequences = min(rows, _most_sequences(batch))
         prompts = min(rows // SHORT_SPAN, sequences)  # each may end in a run that is not full
         prefill_pieces = prefill.most_pieces(rows // prefill.rows + prompts)
         decode_pieces = decode.most_pieces(sequences)
-        shapes.append(Shape(rows, prefill_pieces, decode_pieces, outputs=sequences if has_logits else 0))
+        outputs = sequences if has_logits else 0
+        shapes.append(Shape(rows, prefill_pieces, decode_pieces, outputs))
     return shapes
 
 
 def _most_sequences(batch: int) -> int:
+    """Returns the most sequences that a graph serves: the batch size, within fixed bounds."""
     return min(max(batch, SHORT_SPAN), _MAX_SEQUENCES)
 
 
 def _ladder(first: int, last: int, gap: int) -> list[int]:
-    """Sizes that double up to `gap`, then grow by that, and then in eight steps to each doubling.
+    """Returns sizes from `first` to `last` that double up to `gap`, then grow by that, then by eighths.
 
     So padding is less than `gap` rows or an eighth. A product of few rows waits for its weights anyway.
     """
+    if first > last:
+        return []
     sizes = []
     size = first
     while size < last:
         sizes.append(size)
         power_of_two = 1 << (size.bit_length() - 1)
         size += max(min(size, gap), power_of_two // 8)
-    return [*sizes, last] if first <= last else []
+    return [*sizes, last]

@@ -20,10 +20,14 @@ from sagegen.kernels.torch.layout import BLOCK_SIZE, Group
 from sagegen.kernels.torch.pieces import Cut, Cuts
 from sagegen.kernels.triton.target import Target, dot
 
-_BLOCK_SIZE, _COLUMNS, _POSITION = map(tl.constexpr, (BLOCK_SIZE, step.COLUMNS, step.POSITION))
-_FIRST_ROW, _ROW_COUNT, _PART, _PARTS, _PIECE_COLUMNS = map(
-    tl.constexpr, (pieces.FIRST_ROW, pieces.ROW_COUNT, pieces.PART, pieces.PARTS, pieces.PIECE_COLUMNS)
-)
+_BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
+_COLUMNS = tl.constexpr(step.COLUMNS)
+_POSITION = tl.constexpr(step.POSITION)
+_FIRST_ROW = tl.constexpr(pieces.FIRST_ROW)
+_ROW_COUNT = tl.constexpr(pieces.ROW_COUNT)
+_PART = tl.constexpr(pieces.PART)
+_PARTS = tl.constexpr(pieces.PARTS)
+_PIECE_COLUMNS = tl.constexpr(pieces.PIECE_COLUMNS)
 _MAX_PARTS = tl.constexpr(pieces.MAX_PARTS)
 # The programs for each processor that keys are split among. Prefill's tiles are slower to merge.
 _DECODE_PROGRAMS = 8
@@ -33,6 +37,8 @@ _NOTHING = tl.constexpr(-1e30)  # a running maximum before any key: finite, so t
 
 
 class _Launch(NamedTuple):
+    """The sizes with which the kernel is launched, for one card, shape of heads, type and group."""
+
     cut: Cut
     tiles: int  # for each piece and head of keys: several only when one row's queries overfill a tile
     queries: int
@@ -43,37 +49,47 @@ class _Launch(NamedTuple):
 
 
 def cuts_for(target: Target, heads: Heads, dtype: torch.dtype) -> Cuts:
-    """How a step's pieces must be cut for this kernel."""
-    return Cuts(_launch(target, heads, dtype, True).cut, _launch(target, heads, dtype, False).cut)
+    """Returns how a step's decode and prefill groups must be cut into pieces for this kernel."""
+    decode = _plan_launch(target, heads, dtype, decodes=True)
+    prefill = _plan_launch(target, heads, dtype, decodes=False)
+    return Cuts(decode.cut, prefill.cut)
 
 
 @cache
-def _launch(target: Target, heads: Heads, dtype: torch.dtype, decodes: bool) -> _Launch:
+def _plan_launch(target: Target, heads: Heads, dtype: torch.dtype, decodes: bool) -> _Launch:
+    """Returns the kernel's sizes for a step's decode group, or else for its prefill group."""
     width = max(16, triton.next_power_of_2(heads.size))
-    queries, keys, warps, stages = _tile(target, decodes, width, dtype)
+    queries, keys, warps, stages = _tile_sizes(target, decodes, width, dtype)
     sharing = heads.queries // heads.keys
     tiles = triton.cdiv(sharing, queries)
-    programs = target.processors * (_DECODE_PROGRAMS if decodes else _PREFILL_PROGRAMS)
+    programs_per_processor = _DECODE_PROGRAMS if decodes else _PREFILL_PROGRAMS
+    least_keys = 128 if decodes else 512
     cut = Cut(
         rows=max(1, queries // sharing),
-        least_keys=128 if decodes else 512,
-        spare=programs // (tiles * heads.keys),
+        least_keys=least_keys,
+        spare=target.processors * programs_per_processor // (tiles * heads.keys),
     )
-    return _Launch(cut, tiles, queries, keys, width, warps, stages)
+    return _Launch(cut=cut, tiles=tiles, queries=queries, keys=keys, width=width, warps=warps, stages=stages)
 
 
-def _tile(target: Target, decodes: bool, width: int, dtype: torch.dtype) -> tuple[int, int, int, int]:
-    """Queries, keys, warps and stages: sizes that fit each card's shared memory with no spills."""
+def _tile_sizes(target: Target, decodes: bool, width: int, dtype: torch.dtype) -> tuple[int, int, int, int]:
+    """Returns a tile's queries and keys, its warps and its stages. They fit shared memory with no spills."""
     if not target.has_tensor_cores(dtype):
-        return (1, 4096 // width, 4, 1) if decodes else (16, 16, 8, 1)
+        if decodes:
+            return 1, 4096 // width, 4, 1
+        return 16, 16, 8, 1
     stages = 2 if target.capability >= 80 else 1
+    long_side = 64 if width <= 128 else 32
     if decodes:
-        return 16, 64 if width <= 128 else 32, 4, stages
-    return 64 if width <= 128 else 32, 32, 4, stages
+        return 16, long_side, 4, stages
+    return long_side, 32, 4, stages
 
 
 class PagedAttention:
-    """Takes the groups of a step that was laid out with `cuts_for` the same target, heads and type."""
+    """Launches the attention kernel, and keeps the counters that its programs share.
+
+    Steps must be laid out with `cuts_for` the same target, heads and type.
+    """
 
     def __init__(self, target: Target, device: torch.device) -> None:
         self._target = target
@@ -82,20 +98,22 @@ class PagedAttention:
         self._arrivals = torch.zeros(most_split, dtype=torch.int32, device=device)
 
     def __call__(self, out: Tensor, x: Tensor, cache: Tensor, group: Group, attention: Attention) -> None:
+        """Fills the group's rows of `out` from the queries that start the rows of `x`, in one launch."""
         heads = attention.heads
         crosses = attention.kind == "cross"
         work = group.encoder_pieces if crosses else group.pieces
-        launch = _launch(self._target, heads, x.dtype, group.decodes)
+        launch = _plan_launch(self._target, heads, x.dtype, group.decodes)
         programs_a_piece = launch.tiles * heads.keys
         most_split = max(1, min(len(work), 2 * launch.cut.spare) * programs_a_piece)
         shares = x.new_empty(most_split * launch.queries, launch.width + 4, dtype=torch.float32)
+        table_column = step.ENCODER_TABLE if crosses else step.TABLE
+        reach = 0 if attention.bias is None else attention.bias.shape[1] // 2
         _paged_attention[(len(work) * programs_a_piece,)](
             out, x, cache[0], cache[1], work, group.rows, group.blocks, attention.bias, attention.slopes,
             shares, self._arrivals, attention.scale, TILES=launch.tiles, LEAST_KEYS=launch.cut.least_keys,
             X_STRIDE=x.stride(0), KEY_HEADS=heads.keys, SHARING=heads.queries // heads.keys, SIZE=heads.size,
-            TABLE=step.ENCODER_TABLE if crosses else step.TABLE,
-            CAUSAL=attention.kind == "causal", WINDOW=attention.window, SOFTCAP=float(attention.softcap),
-            REACH=0 if attention.bias is None else attention.bias.shape[1] // 2, M=launch.queries,
+            TABLE=table_column, CAUSAL=attention.kind == "causal", WINDOW=attention.window,
+            SOFTCAP=float(attention.softcap), REACH=reach, M=launch.queries,
             N=launch.keys, D=launch.width, TENSOR_CORES=self._target.has_tensor_cores(x.dtype),
             num_warps=launch.warps, num_stages=launch.stages,
             maxnreg=255,  # or ptxas may spill to fit more programs
@@ -111,98 +129,114 @@ def _paged_attention(
     CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, REACH: tl.constexpr, M: tl.constexpr,
     N: tl.constexpr, D: tl.constexpr, TENSOR_CORES: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Computes attention for one tile of a piece's queries, over that piece's part of the keys."""
     # Programs are numbered by piece, then tile, then head. So the longest start first, and padding last.
     program = tl.program_id(0)
     piece = Pieces + program // (TILES * KEY_HEADS) * _PIECE_COLUMNS
     key_head = program % KEY_HEADS
-    first = program // KEY_HEADS % TILES * M  # a piece's queries are numbered by row, then by head
-    queries = tl.minimum(tl.load(piece + _ROW_COUNT).to(tl.int32) * SHARING - first, M)
-    if queries <= 0:
+    first_query = program // KEY_HEADS % TILES * M  # a piece's queries are numbered by row, then by head
+    num_queries = tl.minimum(tl.load(piece + _ROW_COUNT).to(tl.int32) * SHARING - first_query, M)
+    if num_queries <= 0:
         return
     row = tl.load(piece + _FIRST_ROW)
     split = tl.load(piece + _PART).to(tl.int32)
     parts = tl.load(piece + _PARTS).to(tl.int32)
-    facts = Rows + row * _COLUMNS
-    start, table = tl.load(facts + _POSITION).to(tl.int32), Blocks + tl.load(facts + TABLE)
-    end = tl.load(facts + TABLE + 1).to(tl.int32)
+    row_info = Rows + row * _COLUMNS
+    start = tl.load(row_info + _POSITION).to(tl.int32)
+    table = Blocks + tl.load(row_info + TABLE)
+    end = tl.load(row_info + TABLE + 1).to(tl.int32)
     if CAUSAL:
-        end = start + (first + queries - 1) // SHARING + 1
+        end = start + (first_query + num_queries - 1) // SHARING + 1
     begin = 0
     if WINDOW:
-        begin = tl.maximum(start + first // SHARING + 1 - WINDOW, 0) // N * N
-    share = tl.maximum(tl.cdiv(end - begin, parts * N) * N, LEAST_KEYS)
-    splits = tl.cdiv(end - begin, share)  # fewer than the parts, where a window or a mask hides keys
+        begin = tl.maximum(start + first_query // SHARING + 1 - WINDOW, 0) // N * N
+    keys_per_split = tl.maximum(tl.cdiv(end - begin, parts * N) * N, LEAST_KEYS)
+    splits = tl.cdiv(end - begin, keys_per_split)  # fewer than the parts, where a window or a mask hides keys
     if split >= splits:
         return
 
-    m, d = tl.arange(0, M), tl.arange(0, D)
-    token, head = (first + m) // SHARING, key_head * SHARING + (first + m) % SHARING
-    real, position = m < queries, start + token
-    own = real[:, None] & (d < SIZE)[None, :]
-    q = tl.load(X + ((row + token) * X_STRIDE + head * SIZE)[:, None] + d[None, :], own, 0.0)
+    m = tl.arange(0, M)
+    d = tl.arange(0, D)
+    token = (first_query + m) // SHARING
+    head = key_head * SHARING + (first_query + m) % SHARING
+    is_query = m < num_queries
+    position = start + token
+    query_mask = is_query[:, None] & (d < SIZE)[None, :]
+    q = tl.load(X + ((row + token) * X_STRIDE + head * SIZE)[:, None] + d[None, :], query_mask, 0.0)
 
-    peak, total = tl.full([M], _NOTHING, tl.float32), tl.zeros([M], tl.float32)
+    peak = tl.full([M], _NOTHING, tl.float32)
+    total = tl.zeros([M], tl.float32)
     sums = tl.zeros([M, D], tl.float32)
-    stop = tl.minimum(begin + (split + 1) * share, end)
-    for at in range(begin + split * share, stop, N):
-        n = at + tl.arange(0, N)
+    stop = tl.minimum(begin + (split + 1) * keys_per_split, end)
+    for first_key in range(begin + split * keys_per_split, stop, N):
+        n = first_key + tl.arange(0, N)
         slot = tl.load(table + n // _BLOCK_SIZE, n < stop, 0) * _BLOCK_SIZE + n % _BLOCK_SIZE
-        cells = ((slot * KEY_HEADS + key_head) * SIZE)[:, None] + d[None, :]
-        filled = (n < stop)[:, None] & (d < SIZE)[None, :]
-        scores = dot(q, tl.trans(tl.load(Keys + cells, filled, 0.0)), TENSOR_CORES) * scale  # [M, N]
+        kv_offsets = ((slot * KEY_HEADS + key_head) * SIZE)[:, None] + d[None, :]
+        kv_mask = (n < stop)[:, None] & (d < SIZE)[None, :]
+        scores = dot(q, tl.trans(tl.load(Keys + kv_offsets, kv_mask, 0.0)), TENSOR_CORES) * scale  # [M, N]
         if SOFTCAP > 0:
             scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
 
-        distance, seen = n[None, :] - position[:, None], (n < stop)[None, :] & real[:, None]
+        distance = n[None, :] - position[:, None]
+        is_visible = (n < stop)[None, :] & is_query[:, None]
         if CAUSAL:
-            seen &= distance <= 0
+            is_visible &= distance <= 0
         if WINDOW:
-            seen &= distance > -WINDOW
+            is_visible &= distance > -WINDOW
         if Bias is not None:
             bucket = tl.minimum(tl.maximum(distance, -REACH), REACH) + REACH
-            scores += tl.load(Bias + head[:, None] * (2 * REACH + 1) + bucket, seen, 0.0)
+            scores += tl.load(Bias + head[:, None] * (2 * REACH + 1) + bucket, is_visible, 0.0)
         if Slopes is not None:
             scores += tl.load(Slopes + head)[:, None] * distance
-        scores = tl.where(seen, scores * _LOG2_E, float("-inf"))  # exp2 is one instruction
+        scores = tl.where(is_visible, scores * _LOG2_E, float("-inf"))  # exp2 is one instruction
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        values = tl.load(Values + cells, filled, 0.0)
-        sums = sums * fade[:, None] + dot(weights.to(values.dtype), values, TENSOR_CORES)
-        peak, total = new_peak, total * fade + tl.sum(weights, 1)
+        weights = tl.exp2(scores - new_peak[:, None])
+        rescale = tl.exp2(peak - new_peak)
+        values = tl.load(Values + kv_offsets, kv_mask, 0.0)
+        sums = sums * rescale[:, None] + dot(weights.to(values.dtype), values, TENSOR_CORES)
+        peak = new_peak
+        total = total * rescale + tl.sum(weights, 1)
 
     out = Out + (row * KEY_HEADS + key_head) * SHARING * SIZE  # of the piece's first query
     if splits == 1:
-        places = (token * KEY_HEADS * SHARING + (first + m) % SHARING) * SIZE
-        tl.store(out + places[:, None] + d[None, :], sums / tl.where(real, total, 1.0)[:, None], own)
+        places = (token * KEY_HEADS * SHARING + (first_query + m) % SHARING) * SIZE
+        tl.store(
+            out + places[:, None] + d[None, :], sums / tl.where(is_query, total, 1.0)[:, None], query_mask
+        )
     else:
         # Shares is [programs, M, D + 4]: sums, their peak and their total. The 4 keeps rows aligned.
         tile = program - split * (TILES * KEY_HEADS)  # the program that has this tile's first part
-        mine = Shares + (program * M + m) * (D + 4)
-        tl.store(mine[:, None] + d[None, :], sums, own)
-        tl.store(mine + D, peak, real)
-        tl.store(mine + D + 1, total, real)
+        partial_sums = Shares + (program * M + m) * (D + 4)
+        tl.store(partial_sums[:, None] + d[None, :], sums, query_mask)
+        tl.store(partial_sums + D, peak, is_query)
+        tl.store(partial_sums + D + 1, total, is_query)
         tl.debug_barrier()  # every thread's stores come before the one thread's release
         if tl.atomic_add(Arrivals + tile, 1, sem="acq_rel") == splits - 1:
             tl.store(Arrivals + tile, 0)
-            for query in range(first, first + queries):
-                shares = Shares + (tile * M + query - first) * (D + 4)
-                merged = _merge(shares, splits, TILES * KEY_HEADS * M * (D + 4), SIZE, D)
+            for query in range(first_query, first_query + num_queries):
+                shares = Shares + (tile * M + query - first_query) * (D + 4)
+                merged = _merge_shares(shares, splits, TILES * KEY_HEADS * M * (D + 4), SIZE, D)
                 place = (query // SHARING * KEY_HEADS * SHARING + query % SHARING) * SIZE
                 tl.store(out + place + d, merged, d < SIZE)
 
 
 @triton.jit
-def _merge(
+def _merge_shares(
     Shares: tl.tensor, splits: tl.tensor, STRIDE: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr
 ) -> tl.tensor:
-    """One query's result. Other processors wrote the shares, so the loads pass by this one's own cache."""
-    split, d = tl.arange(0, _MAX_PARTS), tl.arange(0, D)
-    shares, used = Shares + split * STRIDE, split < splits
+    """Returns one query's result, from the partial softmax sums that its splits left in `Shares`.
+
+    Other processors wrote those, so the loads pass by this one's own cache.
+    """
+    split = tl.arange(0, _MAX_PARTS)
+    d = tl.arange(0, D)
+    shares = Shares + split * STRIDE
+    used = split < splits
     peaks = tl.load(shares + D, used, _NOTHING, cache_modifier=".cg")
     totals = tl.load(shares + D + 1, used, 0.0, cache_modifier=".cg")
     sums = tl.load(
         shares[:, None] + d[None, :], used[:, None] & (d < SIZE)[None, :], 0.0, cache_modifier=".cg"
     )
-    fades = tl.exp2(peaks - tl.max(peaks, 0))
-    return tl.sum(sums * fades[:, None], 0) / tl.sum(totals * fades, 0)
+    rescales = tl.exp2(peaks - tl.max(peaks, 0))
+    return tl.sum(sums * rescales[:, None], 0) / tl.sum(totals * rescales, 0)

@@ -14,6 +14,8 @@ logger = logging.getLogger(__name__)
 
 
 class OptionalCache(FileCacheManager):  # type: ignore[misc]
+    """Triton's file cache, which moves to a scratch folder when its own cannot be written."""
+
     def __init__(self, key: str, **options: bool) -> None:
         try:
             super().__init__(key, **options)
@@ -21,6 +23,7 @@ class OptionalCache(FileCacheManager):  # type: ignore[misc]
             self._use_scratch()
 
     def put(self, data: Any, filename: str, binary: bool = True) -> Any:
+        """Stores a compiled file, in the scratch folder if the cache's disk refuses it."""
         try:
             return super().put(data, filename, binary)
         except OSError:
@@ -30,7 +33,11 @@ class OptionalCache(FileCacheManager):  # type: ignore[misc]
             return super().put(data, filename, binary)
 
     def _use_scratch(self) -> None:
-        if not (folder := process_scratch() / "triton").exists():
+        """Points this kernel's cache at the process's scratch folder. The first time, it logs a warning."""
+        folder = process_scratch() / "triton"
+        if not folder.exists():
             logger.warning("The Triton kernels are not cached: TRITON_CACHE_DIR cannot be written.")
-        (folder / self.key).mkdir(parents=True, exist_ok=True)
-        self.cache_dir, self.lock_path = str(folder / self.key), str(folder / self.key / "lock")
+        kernel_folder = folder / self.key
+        kernel_folder.mkdir(parents=True, exist_ok=True)
+        self.cache_dir = str(kernel_folder)
+        self.lock_path = str(kernel_folder / "lock")

@@ -27,6 +27,7 @@ _LORA_TRIAL_ROWS = 32  # the same kernels serve any number of rows
 
 
 def triton_forms(target: Target, device: torch.device) -> Forms:
+    """Returns Triton's function for each kernel, with tiles chosen for the target card."""
     attention = PagedAttention(target, device)
     return Forms(
         add_norm=rowwise.add_norm,
@@ -42,37 +43,50 @@ def triton_forms(target: Target, device: torch.device) -> Forms:
 
 
 class TritonKernels(TorchKernels):
+    """TorchKernels that run Triton's kernels. One that fails its check at start gives way to torch's."""
+
     def __init__(
         self, device: torch.device, dtype: torch.dtype, batch: int = 1,
         new_capture: NewCapture | None = None, *, required: bool = False, target: Target | None = None,
     ) -> None:  # fmt: skip
-        """When they are `required`, a kernel that fails is an error. The `target` is the device's own."""
+        """Makes the kernels, which `compile` then checks. Raises LoadError on a CPU with no interpreter.
+
+        When they are `required`, a kernel that fails is an error. `target` defaults to the device's own.
+        """
         if device.type == "cpu" and not INTERPRETED:
             raise LoadError(
                 'kernels is "triton", which needs a GPU, and the model is on the CPU. Use "auto", or set '
                 "TRITON_INTERPRET=1 to run the kernels slowly in Triton's interpreter."
             )
         super().__init__(device, dtype, batch, new_capture)
-        self.name, self.asynchronous = "triton", True
+        self.name = "triton"
+        self.asynchronous = True
         self._target = target or Target.of(device)
         self._required = required
         self.forms = triton_forms(self._target, device)
-        self._adapters = 1
+        self._num_adapters = 1
         self._lora_shapes: dict[int, tuple[int, ...]] = {}  # by matrix; each shape compiles on its own
-        self._checked: dict[bool, set[tuple[int, ...]]] = {}  # those of each pass, by whether it decodes
+        # The LoRA shapes with which each pass has been checked, by whether it decodes.
+        self._checked: dict[bool, set[tuple[int, ...]]] = {}
 
     def set_updates(self, matrix: TorchMatrix, updates: Sequence[LowRank]) -> None:
+        """Replaces the matrix's LoRA updates, and notes their shape, which `compile` checks if it is new."""
         super().set_updates(matrix, updates)
         self._lora_shapes.pop(id(matrix), None)
         if matrix.lora:
-            self._adapters = len(matrix.lora.up)
+            self._num_adapters = len(matrix.lora.up)
             self._lora_shapes[id(matrix)] = (*matrix.lora.down.shape[1:], *matrix.lora.up.shape[1:])
 
     def allocate(self, layers: int, heads: Heads, blocks: int) -> None:
+        """Allocates the KV cache, and chooses how attention's work is cut for these heads."""
         super().allocate(layers, heads, blocks)
         self._choose_cuts()
 
     def compile(self, forward: Forward, max_rows: int, max_keys: int, decodes: bool) -> Pass:
+        """Checks the kernels that `forward` calls, replaces any faulty ones, and then compiles the pass.
+
+        A pass that was checked before has only `add_lora` checked again, and only for new shapes.
+        """
         shapes = set(self._lora_shapes.values())
         if decodes not in self._checked:
             self._checked[decodes] = set()
@@ -95,7 +109,7 @@ class TritonKernels(TorchKernels):
             self._compute(forward, layer.expand(layers, *layer.shape), forms, layout)
 
     def _choose_cuts(self) -> None:
-        """Steps get pieces only where Triton's attention is in use."""
+        """Sets how steps are cut into pieces. A group that uses torch's attention gets none."""
         self._cuts = cuts_for(self._target, self._heads, self._dtype)
         if self.forms.decode_attention is attend:
             self._cuts = replace(self._cuts, decode=None)
@@ -103,16 +117,19 @@ class TritonKernels(TorchKernels):
             self._cuts = replace(self._cuts, prefill=None)
 
     def _trial_steps(self, max_keys: int, decodes: bool) -> Iterator[Step]:
-        return trial_steps(max_keys, decodes, self._has_encoder or not decodes, self._adapters)
+        """Returns the made-up steps on which this pass's kernels are checked."""
+        seq2seq = self._has_encoder or not decodes
+        return trial_steps(max_keys, decodes, seq2seq, self._num_adapters)
 
     def _run_trials(self, forward: Forward, forms: Forms, max_keys: int, decodes: bool) -> None:
-        """Launches every kernel that traffic can."""
+        """Runs the trial steps and a block copy on `forms`, which launches every kernel that traffic can."""
         self.try_steps(forward, forms, self._trial_steps(max_keys, decodes))
         if decodes:
             two_layers = self._cache.new_zeros(2, 2, 4, *self._cache.shape[3:])
             forms.copy_blocks(two_layers, upload(_TRIAL_COPIES, self._device))
 
     def _check(self, check: Check, forward: Forward, max_keys: int, decodes: bool) -> None:
+        """Runs the trials under `check`, and replaces the kernels that fail it."""
         self._run_trials(forward, check.forms, max_keys, decodes)
         self._replace_faulty(check.problems)
 
@@ -126,6 +143,10 @@ class TritonKernels(TorchKernels):
         self._replace_faulty(check.problems)
 
     def _replace_faulty(self, problems: dict[str, str]) -> None:
+        """Puts torch's form in the place of each kernel that has a problem, and notes why.
+
+        Raises LoadError instead if Triton's kernels are required.
+        """
         torch_forms = Forms()
         for reason in dict.fromkeys(problems.values()):
             names = ", ".join(name for name in problems if problems[name] == reason)

@@ -87,41 +87,52 @@ class QuantizedLinear:
         self._arrivals = torch.zeros(most_programs, dtype=torch.int32, device=device)
 
     def __call__(self, x: Tensor, weight: Quantized, dequantize: forms.Dequantize) -> Tensor:
+        """Returns `x` times the quantized matrix: by the fused kernel, or by `dequantize` and cuBLAS."""
         rows = len(x)
-        tile = self._tile(rows, x.dtype)
+        tile = self._choose_tile(rows, x.dtype)
         if tile is None or not _has_whole_words(weight):
             return forms.quantized_linear(x, weight, dequantize)
         outputs, inputs = weight.shape
         row_tiles = triton.cdiv(rows, tile.rows)
         output_tiles = triton.cdiv(outputs, tile.outputs)
-        splits = self._splits(tile, row_tiles * output_tiles, inputs)
+        splits = self._num_splits(tile, row_tiles * output_tiles, inputs)
         out = x.new_empty(rows, outputs)
-        shares = x.new_empty(splits * rows * outputs if splits > 1 else 1, dtype=torch.float32)
+        num_shares = splits * rows * outputs if splits > 1 else 1
+        shares = x.new_empty(num_shares, dtype=torch.float32)
+        stages = 1
+        if tile.rows > 1 and self._target.capability >= 80:
+            stages = 3
         # Neighbouring programs take the same weights for other rows, and so find them in the L2 cache.
         _product[row_tiles, output_tiles, splits](
             out, x, weight.levels, weight.scales, weight.codes, weight.zeros, shares, self._arrivals, rows,
             outputs, INPUTS=inputs, FORMAT=weight.format, GROUP=weight.group, M=tile.rows, N=tile.outputs,
             K=tile.inputs, RUN=tile.run, WHOLE_TILES=outputs % tile.outputs == 0, num_warps=tile.warps,
-            maxnreg=tile.registers, num_stages=3 if tile.rows > 1 and self._target.capability >= 80 else 1,
+            maxnreg=tile.registers, num_stages=stages,
         )  # fmt: skip
         return out
 
-    def _tile(self, rows: int, dtype: torch.dtype) -> _Tile | None:
-        """The shortest tile that holds the rows, or else the tallest. None leaves them to cuBLAS."""
+    def _choose_tile(self, rows: int, dtype: torch.dtype) -> _Tile | None:
+        """Returns the shortest tile that holds the rows, or else the tallest. None leaves them to cuBLAS."""
         if not self._target.has_tensor_cores(dtype):
-            return _ONE_ROW if rows <= _MAX_FUSED_ROWS_WITHOUT_TENSOR_CORES else None
+            if rows <= _MAX_FUSED_ROWS_WITHOUT_TENSOR_CORES:
+                return _ONE_ROW
+            return None
         if rows > self._max_rows:
             return None
-        return next((tile for tile in self._tiles if rows <= tile.rows), self._tiles[-1])
+        for tile in self._tiles:
+            if rows <= tile.rows:
+                return tile
+        return self._tiles[-1]
 
-    def _splits(self, tile: _Tile, num_tiles: int, inputs: int) -> int:
-        """How many programs share the inputs of each tile."""
+    def _num_splits(self, tile: _Tile, num_tiles: int, inputs: int) -> int:
+        """Returns how many programs share the inputs of each tile."""
         that_fit = tile.programs * self._target.processors // max(num_tiles, 1)
         worth_merging = inputs // (_MIN_STEPS_A_SPLIT * tile.inputs)
         return max(1, min(that_fit, worth_merging, _MAX_SPLITS))
 
 
 def dequantize(weight: Quantized, dtype: torch.dtype) -> Tensor:
+    """Returns a quantized weight as a plain [outputs, inputs] matrix of `dtype`."""
     if not _has_whole_words(weight):
         return forms.dequantize(weight, dtype)
     outputs, inputs = weight.shape
@@ -134,7 +145,10 @@ def dequantize(weight: Quantized, dtype: torch.dtype) -> Tensor:
 
 
 def _has_whole_words(weight: Quantized) -> bool:
-    """The kernels load levels four bytes at a time. Only an 8-bit matrix can have any left over."""
+    """Returns whether each output's levels fill whole int32 words, which is how the kernels load them.
+
+    Only an 8-bit matrix can have bytes left over.
+    """
     return weight.levels.shape[1] % 4 == 0
 
 
@@ -145,6 +159,10 @@ def _product(
     FORMAT: tl.constexpr, GROUP: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     RUN: tl.constexpr, WHOLE_TILES: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Computes an [M, N] tile of X times the quantized matrix, over one split of the inputs.
+
+    With several splits each program stores its share, and the last to finish adds them up.
+    """
     m = tl.program_id(0) * M + tl.arange(0, M)
     top = tl.program_id(1) * N
     n = top + tl.arange(0, N)
@@ -157,18 +175,20 @@ def _product(
     # One row keeps a sum for each run of weights, so that threads meet only at the end. More rows are the
     # product's second side, which Hopper's instruction lets be narrow.
     sums = tl.zeros([N, K // RUN if M == 1 else M], tl.float32)
-    words, scales, zeros = _read(
+    words, scales, zeros = _load_weights(
         Levels, Scales, Zeros, top, exists, first, stop, INPUTS, FORMAT, GROUP, K, RUN
     )
     for step in range(first, stop):
         # The next weights are on their way during this step. Triton 3.2 would fetch no scales ahead, and on a
         # T4 or an H100 no levels. It also needs the three names: it binds one to a tuple's first item alone.
-        next_words, next_scales, next_zeros = _read(
+        next_words, next_scales, next_zeros = _load_weights(
             Levels, Scales, Zeros, top, exists, step + 1, stop, INPUTS, FORMAT, GROUP, K, RUN
         )
         codes = _unpack(words, zeros, Codes, Zeros, FORMAT, RUN)
         k = step * K + tl.arange(0, K)
-        x = tl.load(X + m[:, None] * INPUTS + k[None, :], (m < rows)[:, None] & _inside(k, INPUTS, K), 0.0)
+        x = tl.load(
+            X + m[:, None] * INPUTS + k[None, :], (m < rows)[:, None] & _column_mask(k, INPUTS, K), 0.0
+        )
         if M == 1:
             sums += tl.sum(codes * tl.reshape(x, [1, K // RUN, RUN]).to(tl.float32), 2) * scales
         else:
@@ -183,11 +203,11 @@ def _product(
         sums *= tl.load(Scales + n, exists)[:, None]
 
     places = m[None, :] * outputs + n[:, None]
-    real = (m < rows)[None, :] & exists[:, None]
+    is_result = (m < rows)[None, :] & exists[:, None]
     if splits == 1:
-        tl.store(Out + places, sums, real)
+        tl.store(Out + places, sums, is_result)
     else:
-        tl.store(Shares + split * rows * outputs + places, sums, real)
+        tl.store(Shares + split * rows * outputs + places, sums, is_result)
         tl.debug_barrier()  # every thread's stores come before the one thread's release
         arrivals = Arrivals + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
         if tl.atomic_add(arrivals, 1, sem="acq_rel") == splits - 1:
@@ -195,8 +215,8 @@ def _product(
             # The order is the same whichever program is last. The loads pass by this processor's own cache.
             merged = tl.zeros([N, M], tl.float32)
             for share in range(splits):
-                merged += tl.load(Shares + share * rows * outputs + places, real, cache_modifier=".cg")
-            tl.store(Out + places, merged, real)
+                merged += tl.load(Shares + share * rows * outputs + places, is_result, cache_modifier=".cg")
+            tl.store(Out + places, merged, is_result)
 
 
 @triton.jit
@@ -205,10 +225,11 @@ def _dequantize(
     outputs: tl.tensor, INPUTS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, N: tl.constexpr,
     K: tl.constexpr, RUN: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Widens N outputs by K inputs of a quantized matrix into `Out`."""
     top = tl.program_id(0) * N
     n = top + tl.arange(0, N)
     step = tl.program_id(1)
-    words, scales, zeros = _read(
+    words, scales, zeros = _load_weights(
         Levels, Scales, Zeros, top, n < outputs, step, step + 1, INPUTS, FORMAT, GROUP, K, RUN
     )
     if (FORMAT == "int8" or FORMAT == "fp8") and GROUP == INPUTS:
@@ -216,11 +237,13 @@ def _dequantize(
     codes = _unpack(words, zeros, Codes, Zeros, FORMAT, RUN)
     weights = tl.reshape((codes * scales[:, :, None]).to(Out.dtype.element_ty), [N, K])
     k = step * K + tl.arange(0, K)
-    tl.store(Out + n[:, None] * INPUTS + k[None, :], weights, (n < outputs)[:, None] & _inside(k, INPUTS, K))
+    tl.store(
+        Out + n[:, None] * INPUTS + k[None, :], weights, (n < outputs)[:, None] & _column_mask(k, INPUTS, K)
+    )
 
 
 @triton.jit
-def _read(
+def _load_weights(
     Levels: tl.tensor, Scales: tl.tensor, Zeros: tl.tensor, top: tl.tensor, exists: tl.tensor,
     step: tl.tensor, stop: tl.tensor, INPUTS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr,
     K: tl.constexpr, RUN: tl.constexpr,
@@ -238,7 +261,7 @@ def _read(
     below = tl.arange(0, exists.shape[0])[:, None]  # kept apart from `top`, so that its offsets are constants
 
     word = tl.max_contiguous(step * WORDS + tl.arange(0, WORDS), RUN // A_WORD)
-    wanted = exists[:, None] & (word < stop * WORDS)[None, :] & _inside(word, INPUTS // A_WORD, WORDS)
+    wanted = exists[:, None] & (word < stop * WORDS)[None, :] & _column_mask(word, INPUTS // A_WORD, WORDS)
     Words = Levels.to(tl.pointer_type(tl.int32)) + top * (INPUTS // A_WORD)
     pointers = Words + word[None, :] + below * (INPUTS // A_WORD)
     words = _load_singly(pointers, wanted) if RUN == A_WORD else tl.load(pointers, wanted, 0)
@@ -247,7 +270,7 @@ def _read(
     zeros = tl.full([exists.shape[0], RUNS], 8.0 if A_WORD == 8 else 0.0, tl.float32)
     if SCALES_RUNS or Zeros is not None:
         run = step * RUNS + tl.arange(0, RUNS)
-        wanted = exists[:, None] & (run < stop * RUNS)[None, :] & _inside(run, INPUTS // RUN, RUNS)
+        wanted = exists[:, None] & (run < stop * RUNS)[None, :] & _column_mask(run, INPUTS // RUN, RUNS)
         group = top * (INPUTS // GROUP) + run[None, :] // (GROUP // RUN)
         if SCALES_RUNS:
             scales = _load_singly(Scales + group + below * (INPUTS // GROUP), wanted)
@@ -261,7 +284,7 @@ def _unpack(
     words: tl.tensor, zeros: tl.tensor, Codes: tl.tensor, Zeros: tl.tensor, FORMAT: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The weights before their scales, in float32 [N, runs, RUN]."""
+    """Returns the weights in these words before their scales, as float32 [N, runs, RUN]."""
     N: tl.constexpr = zeros.shape[0]
     RUNS: tl.constexpr = zeros.shape[1]
     # Only the low 16 bits of a half count, and the low 8 of an octet. Of two levels, the first is on top.
@@ -274,8 +297,8 @@ def _unpack(
     elif FORMAT == "fp8":
         codes = _from_fp8(octets.to(tl.int8))
     elif FORMAT == "int4":
-        firsts = tl.join(_centered(halves, 4, zeros), _centered(halves, 12, zeros))
-        seconds = tl.join(_centered(halves, 0, zeros), _centered(halves, 8, zeros))
+        firsts = tl.join(_centered_level(halves, 4, zeros), _centered_level(halves, 12, zeros))
+        seconds = tl.join(_centered_level(halves, 0, zeros), _centered_level(halves, 8, zeros))
         codes = tl.join(firsts, seconds)
     else:
         codes = _look_up(Codes, tl.join(octets >> 4, octets))
@@ -284,7 +307,7 @@ def _unpack(
 
 @triton.jit
 def _from_fp8(levels: tl.tensor) -> tl.tensor:
-    """The float8_e4m3fn numbers with these bits, in float32, also on cards that lack the type.
+    """Returns the float8_e4m3fn numbers with these bits in float32, also on cards that lack the type.
 
     Moved into a float16's sign, exponent and fraction, the same bits give a number 256 times smaller.
     """
@@ -293,8 +316,8 @@ def _from_fp8(levels: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _centered(halves: tl.tensor, BIT: tl.constexpr, zeros: tl.tensor) -> tl.tensor:
-    """The level that starts at `BIT`, in float32, less its zero point, which is a whole number.
+def _centered_level(halves: tl.tensor, BIT: tl.constexpr, zeros: tl.tensor) -> tl.tensor:
+    """Returns the 4-bit level that starts at `BIT` in float32, less its zero point, a whole number.
 
     In a float32 just above 2 ** (23 - BIT) that bit is worth 1. So one mask cuts out the level under that
     exponent, and one exact subtraction leaves the result.
@@ -306,7 +329,10 @@ def _centered(halves: tl.tensor, BIT: tl.constexpr, zeros: tl.tensor) -> tl.tens
 
 @triton.jit
 def _look_up(Codes: tl.tensor, levels: tl.tensor) -> tl.tensor:
-    """The codes of the low four bits. tl.load would send every weight through shared memory."""
+    """Returns the code that each level's low four bits name.
+
+    It shuffles within a warp, since tl.load would send every weight through shared memory.
+    """
     if _INTERPRETED:
         codes = tl.load(Codes + (levels & 15))
     else:
@@ -317,7 +343,7 @@ def _look_up(Codes: tl.tensor, levels: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _pinned(weights: tl.tensor) -> tl.tensor:
-    """The same 16-bit weights, through a copy that Triton cannot see into and that ptxas removes.
+    """Returns the same 16-bit weights, through a copy that Triton cannot see into and ptxas removes.
 
     Without it, newer Tritons widen each weight again in every warp, or lay the product out for 8-bit numbers.
     """
@@ -337,14 +363,14 @@ def _load_singly(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _inside(columns: tl.tensor, WIDTH: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
-    """A mask for one step's columns."""
+def _column_mask(columns: tl.tensor, WIDTH: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """Returns a [1, columns] mask of one step's columns that lie below `WIDTH`."""
     return _less(columns, WIDTH, WIDTH % STEP == 0)[None, :]
 
 
 @triton.jit
 def _less(indices: tl.tensor, limit: tl.tensor, ALWAYS: tl.constexpr) -> tl.tensor:
-    """`indices < limit`, which costs nothing where it is known to hold."""
+    """Returns `indices < limit`, which costs nothing where it is known to hold `ALWAYS`."""
     if ALWAYS:
         indices = tl.full(indices.shape, -1, tl.int32)
         limit = 0

@@ -8,12 +8,16 @@ from torch import Tensor
 from sagegen.kernels import step
 from sagegen.kernels.interface import Activation, Heads, Norm, Rotary
 
-_COLUMNS, _POSITION, _SLOT = map(tl.constexpr, (step.COLUMNS, step.POSITION, step.SLOT))
+_COLUMNS = tl.constexpr(step.COLUMNS)
+_POSITION = tl.constexpr(step.POSITION)
+_SLOT = tl.constexpr(step.SLOT)
 _NUMBERS = 1024  # to a program, where it need not see a whole row
 
 
 def add_norm(residual: Tensor, addend: Tensor | None, norm: Norm, dtype: torch.dtype) -> Tensor:
-    out, width = residual.new_empty(residual.shape, dtype=dtype), residual.shape[1]
+    """Adds any `addend` to `residual` in place, and returns the normalized sum as `dtype`."""
+    out = residual.new_empty(residual.shape, dtype=dtype)
+    width = residual.shape[1]
     padded = triton.next_power_of_2(width)
     _add_norm[(len(out),)](
         out, residual, addend, norm.weight, norm.bias, norm.eps, WIDTH=width, PADDED=padded,
@@ -27,25 +31,29 @@ def _add_norm(
     Out: tl.tensor, Residual: tl.tensor, Addend: tl.tensor, Weight: tl.tensor, Bias: tl.tensor,
     eps: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr, CENTERED: tl.constexpr, REPLACES: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Adds one row of `Addend` to `Residual`, and writes its RMS norm or layer norm to `Out`."""
     column = tl.arange(0, PADDED)
-    at, real = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
-    x = tl.load(Residual + at, real, 0.0).to(tl.float32)
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + column
+    mask = column < WIDTH
+    x = tl.load(Residual + offsets, mask, 0.0).to(tl.float32)
     if Addend is not None:
-        x += tl.load(Addend + at, real, 0.0).to(tl.float32)
+        x += tl.load(Addend + offsets, mask, 0.0).to(tl.float32)
         if not REPLACES:
-            tl.store(Residual + at, x, real)
+            tl.store(Residual + offsets, x, mask)
     if CENTERED:
-        x = tl.where(real, x - tl.sum(x, 0) / WIDTH, 0.0)
-    x = x * tl.rsqrt(tl.sum(x * x, 0) / WIDTH + eps) * tl.load(Weight + column, real, 0.0)
+        x = tl.where(mask, x - tl.sum(x, 0) / WIDTH, 0.0)
+    x = x * tl.rsqrt(tl.sum(x * x, 0) / WIDTH + eps) * tl.load(Weight + column, mask, 0.0)
     if Bias is not None:
-        x += tl.load(Bias + column, real, 0.0)
+        x += tl.load(Bias + column, mask, 0.0)
     if REPLACES:
-        tl.store(Residual + at, x, real)
-    tl.store(Out + at, x, real)
+        tl.store(Residual + offsets, x, mask)
+    tl.store(Out + offsets, x, mask)
 
 
 def activate(x: Tensor, activation: Activation, gated: bool, dtype: torch.dtype) -> Tensor:
-    out = x.new_empty(len(x), x.shape[1] // (1 + gated), dtype=dtype)
+    """Returns activation(x) as `dtype`. When gated, that is activation(first half) * second half."""
+    width = x.shape[1] // 2 if gated else x.shape[1]
+    out = x.new_empty(len(x), width, dtype=dtype)
     grid = len(out), triton.cdiv(out.shape[1], _NUMBERS)
     _activate[grid](out, x, WIDTH=out.shape[1], ACTIVATION=activation, GATED=gated, NUMBERS=_NUMBERS)
     return out
@@ -56,9 +64,12 @@ def _activate(
     Out: tl.tensor, X: tl.tensor, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     NUMBERS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * NUMBERS + tl.arange(0, NUMBERS)
-    source, real = X + row * (2 * WIDTH if GATED else WIDTH) + column, column < WIDTH
-    x = tl.load(source, real, 0.0).to(tl.float32)
+    """Applies the activation, and any gate, to NUMBERS columns of one row."""
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * NUMBERS + tl.arange(0, NUMBERS)
+    source = X + row * (2 * WIDTH if GATED else WIDTH) + column
+    mask = column < WIDTH
+    x = tl.load(source, mask, 0.0).to(tl.float32)
     if ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)  # a NaN stays one
     elif ACTIVATION == "silu":
@@ -69,18 +80,29 @@ def _activate(
         tl.static_assert(ACTIVATION == "gelu_tanh")
         x *= tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
     if GATED:
-        x *= tl.load(source + WIDTH, real, 0.0).to(tl.float32)
-    tl.store(Out + row * WIDTH + column, x, real)
+        x *= tl.load(source + WIDTH, mask, 0.0).to(tl.float32)
+    tl.store(Out + row * WIDTH + column, x, mask)
 
 
 def store(x: Tensor, cache: Tensor, rows: Tensor, heads: Heads, rotary: Rotary | None, clip: float) -> None:
-    queries, half = x.shape[1] // heads.size - 2 * heads.keys, triton.next_power_of_2(heads.size // 2)
-    first = 0 if rotary or clip else queries  # else the queries stay as they are
-    at_once, norm = max(1, _NUMBERS // half), rotary and rotary.norm
-    _store[len(x), triton.cdiv(queries + 2 * heads.keys - first, at_once)](
-        x, cache[0], cache[1], rows, rotary and rotary.angles, norm and norm.weight,
-        norm.eps if norm else 0.0, CLIP=float(clip), FIRST=first, QUERIES=queries, KEYS=heads.keys,
-        SIZE=heads.size, HEADS=at_once, HALF=half,
+    """Clips and rotates `x` in place, and writes the keys and values that end its rows to `cache`."""
+    queries = x.shape[1] // heads.size - 2 * heads.keys
+    half = triton.next_power_of_2(heads.size // 2)
+    first_head = queries  # the queries stay as they are, unless they are rotated or clipped
+    if rotary or clip:
+        first_head = 0
+    angles = None
+    gains = None
+    eps = 0.0
+    if rotary:
+        angles = rotary.angles
+        if rotary.norm:
+            gains = rotary.norm.weight
+            eps = rotary.norm.eps
+    heads_at_once = max(1, _NUMBERS // half)
+    _store[len(x), triton.cdiv(queries + 2 * heads.keys - first_head, heads_at_once)](
+        x, cache[0], cache[1], rows, angles, gains, eps, CLIP=float(clip), FIRST=first_head, QUERIES=queries,
+        KEYS=heads.keys, SIZE=heads.size, HEADS=heads_at_once, HALF=half,
     )  # fmt: skip
 
 
@@ -90,38 +112,46 @@ def _store(
     eps: tl.tensor, CLIP: tl.constexpr, FIRST: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
     SIZE: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes HEADS of one row's heads, be they queries, keys or values, as two halves each."""
+    """Clips, normalizes and rotates HEADS of one row's heads, and stores the keys and values among them.
+
+    Each head is handled as two halves, which the rotation mixes.
+    """
     tl.static_assert(SIZE % 2 == 0)
-    row, i = tl.program_id(0).to(tl.int64), tl.arange(0, HALF)[None, :]
+    row = tl.program_id(0).to(tl.int64)
+    i = tl.arange(0, HALF)[None, :]
     head = (FIRST + tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
-    real, turns = (head < QUERIES + 2 * KEYS) & (i < SIZE // 2), head < QUERIES + KEYS
+    mask = (head < QUERIES + 2 * KEYS) & (i < SIZE // 2)
+    rotates = head < QUERIES + KEYS
     source = X + (row * (QUERIES + 2 * KEYS) + head) * SIZE + i
-    first = tl.load(source, real, 0.0).to(tl.float32)
-    second = tl.load(source + SIZE // 2, real, 0.0).to(tl.float32)
+    first = tl.load(source, mask, 0.0).to(tl.float32)
+    second = tl.load(source + SIZE // 2, mask, 0.0).to(tl.float32)
     if CLIP > 0:
         first = tl.clamp(first, -CLIP, CLIP, tl.PropagateNan.ALL)
         second = tl.clamp(second, -CLIP, CLIP, tl.PropagateNan.ALL)
     if Gains is not None:
         scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / SIZE + eps)[:, None]
         gains = Gains + head * SIZE + i
-        first *= tl.where(turns, scale * tl.load(gains, real & turns, 0.0), 1.0)
-        second *= tl.where(turns, scale * tl.load(gains + SIZE // 2, real & turns, 0.0), 1.0)
+        first *= tl.where(rotates, scale * tl.load(gains, mask & rotates, 0.0), 1.0)
+        second *= tl.where(rotates, scale * tl.load(gains + SIZE // 2, mask & rotates, 0.0), 1.0)
     if Angles is not None:
         angles = Angles + tl.load(Rows + row * _COLUMNS + _POSITION) * SIZE + i
-        cos, sin = tl.load(angles, i < SIZE // 2, 0.0), tl.load(angles + SIZE // 2, i < SIZE // 2, 0.0)
-        cos, sin = tl.where(turns, cos, 1.0), tl.where(turns, sin, 0.0)
+        cos = tl.load(angles, i < SIZE // 2, 0.0)
+        sin = tl.load(angles + SIZE // 2, i < SIZE // 2, 0.0)
+        cos = tl.where(rotates, cos, 1.0)
+        sin = tl.where(rotates, sin, 0.0)
         first, second = first * cos - second * sin, second * cos + first * sin
 
-    cell = (tl.load(Rows + row * _COLUMNS + _SLOT) * KEYS + head - QUERIES) * SIZE + i
+    kv_offsets = (tl.load(Rows + row * _COLUMNS + _SLOT) * KEYS + head - QUERIES) * SIZE + i
     if CLIP > 0 or Angles is not None:
-        _store_halves(source, first, second, real, SIZE)
-    _store_halves(Keys + cell, first, second, real & (head >= QUERIES) & turns, SIZE)
-    _store_halves(Values + cell - KEYS * SIZE, first, second, real & (head >= QUERIES + KEYS), SIZE)
+        _store_halves(source, first, second, mask, SIZE)
+    _store_halves(Keys + kv_offsets, first, second, mask & (head >= QUERIES) & rotates, SIZE)
+    _store_halves(Values + kv_offsets - KEYS * SIZE, first, second, mask & (head >= QUERIES + KEYS), SIZE)
 
 
 @triton.jit
 def _store_halves(
     Out: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr
 ) -> None:
+    """Stores the two halves of heads of SIZE numbers, the second after the first."""
     tl.store(Out, first, mask)
     tl.store(Out + SIZE // 2, second, mask)

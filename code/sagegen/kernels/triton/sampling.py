@@ -30,7 +30,8 @@ _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _UNIFORM, _SETTINGS = map(tl.constexpr, ra
 # A part's sums: the weight of all its scores, of those above the shortlist, and of those among them that
 # min_p keeps; and the length of its shortlist.
 _TOTAL, _ABOVE, _KEPT_ABOVE, _LISTED, _SUMS = map(tl.constexpr, range(5))
-_NO_TOKEN, _NOT_FINITE = map(tl.constexpr, (NO_TOKEN, NOT_FINITE))
+_NO_TOKEN = tl.constexpr(NO_TOKEN)
+_NOT_FINITE = tl.constexpr(NOT_FINITE)
 _INF = tl.constexpr(math.inf)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _PIVOTS = tl.constexpr(32)  # of a survey. The first is -inf, and so measures the whole row
@@ -45,16 +46,20 @@ _UNALIGNED = ["Scores", "stride"]
 
 @dataclass(frozen=True)
 class Tiles:
+    """How a row of scores is shared among programs."""
+
     parts: int  # of a row, at most
     scores: int  # that a program reads at once
 
 
 GPU_TILES = Tiles(16, 1024)
-_OWN_TILES = Tiles(1, 16384) if INTERPRETED else GPU_TILES  # the interpreter takes milliseconds for a tile
+_DEFAULT_TILES = (
+    Tiles(1, 16384) if INTERPRETED else GPU_TILES
+)  # the interpreter takes milliseconds for a tile
 
 
-def draw(scores: Tensor, samplings: Samplings, uniforms: Uniforms, tiles: Tiles = _OWN_TILES) -> Tensor:
-    """Each row's token, or NO_TOKEN or NOT_FINITE, as the torch forms give them. It ignores typical_p."""
+def draw(scores: Tensor, samplings: Samplings, uniforms: Uniforms, tiles: Tiles = _DEFAULT_TILES) -> Tensor:
+    """Returns each row's token, or NO_TOKEN or NOT_FINITE, as the torch forms do. It ignores typical_p."""
     rows, vocabulary = scores.shape
     if scores.stride(1) != 1:
         scores = scores.contiguous()
@@ -88,12 +93,14 @@ def _survey(
     PART: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Measures a part's amount at or above each pivot: a count for top_k, or else a weight under its peak."""
-    row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    scores, settings = Scores + row * stride, Settings + row * _SETTINGS
+    row = tl.program_id(0).to(tl.int64)
+    part = tl.program_id(1)
+    scores = Scores + row * stride
+    settings = Settings + row * _SETTINGS
     number = tl.arange(0, _PIVOTS)
     searches = _has_edge(settings)
     if SURVEY == 0:
-        pivots = _read(scores, number * VOCABULARY // _PIVOTS, VOCABULARY)
+        pivots = _read_scores(scores, number * VOCABULARY // _PIVOTS, VOCABULARY)
     else:
         if not searches:
             return
@@ -108,14 +115,16 @@ def _survey(
     pivots = tl.where(number == 0, -_INF, pivots)
 
     # Each thread has a peak and amounts of its own, so none waits for another before the end.
-    scale, counts = _scale(settings), tl.load(settings + _TOP_K) > 0
-    tokens, end = part * PART + _by_lane(TILE), tl.minimum((part + 1) * PART, VOCABULARY)
+    scale = _scale(settings)
+    counts = tl.load(settings + _TOP_K) > 0
+    tokens = part * PART + _by_lane(TILE)
+    end = tl.minimum((part + 1) * PART, VOCABULARY)
     peaks = tl.full([_LANES], -_INF, tl.float32)
     amounts = tl.zeros([_PIVOTS, _LANES], tl.float32)
-    following = _read(scores, tokens, end)
+    next_scores = _read_scores(scores, tokens, end)
     for first in range(0, PART, TILE):
-        x = following
-        following = _read(scores, tokens + first + TILE, end)  # arrives while this tile is measured
+        x = next_scores
+        next_scores = _read_scores(scores, tokens + first + TILE, end)  # arrives while this tile is measured
         earlier_peaks = peaks
         peaks = tl.maximum(peaks, tl.max(x, 0))
         if searches:
@@ -137,13 +146,17 @@ def _bracket(
     settings: tl.tensor, Peaks: tl.tensor, Pivots: tl.tensor, Amounts: tl.tensor, row: tl.tensor,
     SURVEY: tl.constexpr, PARTS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """From a finished survey, the nearest pivots with low <= edge < high. top_k's edge comes first."""
-    part, number = tl.arange(0, PARTS), tl.arange(0, _PIVOTS)
+    """Returns the nearest pivots of a finished survey with low <= edge < high.
+
+    The edge is top_k's if the row has one, or else top_p's.
+    """
+    part = tl.arange(0, PARTS)
+    number = tl.arange(0, _PIVOTS)
     top_k = tl.load(settings + _TOP_K).to(tl.float32)
     peaks = tl.load(Peaks + row * PARTS + part)
-    fades = _amount(peaks, tl.max(peaks, 0), _scale(settings), top_k > 0)
+    rescales = _amount(peaks, tl.max(peaks, 0), _scale(settings), top_k > 0)
     by_part = tl.load(Amounts + ((row * 2 + SURVEY) * PARTS + part[:, None]) * _PIVOTS + number[None, :])
-    amounts = tl.sum(by_part * fades[:, None], 0)
+    amounts = tl.sum(by_part * rescales[:, None], 0)
     target = tl.where(top_k > 0, top_k, tl.load(settings + _TOP_P).to(tl.float32) * tl.max(amounts, 0))
     pivots = tl.load(Pivots + (row * 2 + SURVEY) * _PIVOTS + number)
     low = tl.max(tl.where(amounts > target * (1 + _SLACK), pivots, -_INF), 0)
@@ -158,8 +171,10 @@ def _shortlist(
     PARTS: tl.constexpr, PART: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Copies out a part's scores that lie in the bracket, and writes the part's sums."""
-    row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    scores, settings = Scores + row * stride, Settings + row * _SETTINGS
+    row = tl.program_id(0).to(tl.int64)
+    part = tl.program_id(1)
+    scores = Scores + row * stride
+    settings = Settings + row * _SETTINGS
     peak = tl.max(tl.load(Peaks + row * PARTS + tl.arange(0, PARTS)), 0)
     if (tl.load(settings + _TEMPERATURE) == 0) | (tl.abs(peak) == _INF):
         return
@@ -170,14 +185,15 @@ def _shortlist(
         low, high = _bracket(settings, Peaks, Pivots, Amounts, row, 1, PARTS)
         high = tl.where(tl.load(settings + _TOP_K) > 0, _INF, high)  # top_p's edge may be any of the k
 
-    scale, lightest = _scale(settings), _lightest(settings)
+    scale = _scale(settings)
+    lightest = _min_p_weight(settings)
     shortlist = Shortlists + (row * PARTS + part) * PART
     total = tl.zeros([_LANES], tl.int64)
     above = tl.zeros([_LANES], tl.int64)
     kept_above = tl.zeros([_LANES], tl.int64)
     length = tl.zeros([], tl.int32)
     for first in range(0, PART, TILE):
-        x = _read(scores, part * PART + first + _by_lane(TILE), VOCABULARY)
+        x = _read_scores(scores, part * PART + first + _by_lane(TILE), VOCABULARY)
         weights = _weight(x, peak, scale)
         total += tl.sum(weights, 0)
         above += tl.sum(tl.where(x >= high, weights, 0), 0)
@@ -202,8 +218,10 @@ def _pick(
     TILE: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes a row's token. Of the scores, it reads only the part that holds it."""
-    row, part = tl.program_id(0).to(tl.int64), tl.arange(0, PARTS)
-    scores, settings = Scores + row * stride, Settings + row * _SETTINGS
+    row = tl.program_id(0).to(tl.int64)
+    part = tl.arange(0, PARTS)
+    scores = Scores + row * stride
+    settings = Settings + row * _SETTINGS
     peaks = tl.load(Peaks + row * PARTS + part)
     peak = tl.max(peaks, 0)
     if tl.abs(peak) == _INF:
@@ -212,14 +230,15 @@ def _pick(
         start = tl.min(tl.where(peaks == peak, part, PARTS), 0) * PART
         token = _first_with_score(scores, start, peak, VOCABULARY, PART, TILE)
     else:
-        shortlists, sums = Shortlists + (row * PARTS + part) * PART, Sums + row * _SUMS * PARTS + part
-        edge, ties, weights = _keep(settings, shortlists, sums, peak, VOCABULARY, PARTS, WIDTH)
+        shortlists = Shortlists + (row * PARTS + part) * PART
+        sums = Sums + row * _SUMS * PARTS + part
+        edge, ties, weights = _apply_filters(settings, shortlists, sums, peak, VOCABULARY, PARTS, WIDTH)
         point = _share(1 - tl.load(settings + _UNIFORM), tl.sum(weights, 0))
         is_earlier = _sums_before(weights) + weights < point
         chosen = tl.sum(is_earlier.to(tl.int32), 0)
         point -= tl.sum(tl.where(is_earlier, weights, 0), 0)
-        own_ties = tl.sum(tl.where(part == chosen, ties, 0), 0)
-        token = _token_at(scores, settings, chosen * PART, point, peak, edge, own_ties, VOCABULARY, TILE)
+        part_ties = tl.sum(tl.where(part == chosen, ties, 0), 0)
+        token = _token_at(scores, settings, chosen * PART, point, peak, edge, part_ties, VOCABULARY, TILE)
     tl.store(Tokens + row, token.to(tl.int64))
 
 
@@ -228,16 +247,16 @@ def _first_with_score(
     scores: tl.tensor, start: tl.tensor, score: tl.tensor, VOCABULARY: tl.constexpr, PART: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The lowest token with that score, in the part that begins at `start`."""
+    """Returns the lowest token with that score, in the part that begins at `start`."""
     found = tl.full([TILE], VOCABULARY, tl.int32)
     for first in range(0, PART, TILE):
         tokens = start + first + tl.arange(0, TILE)
-        found = tl.where(_read(scores, tokens, VOCABULARY) == score, tl.minimum(found, tokens), found)
+        found = tl.where(_read_scores(scores, tokens, VOCABULARY) == score, tl.minimum(found, tokens), found)
     return tl.min(found, 0)
 
 
 @triton.jit
-def _keep(
+def _apply_filters(
     settings: tl.tensor, shortlists: tl.tensor, sums: tl.tensor, peak: tl.tensor, VOCABULARY: tl.constexpr,
     PARTS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
@@ -245,9 +264,11 @@ def _keep(
 
     `shortlists` and `sums` have a pointer for each part. WIDTH scores of each are read at once.
     """
-    scale, lightest = _scale(settings), _lightest(settings)
+    scale = _scale(settings)
+    lightest = _min_p_weight(settings)
     lengths = tl.load(sums + _LISTED * PARTS).to(tl.int32)
-    top_k, top_p = tl.load(settings + _TOP_K).to(tl.int64), tl.load(settings + _TOP_P)
+    top_k = tl.load(settings + _TOP_K).to(tl.int64)
+    top_p = tl.load(settings + _TOP_P)
     total = tl.sum(tl.load(sums + _TOTAL * PARTS), 0)
     edge = tl.full([], -_INF, tl.float32)
     most_ties = tl.full([], VOCABULARY, tl.int64)
@@ -312,7 +333,10 @@ def _sum_to_edge(
     shortlists: tl.tensor, lengths: tl.tensor, edge: tl.tensor, peak: tl.tensor, scale: tl.tensor,
     lightest: tl.tensor, WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Each shortlist's weight above the edge, and its ties at it. Weights under `lightest` are left out."""
+    """Returns each shortlist's weight above the edge, and its number of ties at the edge.
+
+    Weights under `lightest` are left out.
+    """
     heavier = tl.zeros([lengths.shape[0], WIDTH], tl.int64)
     ties = tl.zeros([lengths.shape[0], WIDTH], tl.int32)
     longest = tl.max(lengths, 0)
@@ -331,11 +355,15 @@ def _token_at(
     scores: tl.tensor, settings: tl.tensor, start: tl.tensor, point: tl.tensor, peak: tl.tensor,
     edge: tl.tensor, ties: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The token at which the kept weight from `start` on reaches `point`. The first `ties` ties are kept."""
-    scale, lightest = _scale(settings), _lightest(settings)
+    """Returns the token at which the kept weight from `start` on reaches `point`.
+
+    Of the scores that equal the edge, the first `ties` are kept.
+    """
+    scale = _scale(settings)
+    lightest = _min_p_weight(settings)
     token = start
     while (point > 0) & (token < VOCABULARY):
-        x = _read(scores, token + tl.arange(0, TILE), VOCABULARY)
+        x = _read_scores(scores, token + tl.arange(0, TILE), VOCABULARY)
         is_tie = (x == edge).to(tl.int32)
         weights = _weight(x, peak, scale)
         is_kept = ((x > edge) | ((x == edge) & (tl.cumsum(is_tie, 0) <= ties))) & (weights >= lightest)
@@ -348,20 +376,23 @@ def _token_at(
 
 @triton.jit
 def _sums_before(x: tl.tensor) -> tl.tensor:
-    """For each part, the sum over the earlier ones. 3.2's interpreter fails on the cumsum of a single one."""
+    """Returns for each part the sum over the earlier ones.
+
+    It uses no cumsum, since Triton 3.2's interpreter fails on that of a single number.
+    """
     part = tl.arange(0, x.shape[0])
     return tl.sum(tl.where(part[None, :] < part[:, None], x[None, :], 0), 1)
 
 
 @triton.jit
 def _by_lane(TILE: tl.constexpr) -> tl.tensor:
-    """A tile's places, with a column for each thread. So a sum down the columns needs no other thread."""
+    """Returns a tile's offsets with a column for each thread, so a sum down them needs no other thread."""
     return tl.arange(0, TILE // _LANES)[:, None] * _LANES + tl.arange(0, _LANES)[None, :]
 
 
 @triton.jit
-def _read(scores: tl.tensor, tokens: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """Those tokens' scores, and -inf from `end` on. NaN becomes +inf, which a maximum cannot lose."""
+def _read_scores(scores: tl.tensor, tokens: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Returns those tokens' scores, and -inf from `end` on. NaN becomes +inf, which a maximum keeps."""
     x = tl.load(scores + tokens, tokens < end, -_INF)
     return tl.where(x == x, x, _INF)
 
@@ -370,57 +401,59 @@ def _read(scores: tl.tensor, tokens: tl.tensor, end: tl.tensor) -> tl.tensor:
 def _read_listed(
     shortlists: tl.tensor, lengths: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """[parts, WIDTH] of the shortlists, and -inf past the end of each."""
+    """Returns [parts, WIDTH] of the shortlists from `first` on, and -inf past the end of each."""
     places = first + tl.arange(0, WIDTH)[None, :]
     return tl.load(shortlists[:, None] + places, places < lengths[:, None], -_INF)
 
 
 @triton.jit
 def _has_edge(settings: tl.tensor) -> tl.tensor:
+    """Returns whether the row is sampled with top_k or top_p, so that an edge must be searched for."""
     filters = (tl.load(settings + _TOP_K) > 0) | (tl.load(settings + _TOP_P) < 1)
     return filters & (tl.load(settings + _TEMPERATURE) > 0)
 
 
 @triton.jit
 def _scale(settings: tl.tensor) -> tl.tensor:
-    """Turns a difference of scores into a power of 2."""
+    """Returns log2(e) / temperature, which turns a difference of scores into a power of 2."""
     temperature = tl.load(settings + _TEMPERATURE)
     return (tl.full([], _LOG2_E, tl.float64) / tl.where(temperature > 0, temperature, 1.0)).to(tl.float32)
 
 
 @triton.jit
 def _amount(x: tl.tensor, peak: tl.tensor, scale: tl.tensor, counts: tl.tensor) -> tl.tensor:
-    """What a score adds to a survey: 1 if it `counts`, or else its weight in float32. -inf adds nothing."""
+    """Returns what a score adds to a survey: 1 if it `counts`, or else its float32 weight. -inf adds 0."""
     weight = tl.exp2((x - tl.where(peak > -_INF, peak, 0.0)) * scale)
     return tl.where(counts, (x > -_INF).to(tl.float32), weight)
 
 
 @triton.jit
 def _weight(x: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """A score's probability beside the peak's, as an integer."""
+    """Returns a score's probability relative to the peak's, as an integer of up to _PEAK_WEIGHT."""
     return (tl.exp2((x - peak) * scale) * _PEAK_WEIGHT).to(tl.int64)
 
 
 @triton.jit
-def _lightest(settings: tl.tensor) -> tl.tensor:
-    """The least weight that min_p keeps. A token that weighs nothing is never kept."""
+def _min_p_weight(settings: tl.tensor) -> tl.tensor:
+    """Returns the least weight that min_p keeps. A token that weighs nothing is never kept."""
     return _share(tl.load(settings + _MIN_P), tl.full([], _PEAK_WEIGHT, tl.float32).to(tl.int64))
 
 
 @triton.jit
 def _share(fraction: tl.tensor, weight: tl.tensor) -> tl.tensor:
-    """That fraction of a weight, rounded up: at least 1, and at most all of it."""
+    """Returns that fraction of a weight, rounded up: at least 1, and at most all of it."""
     return tl.minimum(tl.maximum(tl.ceil(fraction * weight.to(tl.float64)).to(tl.int64), 1), weight)
 
 
 @triton.jit
 def _rank_of(score: tl.tensor) -> tl.tensor:
-    """A float32's place among all of them, in order. Both zeros have place 0."""
+    """Returns a float32's place among all of them, in order. Both zeros have place 0."""
     bits = score.to(tl.int32, bitcast=True).to(tl.int64)
     return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
 
 @triton.jit
 def _score_of(rank: tl.tensor) -> tl.tensor:
+    """Returns the float32 that has this place among all of them. It undoes `_rank_of`."""
     size = tl.abs(rank).to(tl.int32).to(tl.float32, bitcast=True)
     return tl.where(rank < 0, -size, size)

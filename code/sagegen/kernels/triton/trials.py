@@ -17,20 +17,32 @@ _INTERPRETED_TRIALS = [([1, 9], 20)]
 
 
 def trial_steps(max_keys: int, decodes: bool, seq2seq: bool, adapters: int) -> Iterator[Step]:
-    """A step's spans read the same blocks, and write to blocks of their own."""
+    """Yields made-up steps that together launch every kernel that a pass can need.
+
+    A step's spans read the same blocks, and write to blocks of their own.
+    """
     positions = max_keys
     if seq2seq:  # its keys are the encoder's and the decoder's, and each side has its own table of positions
         positions = max(max_keys // 2, 1)
-    for lengths, before in _INTERPRETED_TRIALS if INTERPRETED else _TRIALS:
+    trials = _INTERPRETED_TRIALS if INTERPRETED else _TRIALS
+    for lengths, context in trials:
         spans = []
-        unused = iter(reversed(range(_BLOCKS)))
-        for number, wanted in enumerate(lengths):
-            length = min(wanted, positions)
-            start = min(before if decodes else 0, positions - length)
-            shared = list(range(start // BLOCK_SIZE))
-            own = [next(unused) for _ in range(len(shared), -(-(start + length) // BLOCK_SIZE))]
-            tokens = [(7 * at + number) % 31 for at in range(length)]
-            adapter = (number + 1) % adapters
-            encoded = max(len(shared) * BLOCK_SIZE - 3, 1)
-            spans.append(Span(number, tokens, start, shared + own, 1, adapter, shared or [0], encoded))
+        unused_blocks = iter(reversed(range(_BLOCKS)))
+        for number, wanted_length in enumerate(lengths):
+            length = min(wanted_length, positions)
+            start = min(context, positions - length) if decodes else 0
+            shared_blocks = list(range(start // BLOCK_SIZE))
+            num_blocks = -(-(start + length) // BLOCK_SIZE)
+            written_blocks = [next(unused_blocks) for _ in range(len(shared_blocks), num_blocks)]
+            span = Span(
+                sequence=number,
+                tokens=[(7 * offset + number) % 31 for offset in range(length)],
+                start=start,
+                block_table=shared_blocks + written_blocks,
+                outputs=1,
+                adapter=(number + 1) % adapters,
+                encoder_table=shared_blocks or [0],
+                encoder_length=max(len(shared_blocks) * BLOCK_SIZE - 3, 1),
+            )
+            spans.append(span)
         yield Step.of(spans, BLOCK_SIZE)
