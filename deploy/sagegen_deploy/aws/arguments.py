@@ -1,25 +1,43 @@
-"""What a user asks of a deployment or a batch job, checked before any call is made."""
+"""What a user asks of a deployment or a batch job, checked before any call is made.
+
+Each field is the one declaration of an option: a keyword in Python and, with its `typer.Option`, a flag of
+`sagegen deploy` or `sagegen transform`. Every command imports this file, so it must not import boto3.
+"""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import typer
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from typer.models import OptionInfo
 
 from sagegen.errors import explain, quote, suggest
 from sagegen.text.charsets import codec_name
-from sagegen_deploy.aws.client import DeployError, naming
-from sagegen_deploy.secret_text import holds_a_credential, looks_secret
+from sagegen_deploy.aws.argument_checks import TENSOR_PARALLEL as TENSOR_PARALLEL
+from sagegen_deploy.aws.argument_checks import check_bucket, check_tags, check_variables
+from sagegen_deploy.errors import DeployError
 
 Mode = Literal["realtime", "serverless", "async"]
 InputFormat = Literal["jsonl", "csv", "text"]
 SERVERLESS_MEMORY = (1024, 2048, 3072, 4096, 5120, 6144)
 _MAX_TAGS = 45  # AWS allows 50, and sagegen needs a few
-TENSOR_PARALLEL = "SM_VLLM_TENSOR_PARALLEL_SIZE"
-_TAG_TEXT = r"[\w .:/=+@-]"
+_S3Uri = Annotated[str, Field(pattern=r"^s3://[^/]+(/.*)?$")]
+
+# Each of these makes a flag in one panel of --help.
+capacity_flag = partial(typer.Option, rich_help_panel="Capacity")
+update_flag = partial(typer.Option, rich_help_panel="Updates")
+container_flag = partial(typer.Option, rich_help_panel="Container")
+security_flag = partial(typer.Option, rich_help_panel="Security")
+model_flag = partial(typer.Option, rich_help_panel="Model")
+aws_flag = partial(typer.Option, rich_help_panel="AWS")
 
 
 def check_name(name: str) -> str:
+    """Returns `name` if an endpoint can have it. Raises DeployError, which suggests one that it can."""
+    from sagegen_deploy.aws.client import naming  # imports boto3
+
     if not naming.is_name(name):
         usable = re.sub(r"[^a-zA-Z0-9]+", "-", name)[:63].strip("-") or "demo"
         raise DeployError(
@@ -29,97 +47,126 @@ def check_name(name: str) -> str:
     return name
 
 
-def _bucket(name: str) -> str:
-    name = name.removeprefix("s3://").rstrip("/")
-    if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", name):
-        raise ValueError("must be a bucket's name, with no path")
-    return name
-
-
-def _tags(tags: dict[str, str]) -> dict[str, str]:
-    for key, value in tags.items():
-        # DeployError, since pydantic's own message would quote the values.
-        if holds_a_credential(key) or holds_a_credential(value):
-            raise DeployError("A --tag looks like a secret, and anyone who may list tags could read it.")
-        if key.lower().startswith(("aws:", "sagegen:")):
-            raise ValueError(f"the prefix of {quote(key)} is reserved")
-        if not re.fullmatch(_TAG_TEXT + "{1,128}", key) or not re.fullmatch(_TAG_TEXT + "{0,256}", value):
-            raise ValueError(
-                f"{quote(key)} needs a key of at most 128 and a value of at most 256 letters, digits, "
-                "spaces and _.:/=+-@"
-            )
-    return tags
-
-
-def _environment(variables: dict[str, str]) -> dict[str, str]:
-    """Raises DeployError, since pydantic's own message would quote the values."""
-    for name, value in variables.items():
-        if holds_a_credential(name):
-            raise DeployError("--env was given a secret as a name. The container needs no Hub token.")
-        if not re.fullmatch(r"[a-zA-Z_]\w{0,1023}", name, re.ASCII) or len(value.encode()) > 1024:
-            raise DeployError(
-                f"--env {quote(name)} must be a variable's name with at most 1,024 bytes of value."
-            )
-        if looks_secret(name, value):
-            raise DeployError(
-                f"--env {name} looks like a secret, and anyone who may describe the model could read it. "
-                "The weights are in the bundle, so no Hub token is needed; keep others in Secrets Manager. "
-                "If it is no secret, give the variable another name."
-            )
-        if name == TENSOR_PARALLEL and not re.fullmatch(r"[1-9][0-9]?", value):
-            raise DeployError(f"--env {name} must be a number of GPUs; got {quote(value)}.")
-        if name == "HF_MODEL_ID":
-            raise DeployError(
-                "--env HF_MODEL_ID would make the image skip the bundle. Give that id as MODEL."
-            )
-    return variables
-
-
-_S3Uri = Annotated[str, Field(pattern=r"^s3://[^/]+(/.*)?$")]
-
-
 class ModelOptions(BaseModel):
-    """What endpoints and batch jobs have in common."""
+    """The options that endpoints and batch jobs have in common."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    # With defer_build, a command that parses no options does not pay for their validators.
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
-    model: str | Path
-    settings: dict[str, Any] = {}
-    code: Path | None = None
-    vendor: bool | None = None
+    model: str | Path  # the commands' argument MODEL
 
-    region: str | None = None
-    profile: str | None = None
-    role: str | None = None
-    bucket: Annotated[str, AfterValidator(_bucket)] | None = None
+    instance_type: Annotated[
+        str | None,
+        capacity_flag(
+            metavar="TYPE",
+            help="Such as ml.g5.xlarge. For an endpoint, A,B falls back on B when A has no capacity.",
+            show_default="the smallest that fits",
+        ),
+    ] = None
+    workers: Annotated[
+        int | None,
+        Field(ge=1, le=1000),
+        capacity_flag(
+            metavar="N",
+            help="Use the toolkit, with this many workers.",
+            show_default="from the instance's memory",
+        ),
+    ] = None
 
-    instance_type: str | None = None
-    server: Literal["sagegen", "toolkit"] | None = None
-    workers: int | None = Field(None, ge=1, le=1000)
-    image_uri: str | None = Field(None, pattern=r"^\S+$", max_length=255)
-    env: Annotated[dict[str, str], AfterValidator(_environment)] = {}
+    vendor: Annotated[
+        bool | None, container_flag(help="Bundle the wheels that the image lacks, to start with no network.")
+    ] = None
+    server: Annotated[
+        Literal["sagegen", "toolkit"] | None,
+        container_flag(help="What answers requests in the stock image.", show_default="sagegen"),
+    ] = None
+    image_uri: Annotated[
+        str | None,
+        Field(pattern=r"^\S+$", max_length=255),
+        container_flag(metavar="URI", help="Any other image.", show_default="AWS's Hugging Face image"),
+    ] = None
+    env: Annotated[
+        dict[str, str],
+        AfterValidator(check_variables),
+        container_flag(metavar="KEY=VALUE", help="A variable, but no secret. Repeatable."),
+    ] = {}
 
-    subnets: list[str] = Field([], max_length=16)
-    security_groups: list[str] = Field([], max_length=5)
-    network_isolation: bool | None = None
-    kms_key: str | None = Field(None, pattern=r"^[a-zA-Z0-9:/_-]+$")
-    tags: Annotated[dict[str, str], AfterValidator(_tags)] = Field({}, max_length=_MAX_TAGS)
+    subnets: Annotated[
+        list[str],
+        Field(max_length=16),
+        security_flag(
+            "--subnet", metavar="ID", help="A subnet of your VPC. Repeatable; an endpoint needs two."
+        ),
+    ] = []
+    security_groups: Annotated[
+        list[str],
+        Field(max_length=5),
+        security_flag("--security-group", metavar="ID", help="A security group. Repeatable."),
+    ] = []
+    network_isolation: Annotated[
+        bool | None, security_flag(help="Give the container no network. Implies --vendor.")
+    ] = None
+    kms_key: Annotated[
+        str | None,
+        Field(pattern=r"^[a-zA-Z0-9:/_-]+$"),
+        security_flag(metavar="KEY", help="Encrypt the bundle, the volume and the results with it."),
+    ] = None
+
+    settings: dict[str, Any] = {}  # from --preset, --set and --adapter, as in every command with a MODEL
+    code: Annotated[
+        Path | None,
+        model_flag(
+            metavar="DIR",
+            exists=True,
+            file_okay=False,
+            help="Your own files, laid over code/: an inference.py with any of the hooks, or a handler.py.",
+        ),
+    ] = None
+
+    role: Annotated[
+        str | None,
+        aws_flag(metavar="ARN", help="The execution role's ARN or name.", show_default="the notebook's own"),
+    ] = None
+    bucket: Annotated[
+        Annotated[str, AfterValidator(check_bucket)] | None,
+        aws_flag(metavar="NAME", help="Where bundles go.", show_default="sagemaker-REGION-ACCOUNT"),
+    ] = None
+    tags: Annotated[
+        dict[str, str],
+        Field(max_length=_MAX_TAGS),
+        AfterValidator(check_tags),
+        aws_flag("--tag", metavar="KEY=VALUE", help="A tag for what is created. Repeatable."),
+    ] = {}
+    region: Annotated[str | None, aws_flag("--region", metavar="REGION", help="The AWS region.")] = None
+    profile: Annotated[str | None, aws_flag(metavar="NAME", help="The AWS profile.")] = None
+
+    @classmethod
+    def flags(cls) -> dict[str, OptionInfo]:
+        """Returns the flag of each field that declares one, by the field's name."""
+        flags = {}
+        for name, field in cls.model_fields.items():
+            for annotation in field.metadata:
+                if isinstance(annotation, OptionInfo):
+                    flags[name] = annotation
+        return flags
 
     @classmethod
     def parse(cls, **given: Any) -> Self:
-        for key in given.keys() - cls.model_fields.keys():
-            raise DeployError(f"{quote(key)} is not an option.{suggest(key, cls.model_fields)}")
+        """Returns the checked options. Raises DeployError for an unknown keyword or a wrong value."""
+        for key in given:
+            if key not in cls.model_fields:
+                raise DeployError(f"{quote(key)} is not an option.{suggest(key, cls.model_fields)}")
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            if any(
-                finding["loc"][:1] == ("env",) for finding in error.errors()
-            ):  # whose value it would quote
+            is_about_env = any(finding["loc"][:1] == ("env",) for finding in error.errors())
+            if is_about_env:  # pydantic's message would quote the value, which may be a secret
                 raise DeployError('env takes names and values as text, such as {"LEVEL": "1"}.') from None
             raise DeployError(explain(error)) from None
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:
+        """Refuses shared options that contradict each other."""
         if bool(self.subnets) != bool(self.security_groups):
             raise ValueError("A VPC needs both --subnet and --security-group")
         if self.server == "sagegen" and self.workers:
@@ -128,40 +175,118 @@ class ModelOptions(BaseModel):
 
     @property
     def instance_types(self) -> list[str]:
-        """In order of priority. More than one make an instance pool."""
-        return [name.strip() for name in self.instance_type.split(",")] if self.instance_type else []
+        """Returns the types of --instance-type, in order of priority. Several make an instance pool."""
+        if not self.instance_type:
+            return []
+        return [name.strip() for name in self.instance_type.split(",")]
 
     @property
     def tensor_parallel(self) -> int | None:
-        """How many GPUs vLLM is told to use, if the user says."""
-        return int(self.env[TENSOR_PARALLEL]) if TENSOR_PARALLEL in self.env else None
+        """Returns how many GPUs --env tells vLLM to use, or None if it does not say."""
+        if TENSOR_PARALLEL not in self.env:
+            return None
+        return int(self.env[TENSOR_PARALLEL])
 
 
 class EndpointOptions(ModelOptions):
-    """None, or an empty list, leaves the choice to a running endpoint and then to the default."""
+    """The options of an endpoint.
 
-    name: Annotated[str, AfterValidator(check_name)]
-    mode: Mode | None = None
-    min_instances: int | None = Field(None, ge=0)
-    max_instances: int | None = Field(None, ge=1)
-    component: bool | None = None
-    memory: int | None = None
-    max_concurrency: int | None = Field(None, ge=1, le=200)
-    streaming: bool | None = None
-    engine: Literal["sagegen", "vllm"] | None = None
-    ami_version: str | None = None
-    uncompressed: bool | None = None
-    canary: int | None = Field(None, ge=1, le=50)  # percent; SageMaker allows half at most
-    rolling: bool | None = None
-    alarms: bool | None = None
-    adopt: bool = False
-    allow_removal: bool = False
-    unset_env: list[str] = []
-    test_body: Any = None
+    None, or an empty list, leaves the choice to a running endpoint and then to the default.
+    """
+
+    name: Annotated[
+        str,
+        AfterValidator(check_name),
+        typer.Option("--name", metavar="NAME", help="The endpoint to create or update."),
+    ]
+    adopt: Annotated[
+        bool,
+        typer.Option("--adopt", help="Take over an endpoint that sagegen did not make, keeping its config."),
+    ] = False
+    test_body: Annotated[
+        Any,
+        typer.Option(metavar="JSON", help="The request that proves the endpoint, if --code needs its own."),
+    ] = None
+
+    mode: Annotated[
+        Mode | None, capacity_flag(help="How the endpoint takes requests.", show_default="realtime")
+    ] = None
+    min_instances: Annotated[
+        int | None,
+        Field(ge=0),
+        capacity_flag(
+            metavar="N", help="The fewest instances; 0 scales to zero.", show_default="1; for async, 0"
+        ),
+    ] = None
+    max_instances: Annotated[
+        int | None, Field(ge=1), capacity_flag(metavar="N", help="Scale with the load, up to this many.")
+    ] = None
+    component: Annotated[
+        bool | None,
+        capacity_flag(
+            help="Run the model as an inference component, which can take adapters while it runs.",
+            show_default="with --min-instances 0",
+        ),
+    ] = None
+
+    canary: Annotated[
+        int | None,
+        Field(ge=1, le=50),  # SageMaker allows half at most
+        update_flag(metavar="PERCENT", help="Move this share of the traffic first, then the rest."),
+    ] = None
+    rolling: Annotated[
+        bool | None, update_flag("--rolling", help="Replace a quarter of the instances at a time.")
+    ] = None
+    alarms: Annotated[
+        bool | None, update_flag(help="Roll back when requests fail.", show_default="where permitted")
+    ] = None
+    allow_removal: Annotated[
+        bool,
+        update_flag(
+            "--allow-removal", help="Remove the adapters, settings and the like that are not given again."
+        ),
+    ] = False
+    unset_env: Annotated[
+        list[str], update_flag(metavar="KEY", help="Remove a variable that --env set. Repeatable.")
+    ] = []
+
+    memory: Annotated[
+        int | None, capacity_flag(metavar="MB", help="Serverless memory.", show_default="the least that fits")
+    ] = None
+    max_concurrency: Annotated[
+        int | None,
+        Field(ge=1, le=200),
+        capacity_flag(metavar="N", help="Serverless containers at most.", show_default="5"),
+    ] = None
+
+    streaming: Annotated[
+        bool | None, container_flag(help="Build sagegen's own image with Docker, push it to ECR and use it.")
+    ] = None
+    engine: Annotated[
+        Literal["sagegen", "vllm"] | None,
+        container_flag(help="vllm spreads a large model over several GPUs.", show_default="sagegen"),
+    ] = None
+    ami_version: Annotated[
+        str | None,
+        container_flag(
+            metavar="NAME",
+            help="The host's AMI, which holds the GPU driver.",
+            show_default="to suit the image",
+        ),
+    ] = None
+    uncompressed: Annotated[
+        bool | None,
+        container_flag(
+            "--uncompressed/--compressed",
+            help="Upload plain files, or one archive.",
+            show_default="plain above 1 GB",
+        ),
+    ] = None
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if (self.min_instances or 0) > (self.max_instances or float("inf")):
+        """Refuses an endpoint's options that contradict each other, or that SageMaker would refuse."""
+        if self.min_instances and self.max_instances and self.min_instances > self.max_instances:
             raise ValueError(
                 f"--min-instances {self.min_instances} is above --max-instances {self.max_instances}"
             )
@@ -237,14 +362,39 @@ class EndpointOptions(ModelOptions):
 
 
 class BatchOptions(ModelOptions):
-    input: _S3Uri
-    output: _S3Uri
-    instances: int = Field(1, ge=1)
+    """The options of a batch job."""
+
+    input: Annotated[
+        _S3Uri,
+        typer.Option(
+            "--input", metavar="FILE|S3_URI", help="A table here or in S3, or an S3 prefix of files."
+        ),
+    ]
+    output: Annotated[
+        _S3Uri,
+        typer.Option(
+            "--output", "-o", metavar="FILE|S3_URI", help="A table's file, or the prefix for each FILE.out."
+        ),
+    ]
+    chat: Annotated[
+        bool | None,
+        typer.Option(
+            "--chat/--raw",
+            help="Send each prompt as a user's message, or as it is.",
+            show_default="--chat for a model with a chat template",
+        ),
+    ] = None
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace an existing output even if sagegen did not write it.")
+    ] = False
+    instances: Annotated[
+        int, Field(ge=1), capacity_flag(metavar="N", help="How many instances share the input's files.")
+    ] = 1
+
+    # What is left of the flags that describe a table, in cli/options.py, when SageMaker splits the files.
     format: InputFormat | None = None
     encoding: Annotated[str, AfterValidator(codec_name)] | None = None
     header: Literal["present", "absent"] | None = None
-    chat: bool | None = None  # None leaves it to the model: a chat if it has a template
-    force: bool = False
 
     # What an endpoint chooses, and a job cannot.
     mode: ClassVar[str] = "batch"
@@ -254,9 +404,12 @@ class BatchOptions(ModelOptions):
 
     @model_validator(mode="after")
     def _check_places(self) -> Self:
-        if f"{self.output.rstrip('/')}/".startswith(
-            self.input if self.input.count("/") > 2 else f"{self.input}/"
-        ):
+        """Refuses an output that lies under the input's prefix."""
+        input_prefix = self.input
+        if input_prefix.count("/") == 2:  # a whole bucket
+            input_prefix += "/"
+        output_prefix = self.output.rstrip("/") + "/"
+        if output_prefix.startswith(input_prefix):
             raise ValueError(
                 "--input is a prefix of --output, so a later job would read these results as input"
             )

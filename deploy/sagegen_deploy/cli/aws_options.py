@@ -1,191 +1,123 @@
-"""The flags of the commands that reach AWS."""
+"""The flags of the commands that reach AWS. Those of `deploy` and `transform` come from aws/arguments.py."""
 
 import inspect
 import json
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, TypeVar, get_origin, get_type_hints
 
 import typer
+from pydantic.fields import FieldInfo
+from typer.models import OptionInfo
 
 from sagegen.errors import SettingsError, quote
+from sagegen_deploy.aws.arguments import EndpointOptions, ModelOptions
 from sagegen_deploy.cli import options
-from sagegen_deploy.cli.options import aws
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
-capacity = partial(aws, rich_help_panel="Capacity", metavar="N")
-container = partial(aws, rich_help_panel="Container")
-updates = partial(aws, rich_help_panel="Updates")
-security = partial(aws, rich_help_panel="Security")
-
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The endpoint's name.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the calls, and change nothing.")]
-Bucket = Annotated[
-    str | None, aws(metavar="NAME", help="Where bundles go.", show_default="sagemaker-REGION-ACCOUNT")
+Bucket = Annotated[str | None, EndpointOptions.flags()["bucket"]]
+TestBody = Annotated[str | None, EndpointOptions.flags()["test_body"]]
+
+_KEYWORD_ONLY = inspect.Parameter.KEYWORD_ONLY
+# Together these make the field `settings`.
+_SETTINGS_PARAMETERS = [
+    inspect.Parameter("preset", _KEYWORD_ONLY, default=None, annotation=options.Preset),
+    inspect.Parameter("sets", _KEYWORD_ONLY, default=None, annotation=options.Sets),
+    inspect.Parameter("adapters", _KEYWORD_ONLY, default=None, annotation=options.Adapters),
 ]
-TestBody = Annotated[
-    str | None,
-    typer.Option(metavar="JSON", help="The request that proves the endpoint, if --code needs its own."),
-]
 
 
-class EndpointFlags:
-    """The fields that EndpointOptions adds to ModelOptions."""
+def with_flags(options_class: type[ModelOptions]) -> Callable[[Command], Command]:
+    """Returns a decorator that gives a command the flags which `options_class` declares.
 
-    mode: Annotated[
-        Literal["realtime", "serverless", "async"] | None,
-        capacity(metavar=None, help="How the endpoint takes requests.", show_default="realtime"),
-    ]
-    min_instances: Annotated[
-        int | None, capacity(help="The fewest instances; 0 scales to zero.", show_default="1; for async, 0")
-    ]
-    max_instances: Annotated[int | None, capacity(help="Scale with the load, up to this many.")]
-    component: Annotated[
-        bool | None,
-        capacity(
-            metavar=None,
-            help="Run the model as an inference component, which can take adapters while it runs.",
-            show_default="with --min-instances 0",
-        ),
-    ]
-    canary: Annotated[
-        int | None, updates(metavar="PERCENT", help="Move this share of the traffic first, then the rest.")
-    ]
-    rolling: Annotated[
-        bool | None, updates("--rolling", help="Replace a quarter of the instances at a time.")
-    ]
-    alarms: Annotated[
-        bool | None, updates(help="Roll back when requests fail.", show_default="where permitted")
-    ]
-    allow_removal: Annotated[
-        bool | None,
-        updates(
-            "--allow-removal", help="Remove the adapters, settings and the like that are not given again."
-        ),
-    ]
-    unset_env: Annotated[
-        list[str] | None, updates(metavar="KEY", help="Remove a variable that --env set. Repeatable.")
-    ]
-    memory: Annotated[
-        int | None, capacity(metavar="MB", help="Serverless memory.", show_default="the least that fits")
-    ]
-    max_concurrency: Annotated[int | None, capacity(help="Serverless containers at most.", show_default="5")]
-    streaming: Annotated[
-        bool | None, container(help="Build sagegen's own image with Docker, push it to ECR and use it.")
-    ]
-    engine: Annotated[
-        Literal["sagegen", "vllm"] | None,
-        container(metavar=None, help="vllm spreads a large model over several GPUs.", show_default="sagegen"),
-    ]
-    ami_version: Annotated[
-        str | None,
-        container(
-            metavar="NAME",
-            help="The host's AMI, which holds the GPU driver.",
-            show_default="to suit the image",
-        ),
-    ]
-    uncompressed: Annotated[
-        bool | None,
-        container(
-            "--uncompressed/--compressed",
-            help="Upload plain files, or one archive.",
-            show_default="plain above 1 GB",
-        ),
-    ]
-    vendor: Annotated[
-        bool | None, container(help="Bundle the wheels that the image lacks, to start with no network.")
-    ]
-
-
-class ModelFlags:
-    """What `deploy` and `transform` share. `model_options` turns it into the fields of ModelOptions."""
-
-    instance_type: Annotated[
-        str | None,
-        capacity(
-            metavar="TYPE",
-            help="Such as ml.g5.xlarge. For an endpoint, A,B falls back on B when A has no capacity.",
-            show_default="the smallest that fits",
-        ),
-    ]
-    server: Annotated[
-        Literal["sagegen", "toolkit"] | None,
-        container(metavar=None, help="What answers requests in the stock image.", show_default="sagegen"),
-    ]
-    workers: Annotated[
-        int | None,
-        capacity(help="Use the toolkit, with this many workers.", show_default="from the instance's memory"),
-    ]
-    image_uri: Annotated[
-        str | None, container(metavar="URI", help="Any other image.", show_default="AWS's Hugging Face image")
-    ]
-    env: Annotated[
-        list[str] | None, container(metavar="KEY=VALUE", help="A variable, but no secret. Repeatable.")
-    ]
-    subnets: Annotated[
-        list[str] | None,
-        security("--subnet", metavar="ID", help="A subnet of your VPC. Repeatable; an endpoint needs two."),
-    ]
-    security_groups: Annotated[
-        list[str] | None, security("--security-group", metavar="ID", help="A security group. Repeatable.")
-    ]
-    network_isolation: Annotated[
-        bool | None, security(help="Give the container no network. Implies --vendor.")
-    ]
-    kms_key: Annotated[
-        str | None, security(metavar="KEY", help="Encrypt the bundle, the volume and the results with it.")
-    ]
-    preset: options.Preset
-    sets: options.Sets
-    adapters: options.Adapters
-    code: options.Code
-    role: Annotated[
-        str | None,
-        aws(metavar="ARN", help="The execution role's ARN or name.", show_default="the notebook's own"),
-    ]
-    bucket: Bucket
-    tags: Annotated[
-        list[str] | None, aws("--tag", metavar="KEY=VALUE", help="A tag for what is created. Repeatable.")
-    ]
-    region: options.Region
-    profile: options.Profile
-
-
-def with_flags(*groups: type) -> Callable[[Command], Command]:
-    """Shows typer each field of `groups` as a flag. The command gets them in its `**flags`."""
-    flag = partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY, default=None)
-    added = [flag(name, annotation=hint) for group in groups for name, hint in group.__annotations__.items()]
+    The command takes their values as `**flags`, and hands those to `read_flags`.
+    """
 
     def decorate(command: Command) -> Command:
-        *named, _ = inspect.signature(command).parameters.values()
-        vars(command)["__signature__"] = inspect.Signature([*named, *added])
+        parameters = _declared_parameters(options_class)
+        for parameter in inspect.signature(command).parameters.values():
+            if parameter.kind is not inspect.Parameter.VAR_KEYWORD:
+                parameters.append(parameter.replace(kind=_KEYWORD_ONLY))
+        vars(command)["__signature__"] = inspect.Signature(parameters)  # which is all that typer reads
         return command
 
     return decorate
 
 
-def model_options(flags: dict[str, Any]) -> dict[str, Any]:
-    given = {name: value for name, value in flags.items() if value is not None}
-    settings = options.overrides(*(given.pop(name, None) for name in ("preset", "sets", "adapters")))
-    tables = {"env": pairs("--env", flags["env"]), "tags": pairs("--tag", flags["tags"])}
-    return given | tables | {"settings": settings}
+def read_flags(options_class: type[ModelOptions], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns the values of the flags that `with_flags` added into keywords for `options_class.parse`."""
+    given = {"settings": options.overrides(values["preset"], values["sets"], values["adapters"])}
+    for name, flag in options_class.flags().items():
+        field_type = options_class.model_fields[name].annotation
+        value = values[name]
+        if get_origin(field_type) is dict:
+            value = pairs(_spelling(name, flag), value)
+        elif field_type is Any:
+            value = json_value(_spelling(name, flag), value)
+        if value is not None:
+            given[name] = value
+    return given
 
 
 def pairs(flag: str, assignments: Sequence[str] | None) -> dict[str, str]:
+    """Returns the values of a repeated KEY=VALUE flag, by key. Raises SettingsError."""
     table: dict[str, str] = {}
     for assignment in assignments or ():
         key, equals, value = assignment.partition("=")
         if not equals or not key:
             raise SettingsError(f"{flag} takes KEY=VALUE.")  # what was given may be a secret
-        if table.setdefault(key, value) != value:
+        if key in table and table[key] != value:
             raise SettingsError(f"{flag} gives {quote(key)} two values.")
+        table[key] = value
     return table
 
 
 def json_value(flag: str, text: str | None) -> Any:
+    """Parses a flag's JSON text. Returns None for a flag that was not given. Raises SettingsError."""
+    if text is None:
+        return None
     try:
-        return None if text is None else json.loads(text)
+        return json.loads(text)
     except ValueError as error:
         raise SettingsError(f"{flag} takes JSON; got {quote(text)} ({error}).") from None
+
+
+def _declared_parameters(options_class: type[ModelOptions]) -> list[inspect.Parameter]:
+    """Returns typer's parameters for the flags of `options_class`, with those of ModelOptions last."""
+    fields = options_class.model_fields
+    bare_types = get_type_hints(options_class)  # without validators, which typer would not understand
+    flags = options_class.flags()
+    parameters = []
+    for name in sorted(fields, key=lambda name: name in ModelOptions.model_fields):
+        if name == "settings":
+            parameters += _SETTINGS_PARAMETERS
+        elif name in flags:
+            parameters.append(_parameter_for(name, bare_types[name], fields[name], flags[name]))
+    return parameters
+
+
+def _parameter_for(name: str, field_type: Any, field: FieldInfo, flag: OptionInfo) -> inspect.Parameter:
+    """Returns typer's parameter for one field.
+
+    On the command line a dict is a repeated KEY=VALUE, and a field of any type is JSON text.
+    """
+    flag_type = field_type
+    if get_origin(field_type) is dict:
+        flag_type = list[str]
+    elif field_type is Any:
+        flag_type = str
+    default = field.default
+    if field.is_required():
+        default = inspect.Parameter.empty
+    elif get_origin(flag_type) is list:
+        default = None  # so that a flag which is not given leaves the field's own default
+    return inspect.Parameter(name, _KEYWORD_ONLY, default=default, annotation=Annotated[flag_type, flag])
+
+
+def _spelling(name: str, flag: OptionInfo) -> str:
+    """Returns the flag of the field `name` as it is typed, such as `--tag`."""
+    if isinstance(flag.default, str):  # where typer.Option keeps its first argument
+        return flag.default
+    return "--" + name.replace("_", "-")

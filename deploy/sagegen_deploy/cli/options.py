@@ -1,4 +1,4 @@
-"""The arguments that several commands share."""
+"""The arguments that several commands share. A flag that is also a deploy option is taken from there."""
 
 import json
 from collections.abc import Sequence
@@ -12,19 +12,28 @@ from sagegen.errors import SettingsError, quote
 from sagegen.settings import PRESETS, read_assignments
 from sagegen.settings.parse import overlay
 from sagegen.text.charsets import codec_name
+from sagegen_deploy.aws.arguments import BatchOptions, model_flag
 
-aws = partial(typer.Option, rich_help_panel="AWS", show_default=False)
+_DECLARED = BatchOptions.flags()
+
 input_file = partial(typer.Option, "--input", metavar="FILE", exists=True, dir_okay=False)
-_model = partial(typer.Option, rich_help_panel="Model")
+
+
+def _check_encoding(name: str | None) -> str | None:
+    """Returns Python's name for the encoding of `--encoding`. Raises ContentTypeError."""
+    if not name:
+        return name
+    return codec_name(name)
+
 
 Model = Annotated[
     str,
     typer.Argument(metavar="MODEL", help="A Hub id, a folder, an archive, or an s3:// archive or prefix."),
 ]
-Preset = Annotated[str | None, _model(metavar="NAME", help=f"Named settings: {', '.join(PRESETS)}.")]
+Preset = Annotated[str | None, model_flag(metavar="NAME", help=f"Named settings: {', '.join(PRESETS)}.")]
 Sets = Annotated[
     list[str] | None,
-    _model(
+    model_flag(
         "--set",
         metavar="KEY=VALUE",
         help="A setting, such as quantize=int8 or parameters.top_p=0.9. Repeatable.",
@@ -32,36 +41,25 @@ Sets = Annotated[
 ]
 Adapters = Annotated[
     list[str] | None,
-    _model(
+    model_flag(
         "--adapter",
         metavar="NAME=PATH",
         help="A LoRA adapter that requests choose by name, from any place that MODEL can be. Repeatable.",
     ),
 ]
-Code = Annotated[
-    Path | None,
-    _model(
-        metavar="DIR",
-        exists=True,
-        file_okay=False,
-        help="Your own files, laid over code/: an inference.py with any of the hooks, or a handler.py.",
-    ),
-]
+Code = Annotated[Path | None, _DECLARED["code"]]
 NoInstall = Annotated[
-    bool, _model("--no-install", help="Run your script with the packages here, not its requirements.txt.")
+    bool, model_flag("--no-install", help="Run your script with the packages here, not its requirements.txt.")
 ]
-Vendor = Annotated[
-    bool,
-    typer.Option("--vendor", help="Bundle the wheels that the image lacks, to start with no network."),
-]
-Region = Annotated[str | None, aws("--region", metavar="REGION", help="The AWS region.")]
-Profile = Annotated[str | None, aws(metavar="NAME", help="The AWS profile.")]
+Vendor = Annotated[bool, typer.Option("--vendor", help=_DECLARED["vendor"].help)]
+Region = Annotated[str | None, _DECLARED["region"]]
+Profile = Annotated[str | None, _DECLARED["profile"]]
 Encoding = Annotated[
     str | None,
     typer.Option(
         "--encoding",
         metavar="NAME",
-        callback=lambda name: name and codec_name(name),
+        callback=_check_encoding,
         help="The input's encoding, such as cp1252 or gbk, when it is not Unicode.",
     ),
 ]
@@ -93,37 +91,39 @@ Template = Annotated[
 Column = Annotated[
     str | None, typer.Option("--column", metavar="NAME", help="The column that holds the prompt.")
 ]
-Chat = Annotated[
-    bool | None,
-    typer.Option(
-        "--chat/--raw",
-        help="Send each prompt as a user's message, or as it is.",
-        show_default="--chat for a model with a chat template",
-    ),
-]
-Force = Annotated[
-    bool, typer.Option("--force", help="Replace an existing output even if sagegen did not write it.")
-]
+Chat = Annotated[bool | None, _DECLARED["chat"]]
+Force = Annotated[bool, _DECLARED["force"]]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 def overrides(
     preset: str | None, sets: Sequence[str] | None, adapters: Sequence[str] | None
 ) -> dict[str, Any]:
-    """The top layer of settings, from `--preset`, `--set` and `--adapter`."""
-    table = read_assignments(sets or ())
-    if preset is not None and table.setdefault("preset", preset) != preset:
-        raise SettingsError("--preset and --set preset= name different presets; give only one.")
-    named: dict[str, str] = {}
-    for adapter in adapters or ():
-        name, _, place = (part.strip() for part in adapter.partition("="))
+    """Returns the top layer of settings, from `--preset`, `--set` and `--adapter`."""
+    settings = read_assignments(sets or ())
+    if preset is not None:
+        if settings.get("preset", preset) != preset:
+            raise SettingsError("--preset and --set preset= name different presets; give only one.")
+        settings["preset"] = preset
+    if adapters:
+        settings = overlay(settings, {"adapters": _adapter_places(adapters)})
+    return settings
+
+
+def _adapter_places(assignments: Sequence[str]) -> dict[str, str]:
+    """Returns the place of each `--adapter NAME=PATH`, by name. Raises SettingsError."""
+    places: dict[str, str] = {}
+    for assignment in assignments:
+        name, _, place = (part.strip() for part in assignment.partition("="))
         if not name or not place:
-            raise SettingsError(f"--adapter takes NAME=PATH; got {quote(adapter)}.")
-        if name in named:
+            raise SettingsError(f"--adapter takes NAME=PATH; got {quote(assignment)}.")
+        if name in places:
             raise SettingsError(f"--adapter names {quote(name)} twice.")
         # A relative path in a setting is looked for in the model's folder first, but this one was typed here.
-        named[name] = str(Path(place).absolute()) if Path(place).exists() else place
-    return overlay(table, {"adapters": named}) if named else table
+        if Path(place).exists():
+            place = str(Path(place).absolute())
+        places[name] = place
+    return places
 
 
 def print_json(result: object, file: TextIO | None = None) -> None:

@@ -9,6 +9,7 @@ from boto3.exceptions import Boto3Error
 from botocore import exceptions
 
 from sagegen.errors import SagegenError
+from sagegen_deploy.errors import DeployError as DeployError
 from sagegen_deploy.terminal import console, harmless
 
 _DENIED = {"AccessDenied", "AccessDeniedException", "UnauthorizedOperation", "403"}
@@ -37,37 +38,40 @@ _S3_ACTIONS = {
 AWS_ERRORS = (exceptions.ClientError, exceptions.BotoCoreError, Boto3Error)
 
 
-class DeployError(SagegenError):
-    """A deployment cannot start, or AWS refused or failed one of its steps."""
-
-    error_type = "deploy"
-
-
 def code(error: Exception) -> str:
-    """AWS's name for the error. Empty for one that did not come from AWS."""
+    """Returns AWS's name for the error. It is empty for one that did not come from AWS."""
     return str(getattr(error, "response", {}).get("Error", {}).get("Code", ""))
 
 
 def is_denied(error: exceptions.ClientError) -> bool:
+    """Returns whether AWS refused the call for lack of a permission."""
     return code(error) in _DENIED
 
 
 def is_callers(error: exceptions.ClientError) -> bool:
-    """Whether AWS turned the caller away, which says nothing about what was called."""
+    """Returns whether AWS turned the caller away: denied, throttled, or with expired credentials.
+
+    Such an error says nothing about what was called.
+    """
     return code(error) in _DENIED | _EXPIRED | _THROTTLED
 
 
 def is_duplicate(error: exceptions.ClientError) -> bool:
+    """Returns whether the resource to be created exists already."""
     return "already exist" in str(error) or "must be unique" in str(error) or "AlreadyExists" in code(error)
 
 
 def is_missing(error: exceptions.ClientError) -> bool:
-    """SageMaker has no code for a missing endpoint, config or model, only this wording."""
+    """Returns whether the resource that the call names does not exist.
+
+    SageMaker has no code for a missing endpoint, config or model, only a wording.
+    """
     return code(error) in _MISSING or "Could not find" in str(error)
 
 
 @contextmanager
 def ignoring(expected: Callable[[exceptions.ClientError], bool]) -> Iterator[None]:
+    """Suppresses an AWS error for which `expected` is true."""
     try:
         yield
     except exceptions.ClientError as error:
@@ -88,34 +92,45 @@ def explained() -> Iterator[None]:
 
 
 def reword(error: Exception) -> str:
+    """Returns the user's message for one of boto3's errors, with the remedy where one is known."""
     if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
         return "No AWS credentials were found. Run `aws configure` or `aws sso login`, or give --profile."
     if not isinstance(error, exceptions.ClientError):
         return str(error)
-    operation, said = error.operation_name, str(error.response.get("Error", {}).get("Message", ""))
-    said = f"AWS said: {said or code(error)}"
+    operation = error.operation_name
+    message = error.response.get("Error", {}).get("Message") or code(error)
+    aws_words = f"AWS said: {message}"
     if is_denied(error):
-        named = re.search(r"perform:? ([\w-]+:\w+)", said)
-        fallback = f"s3:{_S3_ACTIONS[operation]}" if operation in _S3_ACTIONS else operation
         return (
-            f"These credentials lack the permission {named[1] if named else fallback}; "
-            f"docs/permissions.md has a policy that grants it. {said}"
+            f"These credentials lack the permission {_missing_permission(operation, aws_words)}; "
+            f"docs/permissions.md has a policy that grants it. {aws_words}"
         )
     if code(error) == "ResourceLimitExceeded":
         return (
             "A SageMaker quota of this account is too low. Ask for more in the Service Quotas console, or "
-            f"choose another --instance-type. An update needs room for the old and the new instances. {said}"
+            f"choose another --instance-type. An update needs room for the old and the new instances. "
+            f"{aws_words}"
         )
     if code(error) in _EXPIRED:
-        return f"The AWS credentials are wrong or have expired; renew them and run this again. {said}"
+        return f"The AWS credentials are wrong or have expired; renew them and run this again. {aws_words}"
     if code(error) in _THROTTLED:
-        return f"AWS kept throttling {operation}; wait a minute and run this again. {said}"
-    return f"{operation} failed. {said}"
+        return f"AWS kept throttling {operation}; wait a minute and run this again. {aws_words}"
+    return f"{operation} failed. {aws_words}"
+
+
+def _missing_permission(operation: str, message: str) -> str:
+    """Returns the IAM action that a refusal names, or else the one that its operation needs."""
+    named_action = re.search(r"perform:? ([\w-]+:\w+)", message)
+    if named_action:
+        return named_action[1]
+    if operation in _S3_ACTIONS:
+        return f"s3:{_S3_ACTIONS[operation]}"
+    return operation
 
 
 @contextmanager
 def leaving(leftovers: Callable[[], str]) -> Iterator[None]:
-    """However the block is cut short, the user learns what it left behind."""
+    """Tells the user what a block left behind, however it is cut short. `leftovers` gives that text."""
     try:
         with explained():
             yield
