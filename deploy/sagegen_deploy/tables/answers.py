@@ -10,7 +10,7 @@ from sagegen import disk
 from sagegen.errors import RequestError
 from sagegen.protocol import dumps
 from sagegen.protocol.shortfalls import mark_shortfalls
-from sagegen_deploy.tables.columns import joined
+from sagegen_deploy.tables.columns import join_row_and_answer
 from sagegen_deploy.tables.output import Output
 from sagegen_deploy.tables.partial_file import Answer, PartialFile
 from sagegen_deploy.tables.resume import PartialFiles, changed_parts
@@ -24,7 +24,7 @@ _CHECK_SECONDS = 2.0
 
 
 class ModelChangedError(RequestError):
-    pass
+    """The model that runs elsewhere was replaced during a run."""
 
 
 class ModelWatch:
@@ -36,10 +36,11 @@ class ModelWatch:
         self._checked_at = time.monotonic()
 
     def is_due(self) -> bool:
+        """Returns whether enough time has passed for another check."""
         return time.monotonic() - self._checked_at >= _CHECK_SECONDS
 
     def check(self) -> None:
-        """Returns only if the answers that have come so far are all that model's."""
+        """Raises ModelChangedError if the model has changed. Otherwise all answers so far are its own."""
         parts = self._read_parts()
         self._checked_at = time.monotonic()
         if parts != self._parts:
@@ -53,8 +54,8 @@ def answer_to_stream(ask: Ask, table: Input, sink: BinaryIO, name: str, watch: M
     """Writes each row with its answer as a line of JSON, as soon as it is there."""
     tally = Tally()
     try:
-        for _, row, answer in _answered(ask, table, lambda number: True, 0):
-            line = dumps(joined(row.carried, answer))
+        for _, row, answer in _ask_for_rows(ask, table, lambda number: True, num_done=0):
+            line = dumps(join_row_and_answer(row.carried, answer))
             if sink.isatty():
                 line = harmless(line)
             with disk.writing(name):
@@ -80,7 +81,7 @@ def answer_to_file(
     place = harmless(str(partial.path))
     try:
         with closing(partial):
-            _fill(ask, files.table, partial, output, watch)
+            _answer_missing_rows(ask, files.table, partial, output, watch)
             tally = Tally.of(partial.answers())
             tally.require_count(files.table.count)
             if tally.errors == tally.count and output.path.is_file():
@@ -109,16 +110,23 @@ def answer_to_file(
     return tally
 
 
-def _fill(ask: Ask, table: Input, partial: PartialFile, output: Output, watch: ModelWatch | None) -> None:
+def _answer_missing_rows(
+    ask: Ask, table: Input, partial: PartialFile, output: Output, watch: ModelWatch | None
+) -> None:
+    """Asks for the rows that `partial` lacks or that failed, and saves each answer as it comes.
+
+    If the model changes, the answers since its last check are dropped.
+    """
     num_saved = partial.count
-    failed = set(partial.to_ask_again)
+    to_ask_again = set(partial.to_ask_again)
     checked_size = partial.size
 
     def is_wanted(number: int) -> bool:
-        return number > num_saved or number in failed
+        return number > num_saved or number in to_ask_again
 
+    num_done = num_saved - len(to_ask_again)
     try:
-        for number, row, answer in _answered(ask, table, is_wanted, num_saved - len(failed)):
+        for number, row, answer in _ask_for_rows(ask, table, is_wanted, num_done=num_done):
             with disk.writing(output.path):
                 partial.add(number, row.carried, answer)
             if watch and watch.is_due():
@@ -131,14 +139,14 @@ def _fill(ask: Ask, table: Input, partial: PartialFile, output: Output, watch: M
         raise
 
 
-def _answered(
-    ask: Ask, table: Input, is_wanted: Callable[[int], bool], num_done: int
+def _ask_for_rows(
+    ask: Ask, table: Input, is_wanted: Callable[[int], bool], *, num_done: int
 ) -> Iterator[tuple[int, Row, Answer]]:
     """Yields each wanted record's number, row and answer, under a progress bar."""
     wanted = ((number, row) for number, row in enumerate(table.rows(), 1) if is_wanted(number))
-    asked, rows = tee(wanted)
-    lines = ask(row.record for _, row in asked)
+    rows_to_send, rows_to_match = tee(wanted)
+    answers = ask(row.record for _, row in rows_to_send)
     with progress("Answering", table.count, num_done, rows=True) as advance:
-        for line, (number, row) in zip(lines, rows, strict=False):  # the callers check the count
-            yield number, row, mark_shortfalls(line)
+        for answer, (number, row) in zip(answers, rows_to_match, strict=False):  # the callers check the count
+            yield number, row, mark_shortfalls(answer)
             advance(1)

@@ -1,8 +1,5 @@
 """What workbooks and Parquet files have in common: cells with types, and packed data that can be huge."""
 
-import datetime
-import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +8,7 @@ from typing import Any, NamedTuple
 from sagegen.errors import SagegenError, TooLargeError, UnreadableBodyError
 from sagegen.protocol.limits import MEGABYTE
 
+MAX_COLUMNS = 16_384  # of a table in any format, as in Excel
 # A file may unpack to BASE_BYTES, and to BYTES_A_BYTE more for each byte of its own.
 BASE_BYTES = 256 * MEGABYTE
 BYTES_A_BYTE = 500
@@ -18,25 +16,14 @@ CELL_BYTES = 32  # what a cell counts for besides its text, even an empty one
 
 
 class Cell(NamedTuple):
+    """A cell of a table, both as a value and as text."""
+
     value: Any  # with its type, for the output
     text: str  # as a person sees it, for the prompt
     problem: str | None = None  # why it cannot be part of a prompt
 
 
 EMPTY = Cell(None, "")
-
-
-def hides_digits(cell: Cell) -> bool:
-    """Whether a cell's format rounds its number, or leaves out a part of its date or time."""
-    numbers = re.findall("[0-9]+", cell.text)
-    if isinstance(cell.value, int | float):
-        digits = f"{abs(cell.value):.14e}".partition("e")[0].replace(".", "").rstrip("0")
-        return digits not in "".join(numbers)
-    if isinstance(cell.value, datetime.date | datetime.time):
-        shown = {0, *(int(number) % 100 for number in numbers)}
-        parts = {getattr(cell.value, name, 0) % 100 for name in ("year", "day", "minute", "second")}
-        return not parts <= shown or (getattr(cell.value, "hour", 0) > 0 and ":" not in cell.text)
-    return False
 
 
 class UnpackedSize:
@@ -49,6 +36,7 @@ class UnpackedSize:
         self._total = 0
 
     def add(self, *, cells: int = 0, text_bytes: int = 0) -> None:
+        """Counts more cells and text. Raises TooLargeError past the limit."""
         self._total += CELL_BYTES * cells + text_bytes
         if self._total > self._limit:
             raise TooLargeError(
@@ -67,12 +55,3 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         raise
     except Exception as error:  # zipfile, expat and pyarrow each raise many kinds
         raise UnreadableBodyError(f"{path.name} cannot be read as {kind}: {error}") from None
-
-
-def stored_text(value: Any) -> str:
-    """The text that stands for a value in a file which has no type for it."""
-    if isinstance(value, dict | list | tuple | bool):
-        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
-    else:
-        text = str(value)
-    return text.encode(errors="backslashreplace").decode()  # no file holds half a surrogate pair

@@ -18,6 +18,8 @@ _ASK_KEYS = {"generated_text": "answer"}
 
 
 class Sending(Enum):
+    """How a record's prompt goes to the model: as it is, or as a user's message."""
+
     RAW = "raw"
     CHAT = "chat"
     CHAT_IF_PLAIN = "chat if plain"  # the default for a model with a chat template
@@ -32,7 +34,10 @@ class Sending(Enum):
 
 
 def under_own_key(record: Any, answer: dict[str, Any]) -> dict[str, Any]:
-    """An `ask` goes as `inputs` when it is a chat. Returns its answer with the text in `answer` again."""
+    """Returns the answer with its text under the key that the record's shape promises.
+
+    An `ask` goes as `inputs` when it is sent as a chat, so its `generated_text` becomes `answer` again.
+    """
     if normalize_key(prompt_key(record)) != "ask":
         return answer
     return {_ASK_KEYS.get(key, key): value for key, value in answer.items()}
@@ -51,6 +56,7 @@ def asked_sending(chat: bool | None, overrides: Mapping[str, Any]) -> Sending | 
 
 
 def default_sending(takes_chats: bool) -> Sending:
+    """Returns how prompts are sent when no flag decides, and tells the user if that is as chats."""
     if not takes_chats:
         return Sending.RAW
     console.print("Using the model's chat template. --raw sends prompts as they are.", style="dim")
@@ -58,7 +64,7 @@ def default_sending(takes_chats: bool) -> Sending:
 
 
 def takes_chats(source: Source, code: UserCode) -> bool:
-    """Whether the model has a chat template, and no script of the user's is written for text."""
+    """Returns whether the model has a chat template, and no script of the user's is written for text."""
     if source.settings.prompt_template:  # it takes the template's place, for text too
         return False
     folders = [source.tokenizer, source.adapter, *source.adapters.values()]

@@ -5,7 +5,7 @@ from typing import Any
 
 from sagegen.parameters import normalize_key
 from sagegen.settings.task import TEXT_KEYS
-from sagegen_deploy.tables.rows import as_text
+from sagegen_deploy.tables.cell_values import as_text
 
 NOTE_COLUMNS = ("warnings", "truncated", "error", "error_type")  # these come last
 # Any row's answer may have these, so they mean the same in every row and every output.
@@ -38,7 +38,7 @@ def without_echoed_id(answer: dict[str, Any], carried: Mapping[str, Any]) -> dic
     return answer
 
 
-def joined(carried: Mapping[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
+def join_row_and_answer(carried: Mapping[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
     """Returns one object of JSON Lines: the row's cells, and then its answer."""
     answer = without_echoed_id(answer, carried)
     new_names = renames(carried, answer)

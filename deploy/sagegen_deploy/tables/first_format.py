@@ -13,9 +13,10 @@ from sagegen.errors import RequestError
 from sagegen.protocol import dumps
 from sagegen.protocol.records import is_unreadable
 from sagegen.protocol.shortfalls import mark_shortfalls
+from sagegen_deploy.tables.cell_values import as_text
 from sagegen_deploy.tables.chat_choice import Sending
 from sagegen_deploy.tables.partial_file import Answer, read_lines
-from sagegen_deploy.tables.rows import Input, Row, as_text
+from sagegen_deploy.tables.rows import Input, Row
 
 _ALWAYS_RENAMED = ("error", "error_type", "generated_text", "summary_text", "translation_text")
 
@@ -30,6 +31,7 @@ class Command:
     sending: Sending  # that release sent prompts raw, or with --chat as chats
 
     def run_name(self, table: Input) -> str:
+        """Returns the RUN that format 1 put in a partial file's name, for this command and table."""
         digest = hashlib.sha256()
         for row in replace(table, full_text=False).rows():
             record = row.record
@@ -76,6 +78,7 @@ def _carried(table: Input, row: Row) -> dict[str, Any]:
 
 
 def _saved_name(name: str, carried: Mapping[str, Any], line: Mapping[str, Any]) -> str:
+    """Returns the key under which a line of format 1 holds the carried column `name`."""
     renamed = f"input_{name}"
     if name in _ALWAYS_RENAMED or (renamed in line and renamed not in carried):
         return renamed
@@ -83,7 +86,10 @@ def _saved_name(name: str, carried: Mapping[str, Any], line: Mapping[str, Any]) 
 
 
 def _is_of_row(line: Mapping[str, Any], carried: Mapping[str, Any]) -> bool:
-    """Compares the words of text cells. Format 1 spelled numbers, dates and merged cells in other ways."""
+    """Returns whether a saved line belongs to the row with these cells.
+
+    Only letters are compared, since format 1 spelled numbers, dates and merged cells in other ways.
+    """
     for name, cell in carried.items():
         if name in _ALWAYS_RENAMED or name.startswith("input_"):
             continue  # of these, one could take another's place
@@ -94,4 +100,5 @@ def _is_of_row(line: Mapping[str, Any], carried: Mapping[str, Any]) -> bool:
 
 
 def _letters(text: str) -> str:
+    """Returns the text without anything but its letters."""
     return "".join(filter(str.isalpha, text))

@@ -9,20 +9,27 @@ from sagegen.errors import RequestError, quote
 from sagegen.protocol import dumps
 from sagegen.protocol.shortfalls import warnings_of
 from sagegen_deploy.tables import workbook
-from sagegen_deploy.tables.columns import NOTE_COLUMNS, RESERVED_COLUMNS, joined, renames, without_echoed_id
+from sagegen_deploy.tables.cell_values import as_text, shown_value
+from sagegen_deploy.tables.columns import (
+    NOTE_COLUMNS,
+    RESERVED_COLUMNS,
+    join_row_and_answer,
+    renames,
+    without_echoed_id,
+)
 from sagegen_deploy.tables.formula_guard import guard, guard_row, listed_columns
-from sagegen_deploy.tables.rows import Input, Row, as_text, shown_value
+from sagegen_deploy.tables.rows import Input, Row
 from sagegen_deploy.tables.separated import write_separated
 
 Answers = Callable[[], Iterator[dict[str, Any]]]  # gives each row's answer in order, as often as it is called
 
 _SEPARATED = (".csv", ".tsv")
 _WORKBOOKS = (".xlsx", ".xlsm")
-_PIECE = 16_000  # characters that always fit a cell in Excel, where an emoji counts twice
+_PART_CHARACTERS = 16_000  # characters that always fit a cell in Excel, where an emoji counts twice
 
 
 def is_table(output: Path | None) -> bool:
-    """Whether the output has columns, or is JSON Lines."""
+    """Returns whether the output is a file with columns. Any other gets JSON Lines."""
     if output is None or disk.is_stream(output):
         return False
     return output.suffix.lower() in (*_SEPARATED, *_WORKBOOKS, ".parquet")
@@ -46,37 +53,23 @@ def check_fit(output: Path, table: Input) -> None:
         workbook.check_copy(
             table.snapshot, output, sheet=layout.sheet, header_row=layout.header_row, renamed=renamed
         )
-        return
-
-    remedy = "Write .csv or .parquet."
-    if table.count >= workbook.MAX_ROWS:
-        raise RequestError(f"--output {output}: Excel holds {workbook.MAX_ROWS - 1:,} rows. {remedy}")
-    max_columns = workbook.MAX_COLUMNS - 1 - len(NOTE_COLUMNS)
-    if len(layout.columns) > max_columns:
-        raise RequestError(f"--output {output}: Excel has room for {max_columns:,} columns. {remedy}")
-    for name in layout.columns:
-        if misfit := workbook.misfit(name):
-            raise RequestError(f"--output {output}: the column name {quote(name)} has {misfit}. {remedy}")
-    for number, row in enumerate(table.rows(), 1):
-        for name in row.carried:
-            if misfit := workbook.misfit(_value(row, name)):
-                raise RequestError(
-                    f"--output {output}: the cell {quote(name)} of record {number:,} has {misfit}. {remedy}"
-                )
+    else:
+        _check_new_workbook(output, table)
 
 
 def write(path: Path, table: Input, answers: Answers) -> None:
+    """Writes the rows with their answers, in the format of the path's suffix. The default is JSON Lines."""
     suffix = path.suffix.lower()
     if suffix in _SEPARATED:
         _write_separated(path, _AnsweredTable(table, answers))
     elif suffix in _WORKBOOKS:
-        _write_workbook(path, _AnsweredTable(table, lambda: map(_in_excel_cells, answers())))
+        _write_workbook(path, _AnsweredTable(table, lambda: map(_split_long_texts, answers())))
     elif suffix == ".parquet":
         _write_parquet(path, _AnsweredTable(table, answers))
     else:
         with path.open("w", encoding="utf-8", newline="") as file:
             for row, answer in zip(table.rows(), answers(), strict=True):
-                file.write(f"{dumps(joined(row.carried, answer))}\n")
+                file.write(f"{dumps(join_row_and_answer(row.carried, answer))}\n")
 
 
 class _AnsweredTable:
@@ -86,40 +79,67 @@ class _AnsweredTable:
         self.table = table
         self.layout = table.layout
         self._answers = answers
-        found: dict[str, Any] = {}
+        answer_keys: dict[str, Any] = {}
         for answer in answers():
-            found.update(answer)
-        if "id" in found and not any("id" in answer for _, answer in self._pairs()):
-            del found["id"]  # it only repeats the rows' own
-        self.answer_columns = [name for name in found if name not in NOTE_COLUMNS]
-        self.answer_columns += [name for name in NOTE_COLUMNS if name in found]
-        self.renamed = _table_renames(self.layout.columns, found)
+            answer_keys.update(answer)
+        if "id" in answer_keys and not any("id" in answer for _, answer in self._rows_with_answers()):
+            del answer_keys["id"]  # it only repeats the rows' own
+        self.answer_columns = [name for name in answer_keys if name not in NOTE_COLUMNS]
+        self.answer_columns += [name for name in NOTE_COLUMNS if name in answer_keys]
+        self.renamed = _table_renames(self.layout.columns, answer_keys)
         self.carried_columns = [self.renamed.get(name, name) for name in self.layout.columns]
 
     def rows(self) -> Iterator[tuple[Row, list[Any]]]:
         """Yields each row, with a value for each of the answers' columns."""
-        for row, answer in self._pairs():
+        for row, answer in self._rows_with_answers():
             yield row, [answer.get(name) for name in self.answer_columns]
 
     def numbered_answers(self) -> Iterator[tuple[int, list[Any]]]:
+        """Yields each row's number in the input, with the values of its answer."""
         for row, values in self.rows():
             yield row.number, values
 
     def whole_rows(self) -> Iterator[list[Any]]:
+        """Yields all the values of each row: its carried cells, and then its answer's."""
         for row, values in self.rows():
-            yield [*(self._carried(row, name) for name in self.layout.columns), *values]
+            yield [*(self._carried_value(row, name) for name in self.layout.columns), *values]
 
-    def _carried(self, row: Row, name: str) -> Any:
+    def _carried_value(self, row: Row, name: str) -> Any:
+        """Returns the value to write for the row's own column `name`."""
         if self.layout.format == "xlsx" and name in row.cells:
             return shown_value(row.cells[name])
-        return _value(row, name)
+        return _typed_cell(row, name)
 
-    def _pairs(self) -> Iterator[tuple[Row, dict[str, Any]]]:
+    def _rows_with_answers(self) -> Iterator[tuple[Row, dict[str, Any]]]:
+        """Yields each row with its answer, which has no repeated id and has its warnings as one text."""
         for row, answer in zip(self.table.rows(), self._answers(), strict=True):
-            yield row, _with_plain_warnings(without_echoed_id(answer, row.carried))
+            yield row, _with_joined_warnings(without_echoed_id(answer, row.carried))
+
+
+def _check_new_workbook(output: Path, table: Input) -> None:
+    """Raises RequestError if the table has more rows or columns than Excel, or a cell too long for it."""
+    layout = table.layout
+    remedy = "Write .csv or .parquet."
+    if table.count >= workbook.MAX_ROWS:
+        raise RequestError(f"--output {output}: Excel holds {workbook.MAX_ROWS - 1:,} rows. {remedy}")
+    max_columns = workbook.MAX_COLUMNS - 1 - len(NOTE_COLUMNS)
+    if len(layout.columns) > max_columns:
+        raise RequestError(f"--output {output}: Excel has room for {max_columns:,} columns. {remedy}")
+    for name in layout.columns:
+        misfit = workbook.misfit(name)
+        if misfit:
+            raise RequestError(f"--output {output}: the column name {quote(name)} has {misfit}. {remedy}")
+    for number, row in enumerate(table.rows(), 1):
+        for name in row.carried:
+            misfit = workbook.misfit(_typed_cell(row, name))
+            if misfit:
+                raise RequestError(
+                    f"--output {output}: the cell {quote(name)} of record {number:,} has {misfit}. {remedy}"
+                )
 
 
 def _write_separated(path: Path, answered: _AnsweredTable) -> None:
+    """Writes CSV or TSV. Cells that could run as formulas are guarded, unless they came so from CSV."""
     layout = answered.layout
     from_csv = layout.format in ("csv", "tsv")
     carried_names = answered.carried_columns
@@ -133,8 +153,9 @@ def _write_separated(path: Path, answered: _AnsweredTable) -> None:
                 headings[name] = heading
 
     def rows() -> Iterator[dict[str, str]]:
+        """Yields each row's guarded texts, by column."""
         for row, values in answered.rows():
-            texts = [*(_text(row, name) for name in layout.columns), *map(as_text, values)]
+            texts = [*(_shown_text(row, name) for name in layout.columns), *map(as_text, values)]
             verbatim = set()
             if from_csv:
                 guarded = listed_columns(row.carried)
@@ -147,6 +168,7 @@ def _write_separated(path: Path, answered: _AnsweredTable) -> None:
 
 
 def _write_workbook(path: Path, answered: _AnsweredTable) -> None:
+    """Writes a workbook: a copy with more columns if the input is one, and else a new one."""
     layout = answered.layout
     if layout.format != "xlsx":
         workbook.write_new(path, answered.carried_columns + answered.answer_columns, answered.whole_rows())
@@ -164,6 +186,7 @@ def _write_workbook(path: Path, answered: _AnsweredTable) -> None:
 
 
 def _write_parquet(path: Path, answered: _AnsweredTable) -> None:
+    """Writes Parquet: a copy with more columns if the input is Parquet, and else a new file."""
     from sagegen_deploy.tables import parquet  # pyarrow is slow to import
 
     if answered.layout.format != "parquet":
@@ -180,33 +203,34 @@ def _write_parquet(path: Path, answered: _AnsweredTable) -> None:
 
 
 def _table_renames(carried: Collection[str], answer_columns: Collection[str]) -> dict[str, str]:
-    """Like `renames`, but in any letter case: Excel's tables take `Error` and `error` for one name."""
+    """Returns what `renames` does, but ignores case: Excel's tables take `Error` for `error`."""
     folded = {name.casefold() for name in answer_columns}
     hidden = [name for name in carried if name.casefold() in folded]
     return renames(carried, [*hidden, *answer_columns])
 
 
-def _value(row: Row, name: str) -> Any:
+def _typed_cell(row: Row, name: str) -> Any:
     """Returns a carried cell with its type."""
     if name in row.cells:
         return row.cells[name].value
     return row.carried.get(name)
 
 
-def _text(row: Row, name: str) -> str:
+def _shown_text(row: Row, name: str) -> str:
     """Returns a carried cell as its file shows it."""
     if name in row.cells and row.cells[name].text:
         return row.cells[name].text
     return as_text(row.carried.get(name))
 
 
-def _with_plain_warnings(answer: dict[str, Any]) -> dict[str, Any]:
+def _with_joined_warnings(answer: dict[str, Any]) -> dict[str, Any]:
+    """Returns the answer with its list of warnings as one text, to fit a cell."""
     if isinstance(answer.get("warnings"), list):
         return answer | {"warnings": " ".join(map(as_text, answer["warnings"]))}
     return answer
 
 
-def _in_excel_cells(answer: dict[str, Any]) -> dict[str, Any]:
+def _split_long_texts(answer: dict[str, Any]) -> dict[str, Any]:
     """Returns the answer with each text that no cell can hold spread over further columns."""
     cells = {}
     notes = []
@@ -215,9 +239,9 @@ def _in_excel_cells(answer: dict[str, Any]) -> dict[str, Any]:
             cells[name] = value
             continue
         text = as_text(value)
-        cells[name] = text[:_PIECE]
-        for number, start in enumerate(range(_PIECE, len(text), _PIECE), 2):
-            cells[f"{name} (part {number})"] = text[start : start + _PIECE]
+        cells[name] = text[:_PART_CHARACTERS]
+        for number, start in enumerate(range(_PART_CHARACTERS, len(text), _PART_CHARACTERS), 2):
+            cells[f"{name} (part {number})"] = text[start : start + _PART_CHARACTERS]
         notes.append(f"{name} is too long for one cell, and goes on in '{name} (part 2)'.")
     if notes:
         cells["warnings"] = [*warnings_of(answer), *notes]

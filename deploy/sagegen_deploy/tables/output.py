@@ -15,6 +15,8 @@ from sagegen_deploy.tables.rows import Input
 
 @dataclass(frozen=True)
 class Output:
+    """An output file. With `force`, it may replace a file that sagegen did not write."""
+
     path: Path
     force: bool = False
 
@@ -41,6 +43,7 @@ class Output:
             receipt.touch()
 
     def _check_replaceable(self) -> None:
+        """Raises RequestError if a file is there that sagegen did not write, unless `force` is set."""
         if self.force or not self.path.is_file() or self.path.stat().st_size == 0:
             return
         if not _receipt(self.path).exists():
@@ -48,6 +51,7 @@ class Output:
 
 
 def not_ours(place: str) -> RequestError:
+    """Returns the error for an output that exists and is not sagegen's."""
     return RequestError(
         f"{place} exists, and is not as sagegen wrote it. Choose another --output, or add --force to "
         "replace it."
@@ -55,6 +59,9 @@ def not_ours(place: str) -> RequestError:
 
 
 def _receipt(path: Path) -> Path:
-    """The empty file which says that sagegen wrote this very content. So an edited output is safe too."""
+    """Returns the path of the empty cache file which, if it exists, says that sagegen wrote this content.
+
+    It is named for the content's digest, so an output that the user has edited is safe too.
+    """
     with path.open("rb") as file:
         return cache_folder("outputs") / hashlib.file_digest(file, "sha256").hexdigest()

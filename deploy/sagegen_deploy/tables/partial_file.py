@@ -21,7 +21,7 @@ from sagegen.protocol.shortfalls import TRUNCATED
 FORMAT = 2  # format 1 has no header
 _FORMAT_KEY = "sagegen_resume_format"
 # Asking again may mend these even if nothing else changes.
-_PASSING_ERRORS = (TRUNCATED, GenerationError.error_type, OverloadedError.error_type)
+_TRANSIENT_ERRORS = (TRUNCATED, GenerationError.error_type, OverloadedError.error_type)
 
 Answer = dict[str, Any]
 
@@ -36,9 +36,11 @@ class Run:
 
     @property
     def name(self) -> str:
+        """Returns the short digest that stands for this run in a partial file's name."""
         return digest_of(asdict(self))[:8]
 
     def header(self) -> bytes:
+        """Returns the first line of this run's partial file."""
         return f"{dumps({_FORMAT_KEY: FORMAT, **asdict(self)})}\n".encode()
 
 
@@ -67,24 +69,27 @@ def read_lines(file: BinaryIO) -> Iterator[dict[str, Any]]:
         yield content
 
 
-def line_of(number: int, cells: Mapping[str, Any], answer: Answer) -> bytes:
+def encode_line(number: int, cells: Mapping[str, Any], answer: Answer) -> bytes:
+    """Returns the line that saves the answer to record `number`."""
     return f"{dumps({'record': number, 'cells': cells, 'answer': answer})}\n".encode()
 
 
 class PartialFile:
+    """An open partial file, which knows the records that have been answered and those that failed."""
+
     def __init__(self, path: Path) -> None:
         """Opens and locks a file that has its header."""
         self.path = path
         self._file = path.open("rb+")
         disk.hold(self._file)
-        self._read()
+        self._load_index()
 
     def add(self, number: int, cells: Mapping[str, Any], answer: Answer) -> None:
         """Saves the answer to the next record, or to one of `to_ask_again`. Records are numbered from 1."""
-        line = line_of(number, cells, answer)
+        line = encode_line(number, cells, answer)
         self._file.write(line)
         self._file.flush()
-        self._note(number, answer, self.size + len(line))
+        self._index_line(number, answer, self.size + len(line))
 
     def answers(self) -> Iterator[Answer]:
         """Yields each record's latest answer, in order."""
@@ -104,15 +109,17 @@ class PartialFile:
     def roll_back(self, size: int) -> None:
         """Forgets the answers that came since the file had that size."""
         self._file.truncate(size)
-        self._read()
+        self._load_index()
 
     def close(self) -> None:
+        """Closes the file, and cuts off a last line that was not written whole."""
         with suppress(OSError):  # every line was flushed, so only a write that has failed already is left
             self._file.close()
         with suppress(OSError), self.path.open("rb+") as file:
             file.truncate(self.size)  # a full disk takes half a line
 
-    def _read(self) -> None:
+    def _load_index(self) -> None:
+        """Reads which records the file holds, and truncates it after its last sound line."""
         self.count = 0  # of the records that have an answer or an error
         self.to_ask_again: set[int] = set()  # those with an error, which another limit or model may mend
         self.failed: set[int] = set()  # those of them for which the file is worth keeping
@@ -122,11 +129,12 @@ class PartialFile:
         for line in read_lines(self._file):
             if line.get("record") not in range(1, self.count + 2) or not isinstance(line.get("answer"), dict):
                 break
-            self._note(line["record"], line["answer"], self._file.tell())
+            self._index_line(line["record"], line["answer"], self._file.tell())
         self._file.seek(self.size)
         self._file.truncate()
 
-    def _note(self, number: int, answer: Answer, end: int) -> None:
+    def _index_line(self, number: int, answer: Answer, end: int) -> None:
+        """Records that the line which ends at byte `end` holds the answer to record `number`."""
         if number <= self.count:
             self._replaced[number] = self.size
         self.count = max(self.count, number)
@@ -135,5 +143,5 @@ class PartialFile:
         self.to_ask_again.discard(number)
         if "error" in answer and not is_unreadable(answer):
             self.to_ask_again.add(number)
-        if "error" in answer and answer.get("error_type") in _PASSING_ERRORS:
+        if "error" in answer and answer.get("error_type") in _TRANSIENT_ERRORS:
             self.failed.add(number)

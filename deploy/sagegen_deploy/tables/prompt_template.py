@@ -11,19 +11,21 @@ from sagegen.protocol.table_header import missing_column
 from sagegen.service.base import body_for
 from sagegen_deploy.tables.cells import Cell
 
-_PLACE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 _CONTROL_TOKEN = re.compile(r"<\|[^<>\s]+\|>|</?s>|\[/?INST\]|<(start|end)_of_turn>")
 _MAY_BE_TOKEN = re.compile(r"[<\[＜][^\s<\[＜]+[>\]＞]")
 
 
 class PromptTemplate:
+    """The text of `--template`, or the one column of `--column`."""
+
     def __init__(self, template: str | None, column: str | None, *, full_text: bool = False) -> None:
-        """Raises RequestError. With neither argument, `columns` is empty."""
+        """Finds the columns that are named; with neither argument there are none. Raises RequestError."""
         if column and template:
             raise RequestError("--column NAME is short for --template {NAME}; give only one.")
         self._parameters = {"return_full_text": full_text}
         self._text = template or ""
-        self.columns = [place[1] for place in _PLACE.finditer(self._text) if place[1] is not None]
+        self.columns = [match[1] for match in _PLACEHOLDER.finditer(self._text) if match[1] is not None]
         if column:
             self.columns = [column]
         if template is not None and not self.columns:
@@ -35,7 +37,7 @@ class PromptTemplate:
                 "template is used by itself. For another format, put such tokens in the setting "
                 "prompt_template."
             )
-        self._is_one_cell = not self._text or bool(_PLACE.fullmatch(self._text))
+        self._is_one_cell = not self._text or bool(_PLACEHOLDER.fullmatch(self._text))
 
     def places(self, headings: Sequence[str]) -> dict[str, int]:
         """Returns where each of `columns` is. Its exact spelling comes first. Raises UnreadableBodyError."""
@@ -78,17 +80,21 @@ class PromptTemplate:
         return body_for(prompt, self._parameters)
 
     def _fill(self, cells: Mapping[str, Cell]) -> str:
-        def text_for(place: re.Match[str]) -> str:
-            if place[1] is None:  # a doubled brace
-                return place[0][0]
-            return cells[place[1]].text
+        """Returns the template with each placeholder replaced by its cell's text."""
+
+        def text_for(match: re.Match[str]) -> str:
+            """Returns what replaces a placeholder or a doubled brace."""
+            if match[1] is None:  # a doubled brace
+                return match[0][0]
+            return cells[match[1]].text
 
         if self._is_one_cell:
             return cells[self.columns[0]].text
-        return _PLACE.sub(text_for, self._text)
+        return _PLACEHOLDER.sub(text_for, self._text)
 
 
 def _is_chat(value: Any) -> bool:
+    """Returns whether a value is a list of messages, each with a role."""
     if not isinstance(value, list) or not value:
         return False
     return all(isinstance(message, dict) and "role" in message for message in value)

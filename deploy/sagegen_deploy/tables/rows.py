@@ -1,56 +1,36 @@
-"""An input file as rows: what each asks of the model, and the columns that go on to its answer."""
+"""An input file with the flags that describe it: checked once, and then read as often as needed."""
 
 import hashlib
-import json
 import logging
-import math
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from sagegen import disk
-from sagegen.errors import RequestError, UnreadableBodyError, quote
+from sagegen.errors import RequestError, quote
 from sagegen.protocol import dumps
-from sagegen.protocol.records import is_unreadable, unreadable
-from sagegen.protocol.table_header import ONE_COLUMN, TableOptions, TableRow, is_header_option
-from sagegen.protocol.tables import TEXT_COLUMNS, Table
+from sagegen.protocol.records import is_unreadable
+from sagegen.protocol.table_header import TableOptions, is_header_option
+from sagegen.protocol.tables import Table
 from sagegen.protocol.user_message import with_full_text
-from sagegen_deploy.tables.cells import EMPTY, Cell, hides_digits
-from sagegen_deploy.tables.formula_guard import unguard_row
+from sagegen_deploy.tables.cells import MAX_COLUMNS
+from sagegen_deploy.tables.layout import Layout, layout_of
 from sagegen_deploy.tables.prompt_template import PromptTemplate
-from sagegen_deploy.tables.sheets import MAX_COLUMNS, ColumnNames, Sheet, open_sheet
+from sagegen_deploy.tables.row_reader import Row as Row
+from sagegen_deploy.tables.row_reader import RowReader
+from sagegen_deploy.tables.sheets import open_sheet
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Row:
-    record: Any  # a request's body, or what a reader puts in the place of one
-    carried: dict[str, Any]  # its columns, as JSON data
-    number: int = 0  # its line, its row in a sheet, or its place among records, from 1
-    cells: dict[str, Cell] = field(default_factory=dict)  # of a workbook or Parquet, with their types
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How the input file is laid out, so that the output can look like it."""
-
-    format: str = ""  # "csv", "tsv", "xlsx", "parquet", "jsonl" or "text"
-    separator: str | None = None  # None unless CSV or TSV shows one
-    byte_order_mark: bool = False
-    encoding: str | None = None
-    sheet: str | None = None
-    header_row: int = 0  # 0 when no row is the header
-    columns: tuple[str, ...] = ()  # the keys of `Row.carried`, in order
-    headings: tuple[str, ...] = ()  # the same columns as the file spells them, even if blank or repeated
-
-
-@dataclass(frozen=True)
 class Input:
+    """A file of prompts or a table, with the flags that say how to read it."""
+
     path: Path
     template: str | None = None
     column: str | None = None
@@ -64,31 +44,32 @@ class Input:
     # What `checked` finds:
     count: int = 0
     digest: str = ""  # of the rows, however the file spells them
-    layout: Layout = Layout()
+    layout: Layout = field(default_factory=Layout)
     snapshot: Path | None = None  # the private copy from which the rows are read
 
     @property
     def named_columns(self) -> list[str]:
-        """The columns that make the prompt. With none, each row is a request."""
+        """Returns the columns that make the prompt. With none, each row is a whole request."""
         return self._template.columns
 
     @contextmanager
     def checked(self) -> Iterator[Self]:
-        """Copies the file and reads all of the copy. Raises RequestError for what would stop a run."""
+        """Copies the file, reads all of the copy, and yields an Input that reads from it.
+
+        Raises RequestError for whatever would stop a run.
+        """
         self._check_flags()
         with disk.scratch() as folder:
             snapshot = folder / self.path.name
-            _copy(self.path, snapshot)
+            _take_snapshot(self.path, snapshot)
             yield replace(self, snapshot=snapshot)._read_through()
 
     def rows(self) -> Iterator[Row]:
         """Yields the rows in order. Once a table is checked, each of them has all of its columns."""
         self._check_flags()
-        with self._open() as sheet:
-            blanks: dict[str, Any] = {}
-            if isinstance(sheet.content, Table):
-                blanks = dict.fromkeys(self.layout.columns, _blank_of(sheet))
-            for row in self._rows(sheet, _names_of(sheet)):
+        with self._open() as reader:
+            blanks = reader.blank_cells(self.layout.columns)
+            for row in reader.rows():
                 record = row.record
                 if self.full_text:
                     record = with_full_text(record)
@@ -96,28 +77,33 @@ class Input:
 
     @cached_property
     def _template(self) -> PromptTemplate:
+        """Returns the maker of prompts for `--template` or `--column`."""
         return PromptTemplate(self.template, self.column, full_text=self.full_text)
 
     def _check_flags(self) -> None:
+        """Raises RequestError for a wrong `--header`, or for columns named in a file without a header."""
         if self.header is not None and not is_header_option(self.header):
             raise RequestError(f"--header takes present, absent or a row's number; got {quote(self.header)}.")
         if self.named_columns and (self.header == "absent" or self.format == "text"):
             raise RequestError("--column and --template need a table with a header.")
 
-    def _open(self) -> AbstractContextManager[Sheet]:
+    @contextmanager
+    def _open(self) -> Iterator[RowReader]:
+        """Yields a reader of the snapshot, or of the file itself while there is none."""
         options = TableOptions(self.header, self.quoting, self.named_columns, MAX_COLUMNS)
         path = self.snapshot or self.path
-        return open_sheet(path, options, format=self.format, encoding=self.encoding, name=self.sheet)
+        with open_sheet(path, options, format=self.format, encoding=self.encoding, name=self.sheet) as sheet:
+            yield RowReader(sheet, self._template, carries=self.carries)
 
     def _read_through(self) -> Self:
+        """Reads every row, and returns this input with its count, digest and layout. Raises RequestError."""
         digest = hashlib.sha256()
         count = 0
         first_error = ""
         any_readable = False
         carried_keys: dict[str, Any] = {}
-        with self._open() as sheet:
-            names = _names_of(sheet)
-            for row in self._rows(sheet, names):
+        with self._open() as reader:
+            for row in reader.rows():
                 count += 1
                 digest.update(dumps([row.record, row.carried]).encode())
                 carried_keys.update(row.carried)
@@ -130,96 +116,17 @@ class Input:
         if not any_readable and self.named_columns:
             raise RequestError(f"No row of {self.path.name} makes a prompt. The first: {first_error}")
 
-        columns = tuple(carried_keys)
-        layout = Layout(
-            sheet.format, None, sheet.has_byte_order_mark, sheet.encoding, sheet.name, 0, columns, columns
-        )
-        if isinstance(sheet.content, Table):
-            _report_left_out(sheet.content)
-            header = sheet.content.header
-            layout = replace(layout, header_row=header.number)
-            if header.separator != ONE_COLUMN and len(header.headings) > 1:
-                layout = replace(layout, separator=header.separator)
-            if self._carries_columns(sheet):
-                layout = replace(layout, columns=tuple(names.names), headings=tuple(names.headings))
+        if isinstance(reader.sheet.content, Table):
+            _report_left_out(reader.sheet.content)
+        layout = layout_of(reader, tuple(carried_keys))
         return replace(self, count=count, digest=digest.hexdigest(), layout=layout)
 
-    def _carries_columns(self, sheet: Sheet) -> bool:
-        return self.carries or bool(self.named_columns) or sheet.format in ("xlsx", "parquet")
 
-    def _rows(self, sheet: Sheet, names: ColumnNames) -> Iterator[Row]:
-        if not isinstance(sheet.content, Table):
-            for number, record in enumerate(sheet.content, 1):
-                yield self._record_row(record, number)
-            return
+def _take_snapshot(source: Path, copy: Path) -> None:
+    """Copies the input, and refuses a file that changes meanwhile.
 
-        table = sheet.content
-        places = self._template.places(table.header.headings)
-        for row in table:
-            cells = _cells_by_name(row, names)
-            values = {name: cell.value for name, cell in cells.items()}
-            if sheet.format == "xlsx":
-                values = {name: shown_value(cell) for name, cell in cells.items()}
-            if row.problem:
-                record = unreadable(row.problem)
-            elif places:
-                named = {name: cells.get(names.names[place], EMPTY) for name, place in places.items()}
-                record = _plain(self._template.request(named))  # a chat may hold dates or bytes
-            else:
-                record = _request_of(table, row, list(cells.values()), list(values.values()))
-            carried = {}
-            if self._carries_columns(sheet):
-                carried = _plain(values)
-            if row.cells:
-                yield Row(record, carried, row.number, cells)
-            else:
-                yield Row(record, carried, row.number)
-
-    def _record_row(self, record: Any, number: int) -> Row:
-        """Returns the row for a JSON value or a line of text."""
-        if is_unreadable(record):
-            return Row(record, {}, number)
-        if not self.named_columns:
-            if self.carries and isinstance(record, dict):
-                return Row(record, record, number)
-            if self.carries:
-                return Row(record, {"inputs": record}, number)
-            return Row(record, {}, number)
-        if not isinstance(record, dict):
-            return Row(unreadable(f"{quote(record)} is not an object."), {}, number)
-
-        carried = _plain(record)
-        try:
-            places = self._template.places(list(carried))
-        except UnreadableBodyError as error:
-            return Row(unreadable(error), carried, number)
-        values = list(carried.values())
-        cells = {name: Cell(values[place], as_text(values[place])) for name, place in places.items()}
-        return Row(self._template.request(cells), carried, number)
-
-
-def as_text(value: Any) -> str:
-    """Returns JSON data as the text of a cell."""
-    if value is None:
-        return ""
-    if isinstance(value, str):
-        return value
-    return dumps(value)
-
-
-def shown_value(cell: Cell) -> Any:
-    """Returns a workbook's cell for JSON or Parquet: its text, if that only says more, as `02134` does."""
-    if not cell.text or isinstance(cell.value, bool) or cell.text == as_text(_plain(cell.value)):
-        return cell.value
-    if isinstance(cell.value, float) and cell.text == f"{cell.value:.15g}":  # Excel shows no more digits
-        return json.loads(cell.text)
-    if hides_digits(cell):
-        return cell.value
-    return cell.text
-
-
-def _copy(source: Path, copy: Path) -> None:
-    """A run reads its input more than once, while a pipe ends and a file can be saved again."""
+    A run reads its input more than once, while a pipe ends and a file can be saved again.
+    """
     before = source.stat()
     with source.open("rb") as original, disk.writing(copy), copy.open("wb") as file:
         shutil.copyfileobj(original, file)
@@ -228,69 +135,10 @@ def _copy(source: Path, copy: Path) -> None:
         raise RequestError(f"{source.name} changed while it was read. Run this again when it is complete.")
 
 
-def _names_of(sheet: Sheet) -> ColumnNames:
-    if isinstance(sheet.content, Table):
-        return ColumnNames(sheet.content.header.headings)
-    return ColumnNames([])
-
-
-def _blank_of(sheet: Sheet) -> str | None:
-    if sheet.format in ("csv", "tsv"):
-        return ""
-    return None
-
-
-def _cells_by_name(row: TableRow, names: ColumnNames) -> dict[str, Cell]:
-    """Returns a row's cells up to its last filled one."""
-    cells = list(row.cells) or list(map(Cell, row.originals, row.texts))
-    while cells and cells[-1].value in (None, "") and not cells[-1].problem:
-        cells.pop()
-    names.widen(len(cells))
-    if row.cells:
-        return dict(zip(names.names, cells, strict=False))
-    texts = unguard_row({name: cell.text for name, cell in zip(names.names, cells, strict=False)})
-    originals = unguard_row({name: cell.value for name, cell in zip(names.names, cells, strict=False)})
-    return {name: Cell(originals[name], text) for name, text in texts.items()}
-
-
-def _request_of(table: Table, row: TableRow, cells: Sequence[Cell], carried: Sequence[Any]) -> dict[str, Any]:
-    """Returns the request that a row is by itself. The prompt is shown text; parameters are values."""
-    if not row.cells:
-        return table.request(row, [cell.text for cell in cells])
-    values = [_plain(cell.value) for cell in cells]
-    for place, (key, cell) in enumerate(zip(table.request_keys, cells, strict=False)):
-        if isinstance(cell.value, list | dict):
-            continue  # a chat, several prompts or a parameter's list, which is checked as in any request
-        if cell.problem:
-            return unreadable(cell.problem)
-        if key == "id":
-            values[place] = _plain(carried[place])
-        elif key in TEXT_COLUMNS:
-            values[place] = cell.text
-    return table.request(row, values)
-
-
 def _report_left_out(table: Table) -> None:
+    """Warns of the rows that were not taken for data: a title, and repeats of the header."""
     if table.header.titles:
         title = "\n".join(" ".join(filter(None, row.texts)) for row in table.header.titles)
         logger.warning("Left out the title above the header in row %d: %s", table.header.number, quote(title))
     if table.repeat_count:
         logger.warning("Left out the rows that repeat the header: %d", table.repeat_count)
-
-
-def _plain(value: Any) -> Any:
-    """Returns a cell's value as JSON data. Dates and decimals become their text."""
-    if isinstance(value, dict):
-        return {str(key): _plain(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(inner) for inner in value]
-    if isinstance(value, float) and math.isnan(value):
-        return None
-    if isinstance(value, float) and math.isinf(value):
-        return str(value)
-    if isinstance(value, str | int | float | None):
-        return value
-    if isinstance(value, bytes):
-        with suppress(UnicodeDecodeError):  # older programs do not mark their text as such
-            return value.decode()
-    return str(value).removesuffix(" 00:00:00")

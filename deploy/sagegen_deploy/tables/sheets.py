@@ -1,8 +1,7 @@
 """Opens an input file by its format: as a table, or as the records of JSON or plain text."""
 
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
@@ -29,7 +28,6 @@ from sagegen_deploy.tables import workbook
 from sagegen_deploy.tables.cells import Cell
 
 BINARY = {".xlsx": "xlsx", ".xlsm": "xlsx", ".parquet": "parquet"}
-MAX_COLUMNS = 16_384  # as in Excel
 
 _FORMATS = {
     ".json": "jsonl",
@@ -88,7 +86,7 @@ def open_sheet(
 def guess_format(start: str, options: TableOptions) -> str:
     """Returns the format of a file whose name shows none: text, unless it starts as no prompts do."""
     first_line = start.lstrip().partition("\n")[0].rstrip()
-    if _JSON_START.match(first_line) and (len(first_line) > 4096 or not _WORDS_AFTER_JSON.search(first_line)):
+    if _starts_like_json(first_line):
         return "jsonl"
     if options.columns:
         return "csv"
@@ -97,6 +95,13 @@ def guess_format(start: str, options: TableOptions) -> str:
     if options.header or _starts_like_table(start, options):
         return "tsv"
     return "text"
+
+
+def _starts_like_json(line: str) -> bool:
+    """Returns whether a line is JSON, and not a prompt that only begins with some."""
+    if not _JSON_START.match(line):
+        return False
+    return len(line) > 4096 or not _WORDS_AFTER_JSON.search(line)
 
 
 def _starts_like_table(start: str, options: TableOptions) -> bool:
@@ -110,22 +115,33 @@ def _starts_like_table(start: str, options: TableOptions) -> bool:
         rows = first_rows(lines, separator, options)
         # Prose has a space after its marks, and a tab only as an indent.
         is_tight = f"{separator} " not in lines[0] and not lines[0].startswith("\t")
-        widths = {len(row.texts) for row in rows}
-        if is_tight and len(rows) > 1 and len(widths) == 1 and len(without_last_blanks(rows[0].texts)) > 1:
+        if is_tight and _have_even_columns(rows):
             return True
         for row, below in pairwise([*rows, TableRow(0, [])]):
-            keys = set(map(normalize_key, row.texts))
-            is_request = keys <= _REQUEST_KEYS and not keys.isdisjoint(PROMPT_COLUMNS)
-            has_columns = len(keys - {""}) > 1 and len(below.texts) > 1
-            has_known_name = not keys.isdisjoint({"id", *PROMPT_COLUMNS})
-            if row.number == 1 and (is_request or (has_columns and has_known_name and is_tight)):
-                return True
-            if has_columns and has_known_name and (is_request or separator == "\t"):
+            if _looks_like_header(row, below, separator, is_tight=is_tight):
                 return True
     return False
 
 
+def _have_even_columns(rows: list[TableRow]) -> bool:
+    """Returns whether there are several rows, and all have the same number of cells, at least two."""
+    widths = {len(row.texts) for row in rows}
+    return len(rows) > 1 and len(widths) == 1 and len(without_last_blanks(rows[0].texts)) > 1
+
+
+def _looks_like_header(row: TableRow, below: TableRow, separator: str, *, is_tight: bool) -> bool:
+    """Returns whether a row names a request's columns. In a tight file, no space follows the separator."""
+    keys = set(map(normalize_key, row.texts))
+    is_request = keys <= _REQUEST_KEYS and not keys.isdisjoint(PROMPT_COLUMNS)
+    has_columns = len(keys - {""}) > 1 and len(below.texts) > 1
+    heads_known_columns = has_columns and not keys.isdisjoint({"id", *PROMPT_COLUMNS})
+    if row.number == 1 and (is_request or (heads_known_columns and is_tight)):
+        return True
+    return heads_known_columns and (is_request or separator == "\t")
+
+
 def _text_content(chunks: Iterator[str], format: str, options: TableOptions) -> Table | Iterator[Any]:
+    """Reads text in its format: as a table for CSV and TSV, and else as records."""
     if format in _SEPARATORS:
         return read_table(chunks, _SEPARATORS[format], options)
     chunks = map(plain_line_ends, chunks)
@@ -139,6 +155,7 @@ def _text_content(chunks: Iterator[str], format: str, options: TableOptions) -> 
 
 
 def _workbook_table(book: workbook.Workbook, sheet: str, options: TableOptions) -> Table:
+    """Finds the header among a sheet's first rows, and returns the table below it."""
     with closing(book.rows(sheet)) as start:
         top = list(islice(_table_rows(start), options.lookahead))
     header = find_header({ONE_COLUMN: top}, ONE_COLUMN, options)
@@ -147,6 +164,7 @@ def _workbook_table(book: workbook.Workbook, sheet: str, options: TableOptions) 
 
 
 def _parquet_table(path: Path, options: TableOptions) -> Table:
+    """Returns a Parquet file as a table, whose header is its columns' names."""
     from sagegen_deploy.tables import parquet  # pyarrow is slow to import
 
     if options.header not in (None, "present"):
@@ -157,35 +175,6 @@ def _parquet_table(path: Path, options: TableOptions) -> Table:
 
 
 def _table_rows(rows: Iterator[tuple[int, list[Cell]]]) -> Iterator[TableRow]:
+    """Yields numbered rows of typed cells in the form that `Table` reads."""
     for number, cells in rows:
         yield TableRow(number, [cell.text for cell in cells], cells=cells)
-
-
-class ColumnNames:
-    """A different name for each column, so that none is lost to a blank or repeated heading."""
-
-    def __init__(self, headings: Sequence[str]) -> None:
-        self.headings: list[str] = []
-        self.names: list[str] = []
-        self._taken = set(headings)
-        self._uses: Counter[str] = Counter()
-        for heading in without_last_blanks(headings):
-            self._add(heading)
-
-    def widen(self, width: int) -> None:
-        """Adds columns for a row that is longer than the header."""
-        while len(self.names) < width:
-            self._add("")
-
-    def _add(self, heading: str) -> None:
-        stem = heading or f"column {len(self.names) + 1}"
-        name = stem
-        if not heading or self._uses[stem]:
-            while name in self._taken:
-                self._uses[stem] = max(self._uses[stem], 1) + 1
-                name = f"{stem} ({self._uses[stem]})"
-        else:
-            self._uses[stem] = 1
-        self._taken.add(name)
-        self.headings.append(heading)
-        self.names.append(name)

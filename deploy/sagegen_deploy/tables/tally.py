@@ -11,6 +11,8 @@ from sagegen_deploy.terminal import console, harmless
 
 @dataclass
 class Tally:
+    """How many records a run answered, and how many of them have an error or a warning."""
+
     count: int = 0
     errors: int = 0
     warned: int = 0  # the answered records that have a warning
@@ -19,27 +21,33 @@ class Tally:
 
     @classmethod
     def of(cls, answers: Iterable[dict[str, Any]]) -> Self:
+        """Returns the tally of these answers."""
         tally = cls()
         for answer in answers:
             tally.add(answer)
         return tally
 
     def add(self, answer: dict[str, Any]) -> None:
+        """Counts the next record's answer, and keeps the first error and the first warning."""
         self.count += 1
         if "error" in answer:
             self.errors += 1
             self.first_error = self.first_error or f"record {self.count:,}: {answer['error']}"
-        elif warnings := warnings_of(answer):
+            return
+        warnings = warnings_of(answer)
+        if warnings:
             self.warned += 1
             self.first_warning = self.first_warning or f"record {self.count:,}: {warnings[0]}"
 
     def require_count(self, num_rows: int) -> None:
+        """Raises RequestError unless there was exactly one answer for each of the input's rows."""
         if self.count != num_rows:
             raise RequestError(
                 f"The input has {num_rows:,} records, but {self.count:,} answers came. Run the command again."
             )
 
     def summary(self) -> str:
+        """Returns the run's last line: the counts, with the first error and the first warning."""
         text = f"Answered {self.count:,} records, with 0 errors."
         if self.errors:
             text = (

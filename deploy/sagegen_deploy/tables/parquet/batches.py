@@ -16,9 +16,8 @@ import pyarrow.parquet
 
 from sagegen.errors import TooLargeError
 from sagegen.protocol.limits import MEGABYTE
-from sagegen_deploy.tables.cells import CELL_BYTES, UnpackedSize
+from sagegen_deploy.tables.cells import CELL_BYTES, MAX_COLUMNS, UnpackedSize
 
-MAX_COLUMNS = 16_384
 MAX_CELL_BYTES = 100 * MEGABYTE
 BATCH_BYTES = 32 * MEGABYTE
 BATCH_ROWS = 1024
@@ -26,7 +25,7 @@ BATCH_ROWS = 1024
 
 @contextmanager
 def open_batches(path: Path) -> Iterator[tuple[Any, Iterator[Any]]]:
-    """Gives the open file and its record batches. Raises TooLargeError at once if it is past a limit."""
+    """Yields the open file and its record batches. Raises TooLargeError at once if it is past a limit."""
     with _open(path) as file:
         _check_footer(path, file)
         plan = _plan_batches(path, file)
@@ -37,11 +36,12 @@ def open_batches(path: Path) -> Iterator[tuple[Any, Iterator[Any]]]:
 
 
 def old_timestamp_columns(file: Any) -> list[int]:
-    """The columns of the type INT96, in which Spark, Hive and Impala store their timestamps."""
+    """Returns the indices of the INT96 columns, in which Spark, Hive and Impala store timestamps."""
     return [place for place, column in enumerate(file.schema) if column.physical_type == "INT96"]
 
 
 def _open(path: Path, coerce_int96_timestamp_unit: str = "us", **options: Any) -> Any:
+    """Opens a Parquet file for reading through a small buffer."""
     return pyarrow.parquet.ParquetFile(
         path,
         coerce_int96_timestamp_unit=coerce_int96_timestamp_unit,
@@ -52,9 +52,9 @@ def _open(path: Path, coerce_int96_timestamp_unit: str = "us", **options: Any) -
 
 
 def _old_timestamp_unit(file: Any) -> str:
-    """Nanoseconds, unless a date such as 9999-12-31 would silently wrap around in them."""
+    """Returns the unit to read INT96 timestamps in: `ns`, or `us` if a date like 9999-12-31 would wrap."""
     for column, group in itertools.product(old_timestamp_columns(file), range(file.num_row_groups)):
-        for moments in _values(file, group, column, 64 * BATCH_ROWS):
+        for moments in _column_values(file, group, column, 64 * BATCH_ROWS):
             microseconds = pyarrow.compute.abs(moments.cast(pyarrow.int64()))
             if (pyarrow.compute.max(microseconds).as_py() or 0) >= 2**63 // 1000:
                 return "us"
@@ -80,7 +80,7 @@ def _check_footer(path: Path, file: Any) -> None:
 
 
 def _plan_batches(path: Path, file: Any) -> list[int]:
-    """For each row group, how many of its rows to read at a time."""
+    """Returns how many rows to read at a time, for each row group. Raises TooLargeError."""
     metadata = file.metadata
     unpacked = UnpackedSize(path)
     plan = []
@@ -107,7 +107,10 @@ def _plan_batches(path: Path, file: Any) -> list[int]:
 
 
 def _text_sizes(file: Any, packed: Any, group: int, column: int) -> Iterator[tuple[int, int]]:
-    """For each stretch of a column, yields the bytes that it unpacks to, and those of its longest value."""
+    """Yields, for each stretch of a column, the bytes that it unpacks to and those of its longest value.
+
+    `packed` is the same file, opened so that its dictionaries stay encoded.
+    """
     chunk = file.metadata.row_group(group).column(column)
     stored_bytes = max(1, chunk.total_uncompressed_size)
     if chunk.physical_type == "FIXED_LEN_BYTE_ARRAY":
@@ -123,12 +126,12 @@ def _text_sizes(file: Any, packed: Any, group: int, column: int) -> Iterator[tup
     yield 0, average  # all there is to know of values that are stored whole
     if "DELTA_BYTE_ARRAY" in chunk.encodings:
         # Each value may repeat the start of the one before, and so be as long as all that is stored.
-        for texts in _values(file, group, column, BATCH_BYTES // stored_bytes):
-            yield _total_and_longest(_lengths(texts))
+        for texts in _column_values(file, group, column, BATCH_BYTES // stored_bytes):
+            yield _total_and_longest(_byte_lengths(texts))
     elif any("DICTIONARY" in encoding for encoding in chunk.encodings):
         entries = None
-        for texts in _values(packed, group, column, BATCH_BYTES // (32 * average)):
-            yield _total_and_longest(_lengths(texts))
+        for texts in _column_values(packed, group, column, BATCH_BYTES // (32 * average)):
+            yield _total_and_longest(_byte_lengths(texts))
             if not pyarrow.types.is_dictionary(texts.type):
                 continue
             if entries and len(texts.dictionary) > entries:
@@ -136,7 +139,7 @@ def _text_sizes(file: Any, packed: Any, group: int, column: int) -> Iterator[tup
             entries = len(texts.dictionary)
 
 
-def _values(file: Any, group: int, column: int, rows: int) -> Iterator[Any]:
+def _column_values(file: Any, group: int, column: int, rows: int) -> Iterator[Any]:
     """Yields a column's values as flat arrays, however deep in lists and objects they are."""
     rows = min(max(1, rows), 64 * BATCH_ROWS)
     for batch in file.reader.iter_batches(rows, [group], column_indices=[column], use_threads=False):
@@ -144,6 +147,7 @@ def _values(file: Any, group: int, column: int, rows: int) -> Iterator[Any]:
 
 
 def _flattened(array: Any) -> Any:
+    """Returns the innermost values of a nested Arrow array."""
     if isinstance(array, pyarrow.ExtensionArray):
         return _flattened(array.storage)
     if pyarrow.types.is_struct(array.type):
@@ -153,13 +157,15 @@ def _flattened(array: Any) -> Any:
     return array
 
 
-def _lengths(texts: Any) -> Any:
+def _byte_lengths(texts: Any) -> Any:
+    """Returns the length of each of an array's values, without decoding a dictionary."""
     if pyarrow.types.is_dictionary(texts.type):
-        return _lengths(texts.dictionary).take(texts.indices)
+        return _byte_lengths(texts.dictionary).take(texts.indices)
     if pyarrow.types.is_decimal(texts.type):
         return pyarrow.repeat(texts.type.byte_width, len(texts))
     return pyarrow.compute.binary_length(texts.cast(pyarrow.large_binary()))
 
 
 def _total_and_longest(lengths: Any) -> tuple[int, int]:
+    """Returns the sum and the greatest of an Arrow array of lengths."""
     return pyarrow.compute.sum(lengths).as_py() or 0, pyarrow.compute.max(lengths).as_py() or 0

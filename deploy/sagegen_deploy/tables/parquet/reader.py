@@ -21,24 +21,25 @@ def read_rows(path: Path) -> Iterator[tuple[int, list[Cell]]]:
         yield 0, [Cell(name, name) for name in names]
         number = 0
         for batch in batches:
-            columns = [_cells(name, array) for name, array in zip(names, batch.columns, strict=True)]
+            columns = [_column_cells(name, array) for name, array in zip(names, batch.columns, strict=True)]
             for cells in zip(*columns, strict=True):
                 number += 1
                 yield number, list(cells)
 
 
-def _cells(name: str, array: Any) -> list[Cell]:
+def _column_cells(name: str, array: Any) -> list[Cell]:
+    """Returns the cells of the column `name` in one batch."""
     if pyarrow.types.is_dictionary(array.type):
         array = array.dictionary_decode()
     if pyarrow.types.is_float32(array.type):  # by way of its text, or 0.1 would be 0.10000000149011612
         array = array.cast(pyarrow.string()).cast(pyarrow.float64())
     if pyarrow.types.is_temporal(array.type):
-        return [_cell(name, value) for value in _moments(array)]
-    return [_cell(name, value) for value in array.to_pylist()]
+        return [_cell_for(name, value) for value in _dates_and_times(array)]
+    return [_cell_for(name, value) for value in array.to_pylist()]
 
 
-def _moments(array: Any) -> list[Any]:
-    """Dates and times as Python's own. Those that it cannot hold, such as nanoseconds, come as text."""
+def _dates_and_times(array: Any) -> list[Any]:
+    """Returns dates and times as Python's own. Those that it cannot hold, like nanoseconds, become text."""
     kind = array.type
     if pyarrow.types.is_timestamp(kind):
         kind = pyarrow.timestamp("us", kind.tz)
@@ -50,14 +51,15 @@ def _moments(array: Any) -> list[Any]:
         return list(array.cast(kind).to_pylist())
     except (ValueError, OverflowError):
         if len(array) > 1:
-            return [_moments(array.slice(place, 1))[0] for place in range(len(array))]
+            return [_dates_and_times(array.slice(place, 1))[0] for place in range(len(array))]
     text = array.cast(pyarrow.string())[0].as_py()
     if pyarrow.types.is_duration(kind):
         return [f"{text} {array.type.unit}"]
     return [text]
 
 
-def _cell(name: str, value: Any) -> Cell:
+def _cell_for(name: str, value: Any) -> Cell:
+    """Returns the cell for a value of the column `name`. One that has no text says so as its problem."""
     if isinstance(value, str):
         return Cell(value, value)
     if value is None or (isinstance(value, float) and math.isnan(value)):  # which is how pandas spells None

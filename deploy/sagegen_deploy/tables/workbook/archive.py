@@ -36,7 +36,7 @@ class Relationship(NamedTuple):
 
 
 class PartHandler:
-    """Is told of a part's elements in order. Names come without a namespace's prefix."""
+    """The base of the handlers that get a part's XML elements in order, without namespace prefixes."""
 
     def __init__(self) -> None:
         self.open_elements = [""]
@@ -47,12 +47,13 @@ class PartHandler:
         self.parser.StartDoctypeDeclHandler = self._refuse_doctype
 
     def start(self, name: str, attributes: dict[str, str]) -> None:
-        """An element opens. It is not yet among `open_elements`."""
+        """Handles an element's start tag. The element is not yet among `open_elements`."""
 
     def end(self, name: str) -> None:
-        """An element closes."""
+        """Handles an element's end tag."""
 
     def _on_start(self, tag: str, attributes: dict[str, str]) -> None:
+        """Passes expat's start tag on to `start`, and refuses XML that is nested too deep."""
         name = tag.rpartition(":")[2]
         self.start(name, attributes)
         self.open_elements.append(name)
@@ -60,6 +61,7 @@ class PartHandler:
             raise ValueError(f"its XML is nested over {MAX_DEPTH} deep")
 
     def _on_end(self, tag: str) -> None:
+        """Passes expat's end tag on to `end`."""
         self.end(self.open_elements.pop())
 
     def _refuse_doctype(self, *declaration: object) -> None:
@@ -67,6 +69,8 @@ class PartHandler:
 
 
 class ElementList(PartHandler):
+    """Collects all the elements of a part."""
+
     def __init__(self) -> None:
         super().__init__()
         self.elements: list[Element] = []
@@ -78,6 +82,8 @@ class ElementList(PartHandler):
 
 
 class Archive:
+    """An open .xlsx or .xlsm file. A part is one file in it, and its name is found in any letter case."""
+
     def __init__(self, path: Path) -> None:
         with path.open("rb") as file:
             if file.read(len(_OLE_SIGNATURE)) == _OLE_SIGNATURE:
@@ -93,38 +99,46 @@ class Archive:
             raise
 
     def entry(self, part: str) -> zipfile.ZipInfo:
+        """Returns a part's entry in the zip file. Raises ValueError if it is missing."""
         if part.lower() not in self._entries:
             raise ValueError(f"it lacks the part {quote(part)}")
         return self._entries[part.lower()]
 
     def chunks(self, part: str) -> Iterator[bytes]:
+        """Yields a part's unpacked bytes, a piece at a time."""
         with self.zip.open(self.entry(part)) as file:
             while chunk := file.read(CHUNK_BYTES):
                 yield chunk
 
     def parse(self, part: str, handler: PartHandler) -> Iterator[None]:
         """Feeds a part to the handler, and pauses after each chunk."""
-        fed = 0
+        num_bytes_fed = 0
         for chunk in self.chunks(part):
-            if not fed and chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"<\0", b"\0<")):
+            if not num_bytes_fed and chunk.startswith(
+                (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"<\0", b"\0<")
+            ):
                 raise ValueError("its XML is not in UTF-8. Open it in Excel and save it again")
             handler.parser.Parse(chunk, False)
-            fed += len(chunk)
-            if fed - handler.parser.CurrentByteIndex > MAX_TAG_BYTES:
+            num_bytes_fed += len(chunk)
+            if num_bytes_fed - handler.parser.CurrentByteIndex > MAX_TAG_BYTES:
                 raise ValueError(f"it has an XML tag of over {MAX_TAG_BYTES // MEGABYTE} MB")
             yield
         handler.parser.Parse(b"", True)
         yield
 
-    def elements(self, part: str) -> list[Element]:
-        """All the elements of a small part."""
-        handler = ElementList()
+    def parse_whole(self, part: str, handler: PartHandler) -> None:
+        """Feeds all of a part to the handler."""
         for _ in self.parse(part, handler):
             pass
+
+    def elements(self, part: str) -> list[Element]:
+        """Returns all the elements of a small part."""
+        handler = ElementList()
+        self.parse_whole(part, handler)
         return handler.elements
 
     def relationships(self, part: str) -> dict[str, Relationship]:
-        """The parts that a part refers to, by their ids. The part "" is the file itself."""
+        """Returns the parts that a part refers to, by their ids. The part "" is the file itself."""
         folder, name = posixpath.split(part)
         listing = posixpath.join(folder, "_rels", f"{name}.rels")
         if listing.lower() not in self._entries:
@@ -138,11 +152,15 @@ class Archive:
         return found
 
     def related_parts(self, part: str, kind: str) -> list[str]:
+        """Returns the parts of one kind, such as "styles", that a part refers to."""
         parts = (related.part for related in self.relationships(part).values() if related.kind == kind)
         return list(dict.fromkeys(parts))
 
     def _check_size(self, path: Path) -> None:
-        """zipfile gives no more of a part than its stated size, so that size can be trusted."""
+        """Refuses a file that unpacks to too much, or that is packed in a way that Excel does not read.
+
+        zipfile gives no more of a part than its stated size, so that size can be trusted.
+        """
         entries = self.zip.infolist()
         if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
             raise ValueError("it is packed in a way that Excel does not read either")

@@ -6,7 +6,7 @@ from typing import Any
 from xml.sax.saxutils import escape
 
 from sagegen.errors import WriteError
-from sagegen_deploy.tables.cells import stored_text
+from sagegen_deploy.tables.cell_values import stored_text
 
 MAX_CHARACTERS = 32_767
 _MAX_DIGITS = 15
@@ -14,7 +14,7 @@ _NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})"
 
 
 def misfit(value: Any) -> str | None:
-    """Why no cell can hold a value, or None if one can."""
+    """Returns why no cell in Excel can hold a value, or None if one can."""
     length = len(stored_text(value).encode("utf-16-le")) // 2  # an emoji counts twice in Excel
     if length > MAX_CHARACTERS:
         return f"{length:,} characters, and a cell in Excel holds {MAX_CHARACTERS:,}"
@@ -22,7 +22,7 @@ def misfit(value: Any) -> str | None:
 
 
 def cell_xml(name: str, value: Any, *, style: int = 0, prefix: str = "") -> str:
-    """The cell at `name`, such as B7. `prefix` is what the sheet's tags begin with, such as `x:`."""
+    """Returns the XML of the cell at `name`, such as B7. The sheet's tags begin with `prefix`, like `x:`."""
     start = f'<{prefix}c r="{name}"'
     if style:
         start += f' s="{style}"'
@@ -45,7 +45,7 @@ def escape_controls(text: str) -> str:
 
 
 def _is_excel_number(value: Any) -> bool:
-    """Whether Excel keeps a number as it is. It would round a long id, which is therefore written as text."""
+    """Returns whether Excel keeps a number as it is. It would round a long id, which is written as text."""
     if isinstance(value, Decimal):
         return value.is_finite() and len(value.normalize().as_tuple().digits) <= _MAX_DIGITS
     if isinstance(value, float):

@@ -42,7 +42,7 @@ def check_copy(
             f"--output {output} is a copy of {source.name}, so its name must end in {source.suffix} too."
         )
     with Workbook(source) as book, reading(source, "xlsx"):
-        if _plan(book, sheet, header_row, renamed).first_free_column + _SPARE_COLUMNS > MAX_COLUMNS:
+        if _plan_copy(book, sheet, header_row, renamed).first_free_column + _SPARE_COLUMNS > MAX_COLUMNS:
             raise RequestError(
                 f"The sheet {quote(sheet)} is filled up to Excel's last columns, so the answers have no "
                 "room. Delete some columns, or write .csv or .parquet."
@@ -68,7 +68,7 @@ def write_copy(
     A sheet with no header has a `header_row` of 0, and gets no names.
     """
     with Workbook(source) as book, disk.scratch(path.parent) as folder:
-        plan = _plan(book, sheet, header_row, renamed)
+        plan = _plan_copy(book, sheet, header_row, renamed)
         added = ranges.NewColumns(header_row, plan.first_free_column, names)
         if added.last > MAX_COLUMNS:
             raise WriteError(f"The workbook was not written: Excel holds {MAX_COLUMNS:,} columns.")
@@ -89,7 +89,11 @@ def write_copy(
                     _copy_entry(book.archive.zip, target, entry)
 
 
-def _plan(book: Workbook, sheet: str, header_row: int, renamed: Mapping[str, str]) -> _Plan:
+def _plan_copy(book: Workbook, sheet: str, header_row: int, renamed: Mapping[str, str]) -> _Plan:
+    """Finds where the new columns start, their header's style, and the header cells to rename.
+
+    Raises RequestError if a formula gives or uses a name that must change.
+    """
     ranges.check_renaming(book, sheet, renamed)
     part = book.sheets[sheet].part
     merges = [merged for merged in merged_ranges(book.archive, part) if merged.bottom >= header_row]
@@ -122,6 +126,7 @@ def _plan(book: Workbook, sheet: str, header_row: int, renamed: Mapping[str, str
 def _new_values(
     plan: _Plan, added: ranges.NewColumns, answers: Iterable[tuple[int, Sequence[Any]]]
 ) -> Iterator[_RowValues]:
+    """Yields each row's number with the values to write in it, by column: headers first, then answers."""
     headers = {number: dict(names) for number, names in plan.renamed_cells.items()}
     if added.header_row:
         headers.setdefault(added.header_row, {}).update(enumerate(added.names, added.first))
@@ -138,6 +143,7 @@ def _splice_sheet(
     added: ranges.NewColumns,
     header_style: int,
 ) -> None:
+    """Copies a sheet's XML from `old` to `new`, with the new cells put in and its ranges widened."""
     number, values = next(new_values, (0, {}))
     for place, row in enumerate(rows):
         before = old.read(row.offset - old.tell())
@@ -158,12 +164,15 @@ def _splice_sheet(
 
 
 def _splice_row(xml: bytes, row: StoredRow, values: dict[int, Any], default_style: int) -> bytes:
-    """`xml` runs from the row's start tag to the end of its last cell. A replaced cell keeps its style."""
+    """Returns a row's XML with cells for `values`. A cell that is replaced keeps its style.
+
+    `xml` runs from the row's start tag to the end of its last cell.
+    """
     starts = [cell.offset - row.offset for cell in row.cells]
     bounds = itertools.pairwise([*starts, len(xml)])
     cells = {cell.column: xml[start:end] for cell, (start, end) in zip(row.cells, bounds, strict=True)}
     styles = {cell.column: cell.attributes.get("s", 0) for cell in row.cells}
-    [prefix] = _PREFIX.findall(xml[: starts[0]])[:1]
+    prefix = _PREFIX.findall(xml[: starts[0]])[0]
     for column, value in values.items():
         style = int(styles.get(column, 0)) or default_style
         cell = cell_xml(cell_name(row.number, column), value, style=style, prefix=prefix.decode())
@@ -172,6 +181,7 @@ def _splice_row(xml: bytes, row: StoredRow, values: dict[int, Any], default_styl
 
 
 def _copy_entry(source: zipfile.ZipFile, target: zipfile.ZipFile, entry: zipfile.ZipInfo) -> None:
+    """Copies one part from a zip file to another, unchanged."""
     copy = zipfile.ZipInfo(entry.filename, entry.date_time)
     copy.compress_type = entry.compress_type
     copy.file_size = entry.file_size  # which tells zipfile whether it needs the ZIP64 form

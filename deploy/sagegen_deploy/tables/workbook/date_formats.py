@@ -26,6 +26,7 @@ class _Fields(NamedTuple):
 
 
 def show_date(serial: float, section: Section, epoch: datetime.datetime) -> Cell:
+    """Returns the cell that a serial number makes in a date format. Raises FormatError."""
     fields = _read_fields(section)
     if fields.has_day:
         _language(section.locale)  # which refuses other calendars
@@ -37,8 +38,8 @@ def show_date(serial: float, section: Section, epoch: datetime.datetime) -> Cell
     if fields.has_day and 0 <= serial < 1 and epoch == serial_dates.EPOCH_1900:
         raise FormatError("it shows as 0 January 1900, which is no date")
 
-    exact = _rounded(serial, 3)
-    shown = _rounded(serial, fields.second_digits)
+    exact = _time_since_epoch(serial, 3)
+    shown = _time_since_epoch(serial, fields.second_digits)
     sign = ""
     if is_duration and shown.days < 0:
         sign = "-"
@@ -54,8 +55,8 @@ def show_date(serial: float, section: Section, epoch: datetime.datetime) -> Cell
     return Cell(value, sign + "".join(pieces).strip())
 
 
-def _rounded(serial: float, digits: int) -> datetime.timedelta:
-    """The time since the epoch, to so many digits of a second."""
+def _time_since_epoch(serial: float, digits: int) -> datetime.timedelta:
+    """Returns a serial number as a duration, rounded to so many digits of a second."""
     units = math.floor(serial * 86_400 * 10**digits + 0.5)
     return datetime.timedelta(microseconds=units * 10 ** (6 - digits))
 
@@ -63,6 +64,7 @@ def _rounded(serial: float, digits: int) -> datetime.timedelta:
 def _typed_value(
     elapsed: datetime.timedelta, epoch: datetime.datetime, is_duration: bool
 ) -> serial_dates.Moment:
+    """Returns the cell's value: a duration, a time of day, a date, or a date with its time."""
     if is_duration:
         return elapsed
     moment = serial_dates.to_datetime(elapsed, epoch)
@@ -75,7 +77,10 @@ def _typed_value(
 
 @functools.lru_cache(4096)
 def _read_fields(section: Section) -> _Fields:
-    """Tells the minute from the month, which is also `m`, and finds the digits after a second's point."""
+    """Returns a format's fields, with the minute told from the month, which is also `m`.
+
+    It also finds the digits after a second's point.
+    """
     tokens = section.tokens
     letters = [token.text.lower().strip("[")[0] for token in tokens if token.kind in ("date", "elapsed")]
     neighbours = zip(["", *letters], [*letters[1:], ""], strict=False)
@@ -103,6 +108,7 @@ def _read_fields(section: Section) -> _Fields:
 def _show_field(
     token: Token, moment: datetime.datetime, elapsed: datetime.timedelta, section: Section
 ) -> str:
+    """Returns the text for one token of a date format."""
     width = len(token.text)
     if token.kind == "date":
         return _show_date_field(token.text[0], width, moment, section)
@@ -122,6 +128,7 @@ def _show_field(
 
 
 def _show_date_field(letter: str, width: int, moment: datetime.datetime, section: Section) -> str:
+    """Returns the text for a run of `width` equal letters, such as `yyyy`, `d` or `hh`."""
     digits = min(width, 2)
     if letter == "s":
         return f"{moment.second:0{digits}}"
@@ -137,25 +144,25 @@ def _show_date_field(letter: str, width: int, moment: datetime.datetime, section
         return f"{moment.day:0{digits}}"
     if letter == "m" and width <= 2:
         return f"{moment.month:0{digits}}"
-    return _name(letter, width, moment, section)
+    return _month_or_weekday(letter, width, moment, section)
 
 
-def _name(letter: str, width: int, moment: datetime.datetime, section: Section) -> str:
-    """The name of the month or of the weekday. `aaa` is the weekday in East Asian formats."""
+def _month_or_weekday(letter: str, width: int, moment: datetime.datetime, section: Section) -> str:
+    """Returns the name of the month or of the weekday. `aaa` is the weekday in East Asian formats."""
     length = "wide"
     if width == 3:
         length = "abbreviated"
     if letter != "m":
-        return _names(section, "days", length)[moment.weekday()]
-    month = _names(section, "months", length)[moment.month]
+        return _calendar_names(section, "days", length)[moment.weekday()]
+    month = _calendar_names(section, "months", length)[moment.month]
     if width == 5:
         return month[0]
     return month
 
 
 @functools.lru_cache(4096)
-def _names(section: Section, unit: str, length: str) -> dict[int, str]:
-    """The names of the "days" or the "months", in the language of a format."""
+def _calendar_names(section: Section, unit: str, length: str) -> dict[int, str]:
+    """Returns the names of the "days" or the "months", in the language of a format."""
     try:
         names = getattr(babel.Locale.parse(_language(section.locale)), unit)
     except (ValueError, babel.UnknownLocaleError):
@@ -167,7 +174,10 @@ def _names(section: Section, unit: str, length: str) -> dict[int, str]:
 
 @functools.lru_cache(256)
 def _language(code: str) -> str:
-    """The language of a format's locale, such as `de` for `407` or `de-DE`. With none, it is English."""
+    """Returns the language of a format's locale, such as `de` for `407` or `de-DE`, or else English.
+
+    Raises FormatError if the locale names a calendar other than the Gregorian.
+    """
     tag, _, calendar_and_digits = code.lower().partition(",")
     if tag in _OF_THE_COMPUTER:
         return "en"

@@ -85,7 +85,7 @@ class Token(NamedTuple):
 
 @dataclass(eq=False)  # so that it can be a cache's key
 class Section:
-    """A code has up to four: for positive numbers, negative numbers, zero and text."""
+    """One of a code's parts between semicolons: for positive numbers, negative numbers, zero or text."""
 
     tokens: list[Token] = field(default_factory=list)
     condition: tuple[str, float] | None = None
@@ -94,6 +94,7 @@ class Section:
 
     @functools.cached_property
     def kinds(self) -> set[str]:
+        """Returns the kinds of token that the section has."""
         return {token.kind for token in self.tokens}
 
     @functools.cached_property
@@ -101,6 +102,7 @@ class Section:
         return not self.kinds.isdisjoint(("date", "elapsed", "half_day"))
 
     def accepts(self, number: float) -> bool:
+        """Returns whether a number meets the section's condition, such as `[>100]`, if it has one."""
         if self.condition is None:
             return True
         comparison, bound = self.condition
@@ -109,6 +111,7 @@ class Section:
 
 @functools.lru_cache(4096)
 def parse_code(code: str) -> list[Section]:
+    """Returns a format code's sections. A part that cannot be rendered is noted in `unknown`."""
     if len(code) > MAX_CODE_LENGTH:
         return [Section(unknown=f"a code of over {MAX_CODE_LENGTH} characters")]
     sections = [Section()]
@@ -134,6 +137,7 @@ def parse_code(code: str) -> list[Section]:
 
 
 def _read_bracket(text: str, section: Section) -> None:
+    """Adds what stands in square brackets to the section: a condition, or a currency and locale."""
     condition = _CONDITION.fullmatch(text)
     if condition:
         section.condition = (condition[1], float(condition[2]))

@@ -12,6 +12,8 @@ _RANGE = re.compile(r"\$?([A-Za-z]+)\$?([0-9]+)(?::\$?([A-Za-z]+)\$?([0-9]+))?")
 
 
 class Range(NamedTuple):
+    """A rectangle of cells, with both ends included."""
+
     top: int
     left: int
     bottom: int
@@ -19,6 +21,7 @@ class Range(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Returns the range for a text such as `B7` or `$A$1:$C$3`. Raises ValueError."""
         found = _RANGE.fullmatch(text)
         if not found:
             raise ValueError(f"{quote(text)} is no range of cells")
@@ -31,6 +34,7 @@ class Range(NamedTuple):
 
 @functools.lru_cache(MAX_COLUMNS)
 def column_number(letters: str) -> int:
+    """Returns the number of a column's letters: 1 for A, 27 for AA."""
     if not re.fullmatch("[A-Za-z]{1,3}", letters):
         raise ValueError(f"{quote(letters)} is none of Excel's {MAX_COLUMNS:,} columns")
     number = 0
@@ -40,6 +44,7 @@ def column_number(letters: str) -> int:
 
 
 def cell_name(row: int, column: int) -> str:
+    """Returns a cell's name, such as B7."""
     letters = ""
     while column:
         column, place = divmod(column - 1, 26)

@@ -80,6 +80,7 @@ def write_new(path: Path, names: Sequence[str], rows: Iterable[Sequence[Any]]) -
 
 
 def _row_xml(number: int, values: Sequence[Any]) -> str:
+    """Returns the XML of row `number`. Raises WriteError past Excel's limits."""
     if number > MAX_ROWS or len(values) > MAX_COLUMNS:
         raise WriteError(
             f"The workbook was not written: Excel holds {MAX_ROWS:,} rows of {MAX_COLUMNS:,} cells."
@@ -96,7 +97,10 @@ def _row_xml(number: int, values: Sequence[Any]) -> str:
 
 
 def _is_excel_moment(value: Any) -> bool:
-    """Excel has no time zones, no year before 1900 and no microseconds. Such values become text."""
+    """Returns whether a value is a date, time or duration that Excel can hold exactly.
+
+    Excel has no time zones, no year before 1900 and no microseconds. Such values become text.
+    """
     if type(value) not in _STYLES:
         return False
     if isinstance(value, datetime.timedelta):

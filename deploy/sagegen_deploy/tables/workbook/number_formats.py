@@ -17,7 +17,7 @@ _GENERAL = Section([Token("general", "")])
 
 
 def show_text(text: str, code: str) -> str:
-    """A text with what its format puts around it. A format that hides it leaves nothing."""
+    """Returns a text with what its format puts around it. A format that hides it leaves nothing."""
     if code in ("General", "@"):
         return text
     sections = parse_code(code)
@@ -37,25 +37,28 @@ def show_text(text: str, code: str) -> str:
 
 
 def show_number(number: int | float, code: str, epoch: datetime.datetime) -> Cell:
-    """The cell that a number makes in a format. Its value is a date or a time if the format shows one."""
+    """Returns the cell that a number makes in a format. Its value is a date or time if it shows as one."""
     if not math.isfinite(number):
         raise FormatError(f"it holds {number}")
     if code == "General":
-        return Cell(number, _general(_as_decimal(number)))
+        return Cell(number, _show_general(_as_decimal(number)))
     sections = parse_code(code)
     section = _choose_section(number, sections)
     if section.unknown:
         raise FormatError(f"sagegen cannot render {section.unknown}")
     if section.is_date:
         return show_date(number, section, epoch)
-    text = _unsigned(number, section)
+    text = _show_unsigned(number, section)
     if number < 0 and _needs_minus(number, text, section, sections):
         text = f"-{text}"
     return Cell(number, text)
 
 
 def _choose_section(number: float, sections: list[Section]) -> Section:
-    sections = [section for section in sections[:3] if "@" not in section.kinds] or [_GENERAL]
+    """Returns the section of a format that applies to a number, by its sign or by the conditions."""
+    sections = [section for section in sections[:3] if "@" not in section.kinds]
+    if not sections:
+        return _GENERAL
     if not any(section.condition for section in sections):
         if number < 0 and len(sections) > 1:
             return sections[1]
@@ -70,8 +73,8 @@ def _choose_section(number: float, sections: list[Section]) -> Section:
 
 
 def _needs_minus(number: float, text: str, section: Section, sections: list[Section]) -> bool:
-    """Whether nothing else in a negative number's text gives its sign. Red is no sign in a prompt."""
-    if text == _unsigned(0, section):  # it is rounded to zero, or shown as a word
+    """Returns whether nothing else in a negative number's text gives its sign. Red is none in a prompt."""
+    if text == _show_unsigned(0, section):  # it is rounded to zero, or shown as a word
         return False
     if _is_for_negatives(section, sections):
         return _marks(section) <= _marks(_choose_section(-number, sections))
@@ -79,7 +82,7 @@ def _needs_minus(number: float, text: str, section: Section, sections: list[Sect
 
 
 def _is_for_negatives(section: Section, sections: list[Section]) -> bool:
-    """Whether only negative numbers reach a section. Excel then leaves the sign to it."""
+    """Returns whether only negative numbers reach a section. Excel then leaves the sign to it."""
     if section.condition:
         comparison, bound = section.condition
         return (comparison == "<" and bound <= 0) or (comparison in ("<=", "=") and bound < 0)
@@ -89,24 +92,26 @@ def _is_for_negatives(section: Section, sections: list[Section]) -> bool:
 
 
 def _marks(section: Section) -> set[str]:
-    """The characters that a section adds to the digits, such as a currency's sign or brackets."""
+    """Returns the characters that a section adds to the digits, such as a currency's sign or brackets."""
     return set(_join([token for token in section.tokens if token.kind == "literal"])) - {" "}
 
 
-def _unsigned(number: float, section: Section) -> str:
+def _show_unsigned(number: float, section: Section) -> str:
+    """Returns a number's text in a section, without its sign and without padding."""
     with decimal.localcontext(_EXACT):
         text = _render(abs(_as_decimal(number)), section)
     return re.sub(" +", " ", text).strip()  # gaps only line a column up
 
 
 def _as_decimal(number: int | float) -> Decimal:
-    """Excel keeps 15 digits, which is why 0.1 + 0.2 is 0.3 there."""
+    """Returns a number as Excel keeps it: a float to 15 digits, which is why 0.1 + 0.2 is 0.3 there."""
     if isinstance(number, int):
         return Decimal(number)
     return Decimal(f"{number:.15g}")
 
 
-def _general(number: Decimal) -> str:
+def _show_general(number: Decimal) -> str:
+    """Returns a number in the format General: plain digits, unless it is very large or very small."""
     if not number:
         return "0"
     if -10 < number.adjusted() < 40:
@@ -115,22 +120,24 @@ def _general(number: Decimal) -> str:
 
 
 def _render(number: Decimal, section: Section) -> str:
+    """Returns a number that is not negative in the section's notation: fixed, scientific or a fraction."""
     tokens = section.tokens
     if "%" in section.kinds:
         number *= 100
     if "general" in section.kinds:
-        general = Token("literal", _general(number))
+        general = Token("literal", _show_general(number))
         return _join([general if token.kind == "general" else token for token in tokens])
     if "digit" not in section.kinds:
         return _join(tokens)
     if "exponent" in section.kinds:
-        return _scientific(number, tokens)
+        return _show_scientific(number, tokens)
     if "/" in section.kinds:
-        return _fraction(number, tokens)
-    return _fixed(number, tokens)
+        return _show_fraction(number, tokens)
+    return _show_fixed(number, tokens)
 
 
-def _fixed(number: Decimal, tokens: list[Token]) -> str:
+def _show_fixed(number: Decimal, tokens: list[Token]) -> str:
+    """Returns a number in a fixed-point format, such as `#,##0.00`."""
     tokens, is_grouped, thousands = _without_commas(tokens)
     before, point, after = _partition(tokens, ".")
     rounded = f"{number.scaleb(-3 * thousands):.{_count_digits(after)}f}"
@@ -138,7 +145,8 @@ def _fixed(number: Decimal, tokens: list[Token]) -> str:
     return _fill_whole(whole, before, is_grouped) + point + _fill_decimals(decimals, after)
 
 
-def _scientific(number: Decimal, tokens: list[Token]) -> str:
+def _show_scientific(number: Decimal, tokens: list[Token]) -> str:
+    """Returns a number in a format with an exponent, such as `0.00E+00`."""
     mantissa, marker, exponent_tokens = _partition(tokens, "exponent")
     before, _, after = _partition(mantissa, ".")
     step = max(1, _count_digits(before))  # ##0.0E+0 keeps the exponent to multiples of three
@@ -151,10 +159,11 @@ def _scientific(number: Decimal, tokens: list[Token]) -> str:
     if exponent < 0:
         sign = "-"
     shown_exponent = _fill_whole(str(abs(exponent)), exponent_tokens) or "0"
-    return _fixed(number.scaleb(-exponent), mantissa) + marker[0] + sign + shown_exponent
+    return _show_fixed(number.scaleb(-exponent), mantissa) + marker[0] + sign + shown_exponent
 
 
-def _fraction(number: Decimal, tokens: list[Token]) -> str:
+def _show_fraction(number: Decimal, tokens: list[Token]) -> str:
+    """Returns a number in a format with a slash, such as `# ?/?` or `?/8`."""
     before, _, after = _partition(tokens, "/")
     start = len(before)
     while start and before[start - 1].kind == "digit":
@@ -163,7 +172,7 @@ def _fraction(number: Decimal, tokens: list[Token]) -> str:
     while end < len(after) and (after[end].kind == "digit" or re.fullmatch("[1-9]", after[end].text)):
         end += 1
     if start == len(before) or not end:  # the slash is only text, as in 0.00/kg
-        return _fixed(number, tokens)
+        return _show_fixed(number, tokens)
 
     denominator_code = _join(after[:end])
     if denominator_code.isdecimal() and int(denominator_code):
@@ -175,7 +184,7 @@ def _fraction(number: Decimal, tokens: list[Token]) -> str:
     if not _count_digits(before[:start]):
         return f"{_join(before[:start])}{numerator}/{denominator}{suffix}"
     whole, numerator = divmod(numerator, denominator)
-    shown_whole = _fixed(Decimal(whole), before[:start])
+    shown_whole = _show_fixed(Decimal(whole), before[:start])
     if numerator:
         return f"{shown_whole}{numerator}/{denominator}{suffix}"
     if not whole and "0" not in shown_whole:
@@ -184,9 +193,9 @@ def _fraction(number: Decimal, tokens: list[Token]) -> str:
 
 
 def _without_commas(tokens: list[Token]) -> tuple[list[Token], bool, int]:
-    """A comma between digits groups thousands, and each one after the digits divides by a thousand.
+    """Returns the tokens but commas, whether digits are grouped, and how often to divide by a thousand.
 
-    Returns the other tokens, whether digits are grouped, and how often to divide.
+    A comma between digits groups thousands, and each one after the digits divides by a thousand.
     """
     kept: list[Token] = []
     is_grouped = False
@@ -228,6 +237,7 @@ def _fill_whole(digits: str, tokens: list[Token], is_grouped: bool = False) -> s
 
 
 def _fill_decimals(digits: str, tokens: list[Token]) -> str:
+    """Fills the placeholders after the point with `digits`, from the left."""
     remaining = iter(digits.rstrip("0"))
     pieces = []
     for token in tokens:
@@ -247,8 +257,10 @@ def _partition(tokens: list[Token], kind: str) -> tuple[list[Token], str, list[T
 
 
 def _count_digits(tokens: list[Token]) -> int:
+    """Returns how many of the tokens are placeholders for a digit."""
     return [token.kind for token in tokens].count("digit")
 
 
 def _join(tokens: list[Token]) -> str:
+    """Returns the tokens' texts as one."""
     return "".join(token.text for token in tokens)

@@ -32,27 +32,35 @@ _NAME = re.compile(rb"""(?<=\sname=)("[^"]*"|'[^']*')""")
 
 
 class NewColumns(NamedTuple):
+    """The columns that are added to a sheet, from the column numbered `first` on."""
+
     header_row: int
     first: int
     names: Sequence[str]
 
     @property
     def last(self) -> int:
+        """Returns the number of the last new column."""
         return self.first + len(self.names) - 1
 
     def adjoin(self, cells: Range) -> bool:
-        """Whether the range begins at the header, and ends where these columns begin or among them."""
+        """Returns whether a range begins at the header, and ends just before these columns or among them."""
         return cells.top == self.header_row and self.first - 1 <= cells.right < self.last
 
 
 def widen_sheet_start(xml: bytes, added: NewColumns) -> bytes:
-    """Changes what stands before a sheet's rows. Some programs read no further than the size given there."""
+    """Returns the XML before a sheet's rows, with the new columns in its size and not hidden.
+
+    Some programs read no further than the size that is given there.
+    """
 
     def widened(found: re.Match[bytes]) -> bytes:
+        """Returns the sheet's dimension, extended to the last new column."""
         size = Range.parse(found[2].decode())
         return found[1] + str(size._replace(right=max(size.right, added.last))).encode()
 
     def unhidden(found: re.Match[bytes]) -> bytes:
+        """Returns a tag that hides columns, cut down to those on either side of the new ones."""
         bounds = {name: int(number) for name, number in _BOUND.findall(found[0])}
         left = (bounds[b"min"], min(bounds[b"max"], added.first - 1))
         right = (max(bounds[b"min"], added.last + 1), bounds[b"max"])
@@ -65,9 +73,10 @@ def widen_sheet_start(xml: bytes, added: NewColumns) -> bytes:
 
 
 def widen_filters(xml: bytes, added: NewColumns) -> bytes:
-    """Changes what stands after a sheet's rows, or a table's part."""
+    """Returns the XML after a sheet's rows, or a table's, with adjoining filters and tables widened."""
 
     def widened(found: re.Match[bytes]) -> bytes:
+        """Returns a filter's or a table's range, extended if it adjoins the new columns."""
         cells = Range.parse(found[2].decode())
         if not added.adjoin(cells):
             return found[0]
@@ -79,7 +88,7 @@ def widen_filters(xml: bytes, added: NewColumns) -> bytes:
 def changed_parts(
     book: Workbook, sheet: str, added: NewColumns, renamed: Mapping[str, str]
 ) -> dict[zipfile.ZipInfo, bytes]:
-    """The new XML of the workbook's own part, and of the tables that start at the header."""
+    """Returns the new XML of the workbook's own part, and of the tables that start at the header."""
     archive = book.archive
     changed = {
         archive.entry(book.part): _widen_filter_name(b"".join(archive.chunks(book.part)), sheet, added)
@@ -103,24 +112,31 @@ def check_renaming(book: Workbook, sheet: str, renamed: Mapping[str, str]) -> No
     tables = book.archive.related_parts(book.sheets[sheet].part, "table")
     columns = (element for part in tables for element in book.archive.elements(part))
     names = {column.attributes["name"] for column in columns if column.name == "tableColumn"}
-    for name in [name for name in names if name.strip() in renamed]:
-        reference = f"[{name}]".encode()
-        for part in [book.part, *tables, *(other.part for other in book.sheets.values())]:
-            previous = b""
-            for chunk in book.archive.chunks(part):
-                if reference in previous[-len(reference) :] + chunk:
-                    raise RequestError(
-                        f"The answers need the column name {quote(name)}, and a formula refers to the column "
-                        "that has it now. Rename that column in Excel, which also changes the formula."
-                    )
-                previous = chunk
+    parts = [book.part, *tables, *(other.part for other in book.sheets.values())]
+    for name in names:
+        if name.strip() in renamed and any(_part_holds(book, part, f"[{name}]".encode()) for part in parts):
+            raise RequestError(
+                f"The answers need the column name {quote(name)}, and a formula refers to the column "
+                "that has it now. Rename that column in Excel, which also changes the formula."
+            )
+
+
+def _part_holds(book: Workbook, part: str, wanted: bytes) -> bool:
+    """Returns whether these bytes occur in a part, even across two of its chunks."""
+    previous = b""
+    for chunk in book.archive.chunks(part):
+        if wanted in previous[-len(wanted) :] + chunk:
+            return True
+        previous = chunk
+    return False
 
 
 def _widen_filter_name(xml: bytes, sheet: str, added: NewColumns) -> bytes:
-    """A sheet's filter has its range a second time, as a hidden name of the workbook."""
+    """Returns the workbook's XML with the hidden name widened that repeats the sheet's filter range."""
     spellings = (sheet, "'{}'".format(sheet.replace("'", "''")))
 
     def widened(found: re.Match[bytes]) -> bytes:
+        """Returns a filter's name, extended if it is this sheet's and adjoins the new columns."""
         cells = Range.parse(found[3].decode())
         if html.unescape(found[2].decode(errors="replace")) not in spellings or not added.adjoin(cells):
             return found[0]
@@ -130,18 +146,22 @@ def _widen_filter_name(xml: bytes, sheet: str, added: NewColumns) -> bytes:
 
 
 def _rename_table_columns(xml: bytes, columns: list[Element], renamed: Mapping[str, str]) -> bytes:
-    """Excel takes a table for damaged if its columns' names are not those in its header's cells."""
+    """Returns a table's XML with its columns renamed as its header's cells are.
+
+    Excel takes a table for damaged if the two differ.
+    """
     for column in reversed(columns):  # so that the offsets of the others hold
         new_name = renamed.get(column.attributes["name"].strip())
         if new_name:
             before, _, after = _NAME.split(xml[column.offset :], maxsplit=1)
-            xml = xml[: column.offset] + before + _attribute(new_name) + after
+            xml = xml[: column.offset] + before + _quoted_attribute(new_name) + after
     return xml
 
 
 def _add_table_columns(
     xml: bytes, columns: list[Element], added: NewColumns, renamed: Mapping[str, str]
 ) -> bytes:
+    """Returns a table's XML with the new columns in it, or unchanged if their names would clash."""
     old_names = [column.attributes["name"] for column in columns]
     names = [*(renamed.get(name.strip(), name) for name in old_names), *added.names]
     end = _END_OF_COLUMNS.search(xml)
@@ -149,12 +169,13 @@ def _add_table_columns(
         return xml
     first_id = max(int(column.attributes["id"]) for column in columns) + 1
     tags = [
-        b'<%stableColumn id="%d" name=%s/>' % (end[1] or b"", number, _attribute(name))
+        b'<%stableColumn id="%d" name=%s/>' % (end[1] or b"", number, _quoted_attribute(name))
         for number, name in enumerate(added.names, first_id)
     ]
     xml = xml[: end.start()] + b"".join(tags) + xml[end.start() :]
     return widen_filters(_COLUMN_COUNT.sub(rb"\g<1>%d" % len(names), xml), added)
 
 
-def _attribute(name: str) -> bytes:
+def _quoted_attribute(name: str) -> bytes:
+    """Returns a name as the value of an XML attribute, in ASCII and with its quotes."""
     return quoteattr(escape_controls(name)).encode("ascii", "xmlcharrefreplace")

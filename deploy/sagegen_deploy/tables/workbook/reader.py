@@ -57,19 +57,19 @@ class Workbook:
         self.archive.zip.close()
 
     def sheets_with_data(self) -> list[str]:
-        """The names of the visible sheets that are not empty."""
+        """Returns the names of the visible sheets that are not empty."""
         with reading(self.path, "xlsx"):
             return [name for name, sheet in self.sheets.items() if sheet.is_visible and self._has_data(sheet)]
 
     def choose_sheet(self, wanted: str | None) -> str:
-        """The name of the wanted sheet as the workbook spells it, or of the only one that holds data."""
+        """Returns the wanted sheet's name as the workbook spells it, or that of the only one with data."""
         if wanted is not None:
             for name in self.sheets:
                 if name.casefold() == wanted.casefold():
                     return name
             raise RequestError(
-                f"{self.path.name} has no sheet {quote(wanted)}. Its sheets are {_listed([*self.sheets])}."
-                f"{suggest(wanted, self.sheets)}"
+                f"{self.path.name} has no sheet {quote(wanted)}. "
+                f"Its sheets are {_list_names([*self.sheets])}.{suggest(wanted, self.sheets)}"
             )
         names = self.sheets_with_data()
         if not names:
@@ -78,8 +78,8 @@ class Workbook:
             )
         if len(names) > 1:
             raise RequestError(
-                f"{self.path.name} has {len(names):,} sheets with data: {_listed(names)}. Say which one to "
-                "answer, with --sheet NAME."
+                f"{self.path.name} has {len(names):,} sheets with data: {_list_names(names)}. Say which one "
+                "to answer, with --sheet NAME."
             )
         return names[0]
 
@@ -97,12 +97,13 @@ class Workbook:
                 self._merged[part] = merged_ranges(self.archive, part)
             merges = _Merges(self._merged[part], unpacked, header_row, headings)
             for stored in stored_rows(self.archive, part):
-                own_cells = self._cells(stored, unpacked)
-                cells = merges.apply(stored.number, own_cells)
+                unmerged_cells = self._row_cells(stored, unpacked)
+                cells = merges.apply(stored.number, unmerged_cells)
                 if cells:
                     yield stored.number, cells
 
     def _read_settings(self) -> None:
+        """Reads the workbook's own part: its sheets, its epoch, and whether it awaits calculation."""
         relationships = self.archive.relationships(self.part)
         for name, parent, attributes, _ in self.archive.elements(self.part):
             if name == "workbookPr" and attributes.get("date1904") in _TRUE:
@@ -120,24 +121,28 @@ class Workbook:
             raise ValueError("two of its sheets are stored in the same part")
 
     def _has_data(self, sheet: Sheet) -> bool:
+        """Returns whether any cell of a sheet is filled."""
         for row in stored_rows(self.archive, sheet.part):
-            if any(self._cell(row.number, stored) is not EMPTY for stored in row.cells):
+            if any(self._read_cell(row.number, stored) is not EMPTY for stored in row.cells):
                 return True
         return False
 
     @cached_property
-    def _strings(self) -> list[str]:
-        for part in self.archive.related_parts(self.part, "sharedStrings"):
-            return shared_strings(self.archive, part)
-        return []
+    def _shared_strings(self) -> list[str]:
+        """Returns the workbook's table of texts, to which cells refer by index."""
+        parts = self.archive.related_parts(self.part, "sharedStrings")
+        if not parts:
+            return []
+        return shared_strings(self.archive, parts[0])
 
     @cached_property
     def _format_codes(self) -> dict[str, str]:
-        """Each style's number format, by the style's index as a cell spells it."""
+        """Returns each style's number format, by the style's index as a cell spells it."""
         codes = dict(BUILT_IN_CODES)
         style_formats = []
-        for part in self.archive.related_parts(self.part, "styles")[:1]:
-            for name, parent, attributes, _ in self.archive.elements(part):
+        parts = self.archive.related_parts(self.part, "styles")
+        if parts:
+            for name, parent, attributes, _ in self.archive.elements(parts[0]):
                 if name == "numFmt" and parent == "numFmts":
                     codes[int(attributes["numFmtId"])] = attributes["formatCode"]
                 elif name == "xf" and parent == "cellXfs":
@@ -147,17 +152,19 @@ class Workbook:
             for style, number in enumerate(style_formats)
         }
 
-    def _cells(self, row: StoredRow, unpacked: UnpackedSize) -> list[Cell]:
+    def _row_cells(self, row: StoredRow, unpacked: UnpackedSize) -> list[Cell]:
+        """Returns a row's cells from column A to its last filled one, and counts them in `unpacked`."""
         cells: list[Cell] = []
         for stored in row.cells:
-            cell = self._cell(row.number, stored)
+            cell = self._read_cell(row.number, stored)
             if cell is not EMPTY:
                 unpacked.add(cells=stored.column - len(cells), text_bytes=len(cell.text))
                 cells.extend([EMPTY] * (stored.column - 1 - len(cells)))
                 cells.append(cell)
         return cells
 
-    def _cell(self, row: int, stored: StoredCell) -> Cell:
+    def _read_cell(self, row: int, stored: StoredCell) -> Cell:
+        """Returns a stored cell's value and shown text, with its problem if it cannot be in a prompt."""
         kind = stored.attributes.get("t", "n")
         if stored.has_formula and self._lacks_result(kind, stored.text):
             problem = (
@@ -193,15 +200,19 @@ class Workbook:
             return Cell(number, str(number), problem)
 
     def _lacks_result(self, kind: str, text: str | None) -> bool:
-        """Programs that cannot calculate save no result, or save 0 and ask Excel to calculate on opening."""
+        """Returns whether a formula's cell has no saved value.
+
+        Programs that cannot calculate save no result, or save 0 and ask Excel to calculate on opening.
+        """
         if self._is_uncalculated and text in ("0", ""):
             return True
         return text is None or (text == "" and kind != "str")
 
     def _shared_string(self, index: int) -> str:
-        if not 0 <= index < len(self._strings):
+        """Returns the text at `index` in the workbook's table. Raises ValueError if there is none."""
+        if not 0 <= index < len(self._shared_strings):
             raise ValueError(f"a cell refers to the text numbered {index:,}, which is missing")
-        return self._strings[index]
+        return self._shared_strings[index]
 
 
 class _Merges:
@@ -217,7 +228,7 @@ class _Merges:
         self._open: dict[Range, Cell] = {}
 
     def apply(self, row: int, cells: list[Cell]) -> list[Cell]:
-        """The row as it is shown, or no cells if it only continues the row above."""
+        """Returns the row as it is shown, or no cells if it only continues the row above."""
         while self._ahead and self._ahead[-1].top <= row:
             merged = self._ahead.pop()
             self._open[merged] = EMPTY
@@ -240,13 +251,14 @@ class _Merges:
         return cells
 
     def _filled_columns(self, merged: Range) -> list[int]:
+        """Returns the columns that get a range's value: its first and, below the header, any headed one."""
         if merged.top <= self._header_row:
             return [merged.left]
         start = bisect_right(self._headed, merged.left)
         return [merged.left, *self._headed[start : bisect_right(self._headed, merged.right)]]
 
     def _clear_covered(self, row: int, cells: list[Cell]) -> None:
-        """LibreOffice can keep values under a merged range, where nobody sees them."""
+        """Empties the cells that a merged range covers. LibreOffice can keep values there, unseen."""
         previous_right = 0
         for merged in sorted(self._open, key=lambda merged: merged.left):
             if merged.left <= previous_right:
@@ -272,7 +284,8 @@ def _parse_iso_date(text: str) -> datetime.datetime | datetime.time:
     return datetime.datetime.fromisoformat(text).replace(tzinfo=None)
 
 
-def _listed(names: list[str]) -> str:
+def _list_names(names: list[str]) -> str:
+    """Returns the first 20 names in quotes, for a message."""
     listed = ", ".join(map(quote, names[:20]))
     if len(names) > 20:
         listed += " and more"

@@ -12,13 +12,14 @@ Moment = datetime.date | datetime.time | datetime.timedelta
 
 
 def to_datetime(elapsed: datetime.timedelta, epoch: datetime.datetime) -> datetime.datetime:
-    """The moment that Excel shows for a serial number of `elapsed`."""
+    """Returns the moment that Excel shows for a serial number of `elapsed`."""
     if epoch == EPOCH_1900 and 0 < elapsed.days < _FALSE_LEAP_DAY:
         elapsed += DAY
     return epoch + elapsed
 
 
 def to_serial(moment: Moment, epoch: datetime.datetime) -> float:
+    """Returns the serial number that Excel stores for a date, a time or a duration."""
     if isinstance(moment, datetime.timedelta):
         return moment / DAY
     if isinstance(moment, datetime.time):

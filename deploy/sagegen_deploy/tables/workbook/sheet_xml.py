@@ -33,7 +33,7 @@ class StoredRow:
 
 
 def stored_rows(archive: Archive, part: str) -> Iterator[StoredRow]:
-    """The rows that have any cell, even an empty one."""
+    """Yields a sheet's rows that have any cell, even an empty one."""
     handler = _Rows()
     for _ in archive.parse(part, handler):
         yield from handler.finished
@@ -41,16 +41,16 @@ def stored_rows(archive: Archive, part: str) -> Iterator[StoredRow]:
 
 
 def shared_strings(archive: Archive, part: str) -> list[str]:
+    """Returns the texts in a workbook's part of shared strings."""
     if archive.entry(part).file_size > MAX_SHARED_STRING_BYTES:
         raise ValueError(f"it has over {MAX_SHARED_STRING_BYTES // MEGABYTE:,} MB of text. Save it as CSV")
     handler = _SharedStrings()
-    for _ in archive.parse(part, handler):
-        pass
+    archive.parse_whole(part, handler)
     return handler.strings
 
 
 def merged_ranges(archive: Archive, part: str) -> list[Range]:
-    """A sheet's merged ranges, from the top down.
+    """Returns a sheet's merged ranges, from the top down.
 
     They stand after the rows, and searching for them takes a small part of the time that parsing would.
     """
@@ -79,13 +79,16 @@ class _Texts(PartHandler):
         self._pieces: list[str] = []
 
     def start_text(self) -> None:
+        """Begins to collect character data."""
         if self.open_elements[-1] != "rPh":  # how to pronounce Japanese text, which is no part of it
             self.parser.CharacterDataHandler = self._pieces.append
 
     def end_text(self) -> None:
+        """Stops collecting character data."""
         self.parser.CharacterDataHandler = None
 
     def take_text(self) -> str:
+        """Returns the collected text with Excel's escapes such as _x001B_ undone, and starts afresh."""
         text = "".join(self._pieces)
         self._pieces.clear()
         if "_x" not in text:
@@ -96,6 +99,8 @@ class _Texts(PartHandler):
 
 
 class _SharedStrings(_Texts):
+    """Collects the workbook's shared strings."""
+
     def __init__(self) -> None:
         super().__init__()
         self.strings: list[str] = []
@@ -112,6 +117,8 @@ class _SharedStrings(_Texts):
 
 
 class _Rows(_Texts):
+    """Collects a sheet's rows in `finished`, which the caller empties."""
+
     def __init__(self) -> None:
         super().__init__()
         self.finished: list[StoredRow] = []
@@ -146,6 +153,7 @@ class _Rows(_Texts):
             self.finished.append(self._row)
 
     def _start_row(self, attributes: dict[str, str]) -> None:
+        """Begins a row. Refuses one that is out of order, or past Excel's last."""
         previous = self._row.number
         number = int(attributes.get("r", previous + 1))
         if number > MAX_ROWS:
@@ -155,6 +163,7 @@ class _Rows(_Texts):
         self._row = StoredRow(number, self.parser.CurrentByteIndex)
 
     def _start_cell(self, attributes: dict[str, str]) -> None:
+        """Adds a cell to the row. Refuses one that is out of order, or past Excel's last column."""
         previous = 0
         if self._row.cells:
             previous = self._cell.column
