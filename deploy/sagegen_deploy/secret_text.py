@@ -19,14 +19,14 @@ _REFERENCE = ("arn:", "/", "s3://")  # how a value begins that only says where t
 
 
 def holds_a_credential(text: str) -> bool:
-    """Whether the text has a key or a token that the bundles' scanner knows, or a password in an address."""
+    """Returns whether the text has a key or token that the bundles' scanner knows, or a URL's password."""
     if _PASSWORD_IN_ADDRESS.search(text) or _HUB_TOKEN.search(text):
         return True
     return bool(find_secrets(Entry.of("text", text.encode(errors="replace"))))
 
 
 def looks_secret(name: str, value: str) -> bool:
-    """Whether the value has the form of a credential, or the name says that it is one."""
+    """Returns whether a variable's value has the form of a credential, or its name says that it is one."""
     if holds_a_credential(value):
         return True
     if MODEL_PASS.search(name) or _VOCABULARY_TOKEN.search(name):

@@ -8,7 +8,7 @@ METADATA = Path("/opt/ml/metadata/resource-metadata.json")
 
 
 def metadata() -> dict[str, Any]:
-    """Empty on any other machine. Only Studio's has a DomainId."""
+    """Returns SageMaker's metadata about this notebook, or {} elsewhere. Only Studio's has a DomainId."""
     try:
         found: dict[str, Any] = json.loads(METADATA.read_text())
     except (OSError, ValueError):

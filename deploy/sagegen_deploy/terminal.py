@@ -19,7 +19,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]
 
 
 def harmless(text: str) -> str:
-    """Spells out the characters that a terminal would obey."""
+    """Returns the text with the control characters that a terminal would obey spelled out as escapes."""
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
@@ -52,20 +52,21 @@ def progress(
     description: str, total: int | None, done: int = 0, *, rows: bool = False
 ) -> Iterator[Callable[[int], None]]:
     """Shows a bar for `total` bytes or rows, and gives the function that advances it from any thread."""
+    amount_columns: list[columns.ProgressColumn]
+    if rows:
+        amount_columns = [columns.MofNCompleteColumn()]
+    else:
+        amount_columns = [columns.DownloadColumn(), columns.TransferSpeedColumn()]
     with columns.Progress(
         columns.TextColumn("{task.description}", markup=False),
         columns.BarColumn(),
-        *(
-            [columns.MofNCompleteColumn()]
-            if rows
-            else [columns.DownloadColumn(), columns.TransferSpeedColumn()]
-        ),
+        *amount_columns,
         columns.TimeRemainingColumn(elapsed_when_finished=True),
         console=console,
         redirect_stdout=False,
     ) as bar:
         task = bar.add_task(description, total=total, completed=done)
-        yield lambda more: bar.advance(task, more)
+        yield lambda amount: bar.advance(task, amount)
 
 
 class ConsoleHandler(logging.Handler):

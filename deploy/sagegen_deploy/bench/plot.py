@@ -12,11 +12,13 @@ from sagegen_deploy.bench.report import Report
 from sagegen_deploy.bench.sweep import Percentiles
 
 _FORMATS = (".png", ".svg", ".pdf")
-_BLUE, _ORANGE, _RED = "#1f6fb4", "#d9730d", "#b3261e"
+_BLUE = "#1f6fb4"
+_ORANGE = "#d9730d"
+_RED = "#b3261e"
 
 
 def check_destination(path: Path) -> None:
-    """Before the test, which takes minutes and may cost money."""
+    """Refuses a path that `draw` cannot write, before the test takes minutes and perhaps money."""
     if path.suffix.lower() not in _FORMATS:
         raise BenchError(f"--plot takes a file that ends in {', '.join(_FORMATS)}; got {path}.")
     if not path.parent.is_dir():
@@ -24,17 +26,20 @@ def check_destination(path: Path) -> None:
 
 
 def draw(report: Report, path: Path) -> None:
+    """Writes the report's three plots to `path`, in the format that its suffix names."""
     figure = Figure(figsize=(12, 4.2), layout="constrained")
     figure.suptitle(f"{report.target}: {report.workload}", parse_math=False)
-    throughput, first_token, latency = panels = figure.subplots(1, 3)
+    panels = figure.subplots(1, 3)
+    throughput, first_token, latency = panels
     clients = [level.concurrency for level in report.levels]
 
-    _throughput(throughput, report)
-    _times(first_token, clients, [level.first_token_seconds for level in report.levels])
-    first_token.set_title(
-        "Time to first token" + ("" if report.streams else "\n(not streamed: the whole answer)")
-    )
-    _times(latency, clients, [level.latency_seconds for level in report.levels])
+    _plot_throughput(throughput, report)
+    _plot_times(first_token, clients, [level.first_token_seconds for level in report.levels])
+    if report.streams:
+        first_token.set_title("Time to first token")
+    else:
+        first_token.set_title("Time to first token\n(not streamed: the whole answer)")
+    _plot_times(latency, clients, [level.latency_seconds for level in report.levels])
     latency.set_title("Latency of a whole request")
     for panel in panels:
         panel.set_xscale("log", base=2)
@@ -49,25 +54,40 @@ def draw(report: Report, path: Path) -> None:
         figure.savefig(draft, dpi=130)
 
 
-def _throughput(panel: Axes, report: Report) -> None:
-    points = [(level.concurrency, level.tokens_per_second) for level in report.levels]
-    panel.plot(*zip(*points, strict=True), "o-", color=_BLUE)
+def _plot_throughput(panel: Axes, report: Report) -> None:
+    """Plots tokens a second against the clients, and labels each point with its cost and its failures."""
+    clients = [level.concurrency for level in report.levels]
+    panel.plot(clients, [level.tokens_per_second for level in report.levels], "o-", color=_BLUE)
     panel.set_ylabel("generated tokens a second")
-    panel.set_title("Throughput" + ("" if report.hourly_price is None else ", with the cost of 1M tokens"))
-    for point, level in zip(points, report.levels, strict=True):
-        if (cost := level.cost_per_million_tokens) is not None:
-            _label(panel, f"{cost:#.3g}".rstrip(".") if cost < 1000 else f"{cost:,.0f}", point, 8, _BLUE)
+    if report.hourly_price is None:
+        panel.set_title("Throughput")
+    else:
+        panel.set_title("Throughput, with the cost of 1M tokens")
+    for level in report.levels:
+        point = (level.concurrency, level.tokens_per_second)
+        if level.cost_per_million_tokens is not None:
+            _label_point(panel, _format_cost(level.cost_per_million_tokens), point, rise=8, color=_BLUE)
         if level.failures:
-            _label(panel, f"{sum(level.failures.values()):,} failed", point, -16, _RED)
+            _label_point(panel, f"{level.num_failures:,} failed", point, rise=-16, color=_RED)
 
 
-def _label(panel: Axes, text: str, point: tuple[int, float], rise: int, color: str) -> None:
+def _format_cost(cost: float) -> str:
+    """Returns a cost to three significant digits, or as a whole number from 1,000 on."""
+    if cost < 1000:
+        return f"{cost:#.3g}".rstrip(".")
+    return f"{cost:,.0f}"
+
+
+def _label_point(panel: Axes, text: str, point: tuple[int, float], *, rise: int, color: str) -> None:
+    """Writes `text` above a point, by `rise` typographic points. A negative rise puts it below."""
     label = panel.annotate(text, point, (0, rise), textcoords="offset points", ha="center", color=color)
     label.set(fontsize=9, bbox={"facecolor": "white", "edgecolor": "none", "pad": 1})  # over the line
 
 
-def _times(panel: Axes, clients: list[int], times: list[Percentiles | None]) -> None:
+def _plot_times(panel: Axes, clients: list[int], times: list[Percentiles | None]) -> None:
+    """Plots the median and the 99th percentile against the clients. A level with no answer is a gap."""
     for name, style, color in (("p99", "s--", _ORANGE), ("p50", "o-", _BLUE)):
-        panel.plot(clients, [getattr(each, name, math.nan) for each in times], style, color=color, label=name)
+        seconds = [getattr(percentiles, name, math.nan) for percentiles in times]
+        panel.plot(clients, seconds, style, color=color, label=name)
     panel.set_ylabel("seconds")
     panel.legend(frameon=False, loc="upper left")

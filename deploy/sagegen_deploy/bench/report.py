@@ -7,11 +7,13 @@ from rich.table import Table
 
 from sagegen_deploy.bench.sweep import Level, Percentiles
 
-_MOST_MESSAGES = 3
+_MAX_MESSAGES = 3
 
 
 @dataclass(frozen=True)
 class Report:
+    """The result of a load test: one Level for each number of clients."""
+
     target: str
     workload: str
     streams: bool
@@ -19,28 +21,31 @@ class Report:
     levels: list[Level]
 
     def table(self) -> Table:
+        """Returns the figures as a table, with a row for each number of clients."""
+        first_token = "first token" if self.streams else "first token*"
         headers = ["clients", "ok", "failed", "tokens/s"]
-        first = "first token" if self.streams else "first token*"
-        headers += [f"{first}\np50", "\np99", "latency\np50", "\np99"]
-        headers += [] if self.hourly_price is None else ["cost per\n1M tokens"]
+        headers += [f"{first_token}\np50", "\np99", "latency\np50", "\np99"]
+        if self.hourly_price is not None:
+            headers.append("cost per\n1M tokens")
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for header in headers:
             table.add_column(header, justify="right", no_wrap=True)
         for level in self.levels:
-            cost = level.cost_per_million_tokens
             cells = [
                 f"{level.concurrency}",
                 f"{level.requests:,}",
-                f"{sum(level.failures.values()):,}",
+                f"{level.num_failures:,}",
                 f"{level.tokens_per_second:,.1f}",
-                *_times(level.first_token_seconds),
-                *_times(level.latency_seconds),
-                "-" if cost is None else f"{cost:,.{2 if cost >= 1 else 3}f}",
+                *_time_cells(level.first_token_seconds),
+                *_time_cells(level.latency_seconds),
             ]
-            table.add_row(*cells[: len(headers)])
+            if self.hourly_price is not None:
+                cells.append(_cost_cell(level.cost_per_million_tokens))
+            table.add_row(*cells)
         return table
 
     def notes(self) -> list[str]:
+        """Returns the sentences that qualify the figures, and each level's commonest failures."""
         notes = []
         if not self.streams:
             notes.append(
@@ -50,12 +55,22 @@ class Report:
         if any(0 < level.requests < 100 for level in self.levels):
             notes.append("Where fewer than 100 requests were answered, p99 is the slowest of them.")
         for level in self.levels:
-            for message, count in list(level.failures.items())[:_MOST_MESSAGES]:
+            for message, count in list(level.failures.items())[:_MAX_MESSAGES]:
                 notes.append(f"With {level.concurrency} clients, {count:,} failed: {message}")
         return notes
 
 
-def _times(times: Percentiles | None) -> list[str]:
-    return (
-        ["-", "-"] if times is None else [f"{seconds * 1000:,.0f} ms" for seconds in (times.p50, times.p99)]
-    )
+def _time_cells(times: Percentiles | None) -> list[str]:
+    """Returns the cells for p50 and p99 in milliseconds, or dashes if no request was answered."""
+    if times is None:
+        return ["-", "-"]
+    return [f"{seconds * 1000:,.0f} ms" for seconds in (times.p50, times.p99)]
+
+
+def _cost_cell(cost: float | None) -> str:
+    """Returns the cell for the cost of a million tokens, or a dash if no token was generated."""
+    if cost is None:
+        return "-"
+    if cost >= 1:
+        return f"{cost:,.2f}"
+    return f"{cost:,.3f}"

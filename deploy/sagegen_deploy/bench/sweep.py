@@ -37,9 +37,18 @@ class Percentiles:
 
     @classmethod
     def of(cls, values: Sequence[float]) -> "Percentiles | None":
-        """By nearest rank, so each is a time that some request really took."""
+        """Returns the percentiles of `values`, or None if there are none.
+
+        They go by nearest rank, so each is a time that some request really took.
+        """
+        if not values:
+            return None
         ordered = sorted(values)
-        return cls(*(ordered[math.ceil(len(ordered) * p / 100) - 1] for p in (50, 99))) if values else None
+
+        def percentile(percent: int) -> float:
+            return ordered[math.ceil(len(ordered) * percent / 100) - 1]
+
+        return cls(p50=percentile(50), p99=percentile(99))
 
 
 @dataclass(frozen=True)
@@ -56,48 +65,61 @@ class Level:
     latency_seconds: Percentiles | None
     cost_per_million_tokens: float | None
 
+    @property
+    def num_failures(self) -> int:
+        return sum(self.failures.values())
+
 
 def warm_up(target: EventSource, bodies: Iterator[Body]) -> bool:
-    """Sends a few requests, one at a time. True when the tokens came as they were generated."""
-    samples = [_ask(target, next(bodies)) for _ in range(_WARM_UPS)]
+    """Sends a few requests, one at a time. Returns whether their tokens came as they were generated."""
+    samples = [_time_request(target, next(bodies)) for _ in range(_WARM_UPS)]
     return statistics.median(sample.first_token / sample.last_token for sample in samples) < _TOGETHER
 
 
 def measure(
     target: EventSource, bodies: Iterator[Body], concurrency: int, seconds: float, hourly_price: float | None
 ) -> Level:
-    """Clients start requests for `seconds`, and the level lasts until all of those have ended."""
+    """Keeps `concurrency` clients busy, and returns their figures.
+
+    They start requests for `seconds`, and the level lasts until all of those have ended.
+    """
     samples: list[Sample] = []
     failures: Counter[str] = Counter()
-    lock, over = threading.Lock(), threading.Event()
+    lock = threading.Lock()
+    time_is_up = threading.Event()
 
-    def client() -> None:
+    def run_client() -> None:
+        """Sends one request after another until the time is up, and records each outcome."""
         while True:
             with lock:
                 body = next(bodies)
             try:
-                samples.append(_ask(target, body))
+                samples.append(_time_request(target, body))
             except Exception as error:  # whatever went wrong, this client must go on and be counted
+                message = str(error) if isinstance(error, SagegenError) else repr(error)
                 with lock:
-                    failures[str(error) if isinstance(error, SagegenError) else repr(error)] += 1
-                over.wait(_PAUSE_AFTER_FAILURE)
-            if over.is_set():
+                    failures[message] += 1
+                time_is_up.wait(_PAUSE_AFTER_FAILURE)
+            if time_is_up.is_set():
                 return
 
     # Daemons, so that Ctrl-C does not wait for requests in flight.
-    clients = [threading.Thread(target=client, daemon=True) for _ in range(concurrency)]
+    clients = [threading.Thread(target=run_client, daemon=True) for _ in range(concurrency)]
     start = time.perf_counter()
     try:
         for thread in clients:
             thread.start()
         time.sleep(seconds)
     finally:
-        over.set()
+        time_is_up.set()
     for thread in clients:
         thread.join()
     elapsed = time.perf_counter() - start
 
     tokens = sum(sample.tokens for sample in samples)
+    cost_per_million_tokens = None
+    if hourly_price is not None and tokens:
+        cost_per_million_tokens = hourly_price / 3600 * elapsed / tokens * 1e6
     return Level(
         concurrency=concurrency,
         requests=len(samples),
@@ -107,24 +129,24 @@ def measure(
         tokens_per_second=tokens / elapsed,
         first_token_seconds=Percentiles.of([sample.first_token for sample in samples]),
         latency_seconds=Percentiles.of([sample.last_token for sample in samples]),
-        cost_per_million_tokens=(
-            hourly_price / 3600 * elapsed / tokens * 1e6 if hourly_price is not None and tokens else None
-        ),
+        cost_per_million_tokens=cost_per_million_tokens,
     )
 
 
-def _ask(target: EventSource, body: Body) -> Sample:
+def _time_request(target: EventSource, body: Body) -> Sample:
+    """Streams one request, and returns when its tokens came. Raises BenchError if it has no end."""
     start = time.perf_counter()
-    times, finished = [], False
+    token_times = []
+    finished = False
     for event in target(body):
         if "token" in event:
-            times.append(time.perf_counter() - start)
+            token_times.append(time.perf_counter() - start)
             finished = event.get("generated_text") is not None
-    if not times:
+    if not token_times:
         raise BenchError(
             'The answer held no token events. The target must answer {"inputs": ..., "stream": true} with '
             "server-sent events, as sagegen and TGI do."
         )
     if not finished:
         raise BenchError("The stream ended before its last token.")
-    return Sample(len(times), times[0], times[-1])
+    return Sample(tokens=len(token_times), first_token=token_times[0], last_token=token_times[-1])

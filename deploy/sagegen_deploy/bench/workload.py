@@ -13,7 +13,7 @@ from sagegen_deploy.tables.rows import Input
 
 Body = dict[str, Any]
 
-_MOST_RECORDS = 100_000
+_MAX_RECORDS = 100_000
 _WORDS = """
     the a of and in to with from under over before after river city farmer doctor market winter morning road
     letter garden school engine bridge island music story price water council festival opened carried found
@@ -21,17 +21,17 @@ _WORDS = """
 """.split()  # noqa: SIM905
 
 
-def made_up(words: int, new_tokens: int) -> Iterator[Body]:
-    """Random text, never the same twice, so that a server's prefix cache cannot flatter it."""
-    chance = random.Random()
+def random_bodies(num_words: int, new_tokens: int) -> Iterator[Body]:
+    """Yields bodies of random words without end. None repeats, so a prefix cache cannot flatter a server."""
+    generator = random.Random()
     while True:
-        prompt = " ".join(chance.choices(_WORDS, k=words))
-        yield {"inputs": prompt, "parameters": _exactly(new_tokens) | {"return_full_text": False}}
+        prompt = " ".join(generator.choices(_WORDS, k=num_words))
+        yield {"inputs": prompt, "parameters": _exact_length(new_tokens) | {"return_full_text": False}}
 
 
-def from_file(table: Input, new_tokens: int | None) -> Iterator[Body]:
+def bodies_from_file(table: Input, new_tokens: int | None) -> Iterator[Body]:
     """Returns the file's records, over and over. Without `new_tokens` each answer has its natural length."""
-    records = [row.record for row in itertools.islice(table.rows(), _MOST_RECORDS)]
+    records = [row.record for row in itertools.islice(table.rows(), _MAX_RECORDS)]
     if not records:
         raise BenchError(f"{table.path} holds no prompts.")
     for number, record in enumerate(records, 1):
@@ -40,9 +40,10 @@ def from_file(table: Input, new_tokens: int | None) -> Iterator[Body]:
         if not isinstance(record, dict) or not {"inputs", "ask"} & set(map(normalize_key, record)):
             raise BenchError(f"Record {number} of {table.path} needs `inputs` or `ask`; got {quote(record)}.")
     if new_tokens:
-        records = [record | _exactly(new_tokens) for record in records]
+        records = [record | _exact_length(new_tokens) for record in records]
     return itertools.cycle(records)
 
 
-def _exactly(new_tokens: int) -> Body:
+def _exact_length(new_tokens: int) -> Body:
+    """Returns the parameters that make an answer exactly `new_tokens` long."""
     return {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}

@@ -23,23 +23,30 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    *(generate.generate, serve_and_package.serve, serve_and_package.package),
-    *(deploy.deploy, deploy.rollback, endpoints.invoke, transform.transform),
-    *(endpoints.list_, endpoints.status, endpoints.logs, deploy.delete, bench.bench),
-):
-    app.command(command.__name__.rstrip("_"))(command)
+app.command("generate")(generate.generate)
+app.command("serve")(serve_and_package.serve)
+app.command("package")(serve_and_package.package)
+app.command("deploy")(deploy.deploy)
+app.command("rollback")(deploy.rollback)
+app.command("invoke")(endpoints.invoke)
+app.command("transform")(transform.transform)
+app.command("list")(endpoints.list_)
+app.command("status")(endpoints.status)
+app.command("logs")(endpoints.logs)
+app.command("delete")(deploy.delete)
+app.command("bench")(bench.bench)
 app.add_typer(adapter.app, name="adapter")
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(is_requested: bool) -> None:
+    """Prints the version and exits, if `--version` was given."""
+    if is_requested:
         print(f"sagegen {__version__}")
         raise typer.Exit
 
 
 @app.callback()
-def _sagegen(
+def _root_command(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
@@ -65,15 +72,19 @@ def main(arguments: list[str] | None = None) -> None:
         finally:
             _flush_stdout()
     except (SagegenError, OSError) as error:
-        console.print(f"Error: {harmless(_message(error))}", style="red")
+        console.print(f"Error: {harmless(_error_message(error))}", style="red")
         sys.exit(1)
 
 
 def _stop_on_signals() -> None:
-    """Each cleans up as Ctrl-C does. One that the command was started without, as by nohup, stays ignored."""
+    """Makes SIGINT, SIGTERM and SIGHUP raise KeyboardInterrupt, so that each cleans up as Ctrl-C does.
+
+    A signal that was ignored when the command started, as under nohup, stays ignored.
+    """
     quiet_until = 0.0
 
     def stop(number: int, frame: object) -> None:
+        """Raises KeyboardInterrupt, at most once a second."""
         nonlocal quiet_until
         if time.monotonic() > quiet_until:
             quiet_until = time.monotonic() + 1  # `timeout` and a closing terminal send theirs twice
@@ -87,7 +98,7 @@ def _stop_on_signals() -> None:
 
 
 def _flush_stdout() -> None:
-    """Python would do it at exit, too late to explain a failure."""
+    """Flushes stdout while a failure can still be explained. Python's own flush at exit is too late."""
     try:
         print(end="", flush=True)
     except OSError as error:
@@ -97,7 +108,8 @@ def _flush_stdout() -> None:
         raise
 
 
-def _message(error: Exception) -> str:
+def _error_message(error: Exception) -> str:
+    """Returns the text that the user sees for an error. For a full disk it names what was not written."""
     if isinstance(error, OSError) and disk.no_room(error):  # sagegen's own files have been named by now
         return f"{error.filename or 'stdout'} was not written: {error.strerror}."
     return str(error)

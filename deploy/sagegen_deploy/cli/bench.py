@@ -17,8 +17,9 @@ from sagegen_deploy.terminal import console, harmless
 if TYPE_CHECKING:
     from sagegen_deploy.bench.report import Report
 
-_MOST_CLIENTS = 1024
-_WORDS, _NEW_TOKENS = 48, 64
+_MAX_CLIENTS = 1024
+_PROMPT_WORDS = 48
+_NEW_TOKENS = 64
 
 
 def bench(
@@ -33,7 +34,9 @@ def bench(
     ] = 15,
     prompt_words: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="The length of each made-up prompt.", show_default=str(_WORDS)),
+        typer.Option(
+            min=1, metavar="N", help="The length of each made-up prompt.", show_default=str(_PROMPT_WORDS)
+        ),
     ] = None,
     new_tokens: Annotated[
         int | None,
@@ -77,52 +80,71 @@ def bench(
     from sagegen_deploy.bench.report import Report
     from sagegen_deploy.targets import open_target
 
-    counts = _counts(concurrency)
+    client_counts = _parse_concurrency(concurrency)
     if not math.isfinite(seconds + (hourly_price or 0)):
         raise BenchError("--seconds and --hourly-price take finite numbers.")
     check_destination(plot)
     if prompts is None and (template or column or sheet):
         raise BenchError("--template, --column and --sheet are for the rows of --input.")
-    if prompts is None:
-        words, new_tokens = prompt_words or _WORDS, new_tokens or _NEW_TOKENS
-        bodies, asked = workload.made_up(words, new_tokens), f"{words} words in"
-    elif prompt_words is None:
-        table = Input(prompts, template, column, encoding, format, header, quoting, sheet=sheet)
-        bodies = workload.from_file(table, new_tokens)
-        asked = f"the prompts of {prompts.name}"
-    else:
+    if prompts is not None and prompt_words is not None:
         raise BenchError("--prompt-words shapes made-up prompts, so it goes without --input.")
-    asked += f", {new_tokens} tokens out" if new_tokens else ""
-    target = open_target(place, clients=counts[-1], region=region, profile=profile).events
+
+    if prompts is None:
+        prompt_words = prompt_words or _PROMPT_WORDS
+        new_tokens = new_tokens or _NEW_TOKENS
+        bodies = workload.random_bodies(prompt_words, new_tokens)
+        description = f"{prompt_words} words in"
+    else:
+        table = Input(
+            prompts,
+            template=template,
+            column=column,
+            sheet=sheet,
+            encoding=encoding,
+            format=format,
+            header=header,
+            quoting=quoting,
+        )
+        bodies = workload.bodies_from_file(table, new_tokens)
+        description = f"the prompts of {prompts.name}"
+    if new_tokens:
+        description += f", {new_tokens} tokens out"
+    target = open_target(place, clients=max(client_counts), region=region, profile=profile).events
 
     console.print(f"Warming up {harmless(place)}")
-    report = Report(place, asked, sweep.warm_up(target, bodies), hourly_price, levels=[])
+    streams = sweep.warm_up(target, bodies)
+    report = Report(target=place, workload=description, streams=streams, hourly_price=hourly_price, levels=[])
     try:
-        for count in counts:
-            report.levels.append(level := sweep.measure(target, bodies, count, seconds, hourly_price))
-            console.print(f"{count:>4} at once: {level.tokens_per_second:,.1f} tokens/s")
+        for num_clients in client_counts:
+            level = sweep.measure(target, bodies, num_clients, seconds, hourly_price)
+            report.levels.append(level)
+            console.print(f"{num_clients:>4} at once: {level.tokens_per_second:,.1f} tokens/s")
     finally:
         if report.levels:
-            _print(report, as_json)
+            _print_report(report, as_json)
             draw(report, plot)
             console.print(f"The plot is in {harmless(str(plot))}")
     if not any(level.requests for level in report.levels):
         raise BenchError("No request was answered after the warm-up.")
 
 
-def _counts(text: str) -> list[int]:
+def _parse_concurrency(text: str) -> list[int]:
+    """Returns the numbers of clients in a text such as `1,4,16`, in rising order. Raises BenchError."""
     words = text.replace(",", " ").split()
-    if not words or not all(word.isdecimal() and 1 <= float(word) <= _MOST_CLIENTS for word in words):
+    if not words or not all(word.isdecimal() and 1 <= float(word) <= _MAX_CLIENTS for word in words):
         raise BenchError(
-            f"--concurrency takes numbers from 1 to {_MOST_CLIENTS}, such as 1,4,16; got {quote(text)}."
+            f"--concurrency takes numbers from 1 to {_MAX_CLIENTS}, such as 1,4,16; got {quote(text)}."
         )
     return sorted(set(map(int, words)))
 
 
-def _print(report: "Report", as_json: bool) -> None:
+def _print_report(report: "Report", as_json: bool) -> None:
+    """Prints the figures and their notes, as a table or as JSON."""
     if as_json:
         options.print_json(asdict(report) | {"notes": report.notes()})
         return
     print(harmless(f"{report.target}: {report.workload}\n"))
     Console(width=200, highlight=False).print(report.table())  # a narrow terminal must not cut a figure
-    print(*map(harmless, ["", *report.notes()]), sep="\n")
+    print()
+    for note in report.notes():
+        print(harmless(note))

@@ -44,15 +44,9 @@ def invoke(
     from sagegen_deploy.aws.predictor import Endpoint, plain_answer
 
     endpoint = Endpoint(name, region=region, profile=profile)
-    given = {key: _value(text) for key, text in aws.pairs("--parameter", parameters).items()}
-    if body is None:
-        text = read_prompt(prompt, encoding)
-        inputs: Any = [{"role": "user", "content": text}] if chat else text
-    elif prompt is not None or chat:
-        raise RequestError("--body is the whole request, so it goes without PROMPT and --chat.")
-    elif not isinstance(inputs := aws.json_value("--body", body), dict):
-        raise RequestError('--body takes a JSON object, such as {"inputs": "Hello"}.')
-
+    parameter_texts = aws.pairs("--parameter", parameters)
+    given = {key: _parameter_value(text) for key, text in parameter_texts.items()}
+    inputs = _read_inputs(prompt, body, chat=chat, encoding=encoding)
     request = body_for(inputs, given)
     prints_json = as_json or body is not None
     if stream:
@@ -96,14 +90,11 @@ def status(
         options.print_json(facts)
         return
     versions = facts.pop("versions", None)
-    _print_columns([[key, _cell(value)] for key, value in facts.items() if value is not None])
+    _print_columns([[key, _cell_text(value)] for key, value in facts.items() if value is not None])
     if versions:
+        rows = [{key: value for key, value in version.items() if key != "bundle"} for version in versions]
         print()
-        print_rows(
-            [{key: value for key, value in each.items() if key != "bundle"} for each in versions],
-            False,
-            none="",
-        )
+        _print_table(rows)
 
 
 def logs(
@@ -123,16 +114,17 @@ def logs(
 
     with account_for(name, region, profile) as account, suppress(KeyboardInterrupt):
         log = log_of(account, name)
-        for event in log.follow(lines) if follow else log.tail(lines):
-            time = datetime.fromtimestamp(event["timestamp"] / 1000, UTC).isoformat(timespec="seconds")
-            message = event["message"].rstrip()
-            line = json.dumps({"time": time, "stream": event["logStreamName"], "message": message})
-            print(line if as_json else f"{time} {harmless(message)}", flush=True)
+        events = log.follow(lines) if follow else log.tail(lines)
+        for event in events:
+            print(_log_line(event, as_json), flush=True)
 
 
 @contextmanager
 def account_for(name: str | None, region: str | None, profile: str | None) -> Iterator["Account"]:
-    """Checks `name`, and rewords the AWS errors of the block."""
+    """Yields the AWS account for a command about the endpoint `name`, which it checks first.
+
+    AWS's errors in the block become DeployError.
+    """
     from sagegen_deploy.aws.arguments import check_name
     from sagegen_deploy.aws.client import Account, explained
 
@@ -143,31 +135,71 @@ def account_for(name: str | None, region: str | None, profile: str | None) -> It
 
 
 def print_rows(rows: list[dict[str, Any]], as_json: bool, *, none: str) -> None:
+    """Prints the rows as a table or as JSON. `none` is the message that stands for an empty table."""
     if as_json:
         options.print_json(rows)
     elif rows:
-        _print_columns([[key.upper() for key in rows[0]], *(list(map(_cell, row.values())) for row in rows)])
+        _print_table(rows)
     else:
         console.print(none)
 
 
-def _value(text: str) -> object:
-    """The endpoint reads numbers and flags from text, so only lists and objects need parsing."""
-    with suppress(ValueError):
-        if isinstance(value := json.loads(text), list | dict):
-            return value
+def _read_inputs(prompt: str | None, body: str | None, *, chat: bool, encoding: str | None) -> Any:
+    """Returns what `invoke` sends: the prompt, a chat that holds it, or the whole body of `--body`."""
+    if body is None:
+        text = read_prompt(prompt, encoding)
+        if chat:
+            return [{"role": "user", "content": text}]
+        return text
+    if prompt is not None or chat:
+        raise RequestError("--body is the whole request, so it goes without PROMPT and --chat.")
+    whole_body = aws.json_value("--body", body)
+    if not isinstance(whole_body, dict):
+        raise RequestError('--body takes a JSON object, such as {"inputs": "Hello"}.')
+    return whole_body
+
+
+def _parameter_value(text: str) -> object:
+    """Parses a JSON list or object. Any other text stays, since the endpoint reads numbers and flags."""
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return text
+    if isinstance(value, list | dict):
+        return value
     return text
 
 
-def _cell(value: object) -> str:
+def _log_line(event: dict[str, Any], as_json: bool) -> str:
+    """Returns the line to print for one of CloudWatch's log events."""
+    time = datetime.fromtimestamp(event["timestamp"] / 1000, UTC).isoformat(timespec="seconds")
+    message = event["message"].rstrip()
+    if as_json:
+        return json.dumps({"time": time, "stream": event["logStreamName"], "message": message})
+    return f"{time} {harmless(message)}"
+
+
+def _print_table(rows: list[dict[str, Any]]) -> None:
+    """Prints the rows' values under a header of their keys."""
+    lines = [[key.upper() for key in rows[0]]]
+    for row in rows:
+        lines.append([_cell_text(value) for value in row.values()])
+    _print_columns(lines)
+
+
+def _cell_text(value: object) -> str:
+    """Returns a value as one line of a table's cell. A dash stands for none."""
     if isinstance(value, dict):
-        value = [f"{key} {each}" for key, each in value.items()]
+        value = [f"{key} {item}" for key, item in value.items()]
     if isinstance(value, list):
         value = ", ".join(value) or None
-    return "-" if value is None else harmless(str(value)).replace("\n", "\\n")
+    if value is None:
+        return "-"
+    return harmless(str(value)).replace("\n", "\\n")
 
 
 def _print_columns(rows: list[list[str]]) -> None:
+    """Prints rows of cells, each padded to the width of its column."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, TextIO
 
@@ -14,14 +14,15 @@ from sagegen.hooks import HookedModel
 from sagegen.protocol import read_text
 from sagegen.protocol.user_message import asks_for_full_text
 from sagegen_deploy.cli import options
-from sagegen_deploy.cli.generate_models import LocalModel, Model, RunningModel
+from sagegen_deploy.cli.generate_models import LocalModel, Model, ModelArguments, RunningModel
 from sagegen_deploy.cli.printing import print_events, report_shortfalls
 from sagegen_deploy.tables import first_format, formats
 from sagegen_deploy.tables.answers import answer_to_file, answer_to_stream
-from sagegen_deploy.tables.chat_choice import Sending, asked_sending, default_sending
+from sagegen_deploy.tables.chat_choice import Sending
 from sagegen_deploy.tables.output import Output
 from sagegen_deploy.tables.resume import PartialFiles
 from sagegen_deploy.tables.rows import Input
+from sagegen_deploy.tables.tally import Tally
 from sagegen_deploy.terminal import console, reserved_stdout
 
 if TYPE_CHECKING:
@@ -92,15 +93,16 @@ def generate(
     if resume and (not output or disk.is_stream(output)):
         raise RequestError("--resume goes on with a file, so it needs --output FILE.")
 
+    arguments = ModelArguments(name=model, overrides=overrides, code=code, region=region, profile=profile)
     answerer: Model
     if endpoint or model.lower().startswith(("http://", "https://")):
-        answerer = RunningModel(model, overrides, code, region, profile, watched=not allow_model_change)
+        answerer = RunningModel(arguments, watched=not allow_model_change)
     else:
-        answerer = LocalModel(model, overrides, code, region, profile)
+        answerer = LocalModel(arguments, install=not no_install)
     if records is None:
-        answerer.prepare(install=not no_install)
+        answerer.prepare()
         text = read_prompt(prompt, encoding)
-        sending = asked_sending(chat, overrides) or default_sending(answerer.takes_chats())
+        sending = answerer.choose_sending(chat)
         _answer_prompt(answerer, text, sending, as_json)
         return
 
@@ -118,34 +120,62 @@ def generate(
     )
     if output:
         Output(output, force).check_place(records)
-    with ExitStack() as stack:
-        # A script's own environment restarts this command, which must find a pipe unread.
-        is_pipe = not records.is_file()
-        if is_pipe:
-            answerer.prepare(install=not no_install)
-        table = stack.enter_context(table.checked())
-        if output:
-            formats.check_fit(output, table)
-        if not is_pipe:
-            answerer.prepare(install=not no_install)
-        sending = asked_sending(chat, overrides) or default_sending(answerer.takes_chats())
-
+    with _checked_table(answerer, table, output) as table:
+        sending = answerer.choose_sending(chat)
         if output is None or disk.is_stream(output):
-            sink = stack.enter_context(_opened_stream(output))
-            watch = answerer.watch()
-            ask = stack.enter_context(answerer.asking(sending))
-            tally = answer_to_stream(ask, table, sink, str(output or "stdout"), watch)
+            tally = _answer_table_to_stream(answerer, table, sending, output)
         else:
-            files = PartialFiles(output, table, answerer.run(table, sending))
-            with disk.writing(output):
-                if resume:
-                    command = first_format.Command(model, overrides, code, sending)
-                    partial = files.resume(command, allow_model_change=allow_model_change)
-                else:
-                    partial = files.start()
-            ask = stack.enter_context(answerer.asking(sending))
-            tally = answer_to_file(ask, files, partial, Output(output, force), answerer.watch())
+            tally = _answer_table_to_file(
+                answerer,
+                table,
+                sending,
+                Output(output, force),
+                resume=resume,
+                allow_model_change=allow_model_change,
+            )
     tally.report()
+
+
+@contextmanager
+def _checked_table(answerer: Model, table: Input, output: Path | None) -> Iterator[Input]:
+    """Yields the table once it is checked and the model is prepared.
+
+    A file is checked first, since preparing can take minutes. A pipe is not, since preparing may restart this
+    command in a script's own environment, which must find the pipe unread.
+    """
+    is_pipe = not table.path.is_file()
+    if is_pipe:
+        answerer.prepare()
+    with table.checked() as checked:
+        if output:
+            formats.check_fit(output, checked)
+        if not is_pipe:
+            answerer.prepare()
+        yield checked
+
+
+def _answer_table_to_stream(answerer: Model, table: Input, sending: Sending, path: Path | None) -> Tally:
+    """Writes the answers as JSON Lines to a pipe or a device. With no `path`, they go to stdout."""
+    with _opened_stream(path) as sink:
+        watch = answerer.watch()
+        with answerer.asking(sending) as ask:
+            return answer_to_stream(ask, table, sink, str(path or "stdout"), watch)
+
+
+def _answer_table_to_file(
+    answerer: Model, table: Input, sending: Sending, output: Output, *, resume: bool, allow_model_change: bool
+) -> Tally:
+    """Writes the answers to a file, by way of a partial file that `--resume` can go on from."""
+    files = PartialFiles(output.path, table, answerer.describe_run(table, sending))
+    with disk.writing(output.path):
+        if resume:
+            arguments = answerer.arguments
+            command = first_format.Command(arguments.name, arguments.overrides, arguments.code, sending)
+            partial = files.resume(command, allow_model_change=allow_model_change)
+        else:
+            partial = files.start()
+    with answerer.asking(sending) as ask:
+        return answer_to_file(ask, files, partial, output, answerer.watch())
 
 
 @contextmanager
@@ -166,6 +196,7 @@ def _opened_stream(path: Path | None) -> Iterator[BinaryIO]:
 
 
 def _answer_prompt(answerer: Model, prompt: str, sending: Sending, as_json: bool) -> None:
+    """Opens the model, and prints its answer to one prompt."""
     if sending is Sending.CHAT:  # --json then shows the whole chat, as an endpoint gives it
         body = {"inputs": [{"role": "user", "content": prompt}]}
     else:
@@ -178,6 +209,7 @@ def _answer_prompt(answerer: Model, prompt: str, sending: Sending, as_json: bool
 def _print_answer(
     model: "HookedModel | RemoteModel", body: dict[str, Any], as_json: bool, stdout: TextIO
 ) -> None:
+    """Streams the text of the answer to `body` where it can, and else prints the result as JSON."""
     # A script with a model of its own knows nothing of streams, and any hook may answer without one.
     if not as_json and not model.own_model:
         body = body | {"stream": True}
@@ -191,12 +223,13 @@ def _print_answer(
         report_shortfalls(result, with_defaults)
 
 
-def read_prompt(given: str | None, encoding: str | None) -> str:
-    """The argument, or else stdin without its last newline."""
-    if given is None:
+def read_prompt(argument: str | None, encoding: str | None) -> str:
+    """Returns the prompt: the argument, or else stdin without its last newline. Refuses an empty one."""
+    prompt = argument
+    if prompt is None:
         if sys.stdin.isatty():
             console.print("Type the prompt, then Ctrl-D on a line of its own.", style="dim")
-        given = read_text(sys.stdin.buffer.read(), encoding).removesuffix("\n")
-    if not given.strip():
+        prompt = read_text(sys.stdin.buffer.read(), encoding).removesuffix("\n")
+    if not prompt.strip():
         raise RequestError("The prompt is empty. Give it as an argument or on stdin.")
-    return given
+    return prompt

@@ -15,29 +15,32 @@ def print_events(
     events: Iterable[Any], body: Mapping[str, Any], *, as_json: bool = False, file: TextIO | None = None
 ) -> None:
     """Prints a stream's text, or its events as JSON Lines, and then does as `report_shortfalls`."""
-    noted = []
+    events_with_warnings = []
 
-    def watched() -> Iterator[Any]:
+    def collecting_warnings() -> Iterator[Any]:
+        """Yields the events, and keeps those that carry a warning."""
         for event in events:
             if warnings_of(event):
-                noted.append(event)
+                events_with_warnings.append(event)
             yield event
 
     if as_json:
-        for event in watched():
+        for event in collecting_warnings():
             print(json.dumps(event), file=file, flush=True)
     else:
-        print_pieces(map(_text_of, watched()), file)
-    report_shortfalls(noted, body)
+        print_pieces(map(_event_text, collecting_warnings()), file)
+    report_shortfalls(events_with_warnings, body)
 
 
 def print_pieces(pieces: Iterable[str], file: TextIO | None = None) -> None:
     """Prints text as it comes. A pipe gets it exactly; a terminal gets nothing that it would obey."""
     file = file or sys.stdout
-    show = harmless if file.isatty() else str
+    is_terminal = file.isatty()
     try:
         for piece in pieces:
-            print(show(piece), end="", file=file, flush=True)
+            if is_terminal:
+                piece = harmless(piece)
+            print(piece, end="", file=file, flush=True)
     finally:
         print(file=file, flush=True)
 
@@ -56,17 +59,18 @@ def report_shortfalls(result: Any, body: Mapping[str, Any]) -> None:
 
 
 def _must_be_whole(body: Mapping[str, Any]) -> bool:
-    """Whether the body is a chat, or asks for text in a grammar."""
+    """Returns whether a cut answer is of no use: the body is a chat, or asks for text in a grammar."""
     inputs = body.get("inputs")
     if "messages" in body or (isinstance(inputs, list) and any(isinstance(item, dict) for item in inputs)):
         return True
-    given = dict(body)
+    parameters = dict(body)
     if isinstance(body.get("parameters"), Mapping):
-        given.update(body["parameters"])
-    return bool(given.get("grammar") or given.get("response_format"))
+        parameters.update(body["parameters"])
+    return bool(parameters.get("grammar") or parameters.get("response_format"))
 
 
-def _text_of(event: object) -> str:
+def _event_text(event: object) -> str:
+    """Returns the text to print for a stream's event. Raises RequestError for several sequences."""
     match event:
         case {"sequence": _}:
             raise RequestError("Several sequences cannot stream to one terminal. Add --json.")

@@ -15,6 +15,8 @@ from sagegen_deploy.cli import options
 from sagegen_deploy.script_environment import restart_for_script
 from sagegen_deploy.terminal import console
 
+_DEFAULT_OUTPUTS = {"sagemaker": Path("model.tar.gz"), "hf-endpoint": Path("endpoint")}
+
 
 def serve(
     model: options.Model,
@@ -33,14 +35,14 @@ def serve(
     It has the routes of SageMaker, TGI and OpenAI.
     """
     overrides = options.overrides(preset, sets, adapters)
-    found = local_model(model, region, profile)
-    overrides = local_settings(found, overrides, region, profile)
+    model_place = local_model(model, region, profile)
+    overrides = local_settings(model_place, overrides, region, profile)
     if not no_install:
-        restart_for_script(found, overrides, code)
+        restart_for_script(model_place, overrides, code)
     from sagegen import server  # FastAPI is slow to import
 
     logging.getLogger("sagegen").handlers.clear()  # the server's log stays plain text, for tools to read
-    server.serve(found, overrides=overrides, code=code, host=host, port=port)
+    server.serve(model_place, overrides=overrides, code=code, host=host, port=port)
 
 
 def package(
@@ -70,7 +72,7 @@ def package(
 
     It holds the weights, the tokenizer, code/ and sagegen.toml, and never needs the Hub.
     """
-    output = output or Path("model.tar.gz" if target == "sagemaker" else "endpoint")
+    output = output or _DEFAULT_OUTPUTS[target]
     is_archive = _is_archive(output, target)
     inputs = [Path(model)]
     if code is not None:
@@ -78,9 +80,9 @@ def package(
     destination.check(output, is_archive=is_archive, force=force, inputs=inputs)
 
     overrides = options.overrides(preset, sets, adapters)
-    found = local_model(model, region, profile)
-    overrides = local_settings(found, overrides, region, profile)
-    bundle = plan(found, overrides=overrides, code=code, target=target, vendor=vendor)
+    model_place = local_model(model, region, profile)
+    overrides = local_settings(model_place, overrides, region, profile)
+    bundle = plan(model_place, overrides=overrides, code=code, target=target, vendor=vendor)
     if target == "sagemaker":
         _refuse_to_drop_api_key(bundle)
         problem = misfit(bundle.pins, bundle.stock_image)
@@ -103,7 +105,7 @@ def package(
 
 
 def _is_archive(output: Path, target: Target) -> bool:
-    """Whether `output` names an archive, and not a folder. Refuses a name that the target cannot use."""
+    """Returns whether `output` names an archive, not a folder. Refuses a name that the target cannot use."""
     is_archive = output.name.lower().endswith((".tar.gz", ".tgz"))
     if is_archive and target == "hf-endpoint":
         raise SettingsError(f"--target hf-endpoint writes a folder, and {output} is an archive's name.")
@@ -113,7 +115,10 @@ def _is_archive(output: Path, target: Target) -> bool:
 
 
 def _refuse_to_drop_api_key(bundle: Bundle) -> None:
-    """A deployed bundle is guarded by its host. This one may be served anywhere, and would be open there."""
+    """Raises SettingsError if the model has an `api_key`, which its bundle cannot hold.
+
+    A deployed bundle is guarded by its host. This one may be served anywhere, and would be open there.
+    """
     if bundle.source.settings.api_key and not os.environ.get("SAGEGEN_API_KEY"):
         raise SettingsError(
             "api_key is a secret, so a bundle cannot hold it, and a server started from this one would "
