@@ -106,28 +106,36 @@ class AnswerWarning(UserWarning):
     """A limit that the caller did not set cut an answer, or the model did not see all of a prompt."""
 
 
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = 60
-_SHORT.maxlevel = 2
+_SHORT_REPR = reprlib.Repr()
+_SHORT_REPR.maxstring = 60
+_SHORT_REPR.maxother = 60
+_SHORT_REPR.maxlevel = 2
 
 
 def quote(value: object) -> str:
-    """A user's value for a message: short, and with its control characters escaped."""
-    return _SHORT.repr(value)
+    """Returns a user's value as a message shows it: shortened, and with its control characters escaped."""
+    return _SHORT_REPR.repr(value)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or nothing when none is near."""
+    """Returns " Did you mean ...?" with the known name nearest to `name`, or "" when none is near."""
     nearest = difflib.get_close_matches(name[:80].lower(), list(known), n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    if not nearest:
+        return ""
+    return f" Did you mean {nearest[0]!r}?"
 
 
 def explain(error: ValidationError) -> str:
-    """The first few of pydantic's findings, each with its field, limit and value."""
-    findings = []
-    for finding in error.errors(include_url=False)[:3]:
-        field = ".".join(str(part)[:60] for part in finding["loc"])
-        reason = finding["msg"].removeprefix("Value error, ").replace("Input should", "must")
-        got = "" if finding["type"] == "missing" else f"; got {quote(finding['input'])}"
-        findings.append(f"{field}: {reason[:1].lower()}{reason[1:]}{got}." if field else f"{reason}.")
-    return " ".join(findings)
+    """Returns a message for pydantic's first three errors, each with its field, limit and value."""
+    sentences = []
+    for details in error.errors(include_url=False)[:3]:
+        field = ".".join(str(part)[:60] for part in details["loc"])
+        reason = details["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        if not field:
+            sentences.append(f"{reason}.")
+            continue
+        sentence = f"{field}: {reason[:1].lower()}{reason[1:]}"
+        if details["type"] != "missing":
+            sentence += f"; got {quote(details['input'])}"
+        sentences.append(f"{sentence}.")
+    return " ".join(sentences)

@@ -13,7 +13,10 @@ _M_ARENA_MAX = -8  # from malloc.h
 
 @contextmanager
 def not_collecting() -> Iterator[None]:
-    """Importing torch and transformers makes a million objects, and next to no garbage."""
+    """Pauses the garbage collector for the block.
+
+    Importing torch and transformers makes a million objects, and next to no garbage.
+    """
     was_enabled = gc.isenabled()  # if not, another thread's block may have begun first
     gc.disable()
     try:
@@ -26,7 +29,10 @@ def not_collecting() -> Iterator[None]:
 
 
 def share_arenas() -> None:
-    """Otherwise each request's thread gets an arena, and every one keeps its largest request's memory."""
+    """Makes all threads share two of glibc's malloc arenas, unless MALLOC_ARENA_MAX is set.
+
+    Otherwise each request's thread gets an arena, and every one keeps its largest request's memory.
+    """
     if _GLIBC and "MALLOC_ARENA_MAX" not in os.environ:
         _GLIBC.mallopt(_M_ARENA_MAX, 2)
 

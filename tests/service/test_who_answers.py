@@ -10,8 +10,7 @@ import sagegen
 from sagegen.errors import AdapterError, LoadError, NotFoundError, RequestError
 from sagegen.parameters import PARAMETER_NAMES
 from sagegen.protocol.shapes import parse
-from sagegen.settings import load_settings
-from sagegen.settings.merge import PRESETS
+from sagegen.settings import PRESETS, load_settings
 from sagegen_deploy.bundle import plan
 from sagegen_deploy.bundle.archive import write_folder
 from support import adapters, oracle, tiny

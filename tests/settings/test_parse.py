@@ -46,7 +46,7 @@ def test_the_file_as_people_save_it_means_the_same(load, saved):
         ("format = 2\nfrom_the_future = true", "is in format 2, .* reads formats up to 1. Upgrade sagegen"),
         ("format = 0", "format must be 1; got 0"),
         ("", "is empty"),
-        (CLEAN.encode("cp1252"), "line 4, is not UTF-8"),
+        (CLEAN.encode("cp1252"), "line 4, is not Unicode text. Save the file as UTF-8"),
         ("quantize = “int8”", "line 1.*Use straight quotes"),
         ("quantize = int8", "Text needs quotes"),
         ('tokenizer = "C:\\Users\\me"', "single quotes"),

@@ -1,7 +1,7 @@
-"""Settings: a preset, under `sagegen.toml`, under `SAGEGEN_<KEY>` variables, under flags."""
+"""Settings, in layers that each override the one before: a preset, `sagegen.toml`, variables, flags."""
 
-from sagegen.settings.merge import PRESETS, choose, load_settings, resolve
-from sagegen.settings.parse import FORMAT, SETTINGS_FILE, read_assignments
+from sagegen.settings.merge import choose, load_settings, resolve
+from sagegen.settings.parse import FORMAT, PRESETS, SETTINGS_FILE, read_assignments
 from sagegen.settings.schema import Settings
 
 __all__ = [

@@ -8,13 +8,13 @@ from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, Sec
 from sagegen.parameters import Parameters
 
 
-def _has_placeholder(template: str) -> str:
+def _require_placeholder(template: str) -> str:
     if "{prompt}" not in template:
         raise ValueError("must hold {prompt}, where the user's text goes")
     return template
 
 
-def _is_device(name: str) -> str:
+def _require_device_name(name: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
         raise ValueError("must be 'auto', 'cpu', 'cuda' or 'cuda:N'")
     return name
@@ -36,12 +36,12 @@ class Settings(BaseModel):
     trust_remote_code: bool = False
     config: dict[str, Any] = {}
 
-    device: Annotated[str, AfterValidator(_is_device)] = "auto"
+    device: Annotated[str, AfterValidator(_require_device_name)] = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     quantize: Literal["none", "int8", "int4", "nf4"] = "none"
 
     task: str | None = None  # see check_task
-    prompt_template: Annotated[str, AfterValidator(_has_placeholder)] | None = None
+    prompt_template: Annotated[str, AfterValidator(_require_placeholder)] | None = None
     allow_control_tokens: bool = False
     escape_whitespace: bool = False
     default_prompt: str | None = None
@@ -73,9 +73,11 @@ class Settings(BaseModel):
     api_key: SecretStr | None = None
 
     def demands_tuned_runner(self) -> str | None:
-        """The setting that forbids falling back to the general runner, if one does."""
+        """Returns the setting that forbids the general runner, worded for a message, or None."""
         if self.quantize == "int4":
             return 'quantize is "int4"'
         if self.kernels == "triton":
             return 'kernels is "triton"'
-        return 'runner is "tuned"' if self.runner == "tuned" else None
+        if self.runner == "tuned":
+            return 'runner is "tuned"'
+        return None

@@ -14,28 +14,31 @@ TEXT_KEYS = {
 }
 NEEDS_LANGUAGES = "This model translates between many languages, so send both src_lang and tgt_lang."
 _ANY_LANGUAGES = "translation_xx_to_yy"  # taken to the letter, it leaves the languages to each request
-_PAIR = re.compile(r"translation_([\w-]+?)_to_([\w-]+)")
+_TRANSLATION_TASK = re.compile(r"translation_([\w-]+?)_to_([\w-]+)")
 
 
 def pipeline_of(task: str | None) -> str | None:
-    """One of TEXT_KEYS, or None for any other task."""
+    """Returns the pipeline that a task names, as a key of TEXT_KEYS. Returns None for any other task."""
     if task in TEXT_KEYS:
         return task
-    if _PAIR.fullmatch(task or ""):
+    if _TRANSLATION_TASK.fullmatch(task or ""):
         return "translation"
     return None
 
 
 def languages_of(task: str | None) -> tuple[str, ...]:
-    """The source and the target, if the task names them."""
-    pair = _PAIR.fullmatch(task or "")
-    if not pair or task == _ANY_LANGUAGES:
+    """Returns the source and target languages of a task such as translation_en_to_de, or else ()."""
+    translation = _TRANSLATION_TASK.fullmatch(task or "")
+    if not translation or task == _ANY_LANGUAGES:
         return ()
-    return pair.groups()
+    return translation.groups()
 
 
 def check_task(task: str | None, *, seq2seq: bool = True) -> None:
-    """Only for sagegen's engine, since a script with its own model may serve any task."""
+    """Raises SettingsError unless sagegen's engine serves the task with this kind of model.
+
+    It does not apply to a script with its own model, which may serve any task.
+    """
     if task in PLAIN_TASKS:
         return
     if not pipeline_of(task):

@@ -12,7 +12,7 @@ from sagegen.errors import ContentTypeError, UnreadableBodyError, quote
 MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")  # those that begin with a byte-order mark
 
 _CHUNK_BYTES = 1 << 16
-_BINARY = {
+_BINARY_SIGNATURES = {
     b"PK\x03\x04": "a workbook or zip file",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"\x1f\x8b": "a gzip file",
@@ -23,15 +23,16 @@ _BINARY = {
 _NOT_CHARSETS = ("idna", "punycode", "raw-unicode-escape", "undefined", "unicode-escape")
 # No text holds a zero or a surrogate. Bytes that do not decode become a zero, so that their line is known.
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-_AS_ZERO = "sagegen.as_zero"
+_REPLACE_WITH_ZERO = "sagegen.replace_with_zero"
 
 
-def _as_zero(error: UnicodeError) -> tuple[str, int]:
+def _replace_with_zero(error: UnicodeError) -> tuple[str, int]:
+    """Handles a codec's error: one zero stands for the bytes from the fault to the end of the chunk."""
     assert isinstance(error, UnicodeDecodeError)
     return "\0", len(error.object)
 
 
-codecs.register_error(_AS_ZERO, _as_zero)
+codecs.register_error(_REPLACE_WITH_ZERO, _replace_with_zero)
 
 
 def codec_name(charset: str) -> str:
@@ -47,7 +48,7 @@ def codec_name(charset: str) -> str:
 
 
 def encoding_of(start: bytes, charset: str | None) -> str:
-    """Returns the codec for bytes that begin with `start`, and that the user may have named."""
+    """Returns the codec for text whose first bytes are `start`. `charset` is the user's label, if any."""
     unicode_form = json.detect_encoding(start)
     named = codec_name(charset or "utf-8")
     # A byte-order mark outranks the label, and many clients label whatever they send as UTF-8.
@@ -66,28 +67,26 @@ def read_text(data: bytes | bytearray | str, charset: str | None = None) -> str:
 
 
 def plain_line_ends(text: str) -> str:
+    """Returns the text with each CRLF and CR turned into LF."""
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_chunks(file: BinaryIO, charset: str | None = None) -> Iterator[str]:
     """Yields a file's text in bounded pieces that never split a CRLF. Raises UnreadableBodyError."""
     data = file.read(_CHUNK_BYTES)
-    for magic, kind in _BINARY.items():
-        if data.startswith(magic):
-            raise UnreadableBodyError(
-                f"This is {kind}, not text. Send JSON, JSON Lines, CSV, TSV or plain text."
-            )
+    _refuse_binary_file(data)
     encoding = encoding_of(data, charset)
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(_AS_ZERO), translate=False)
+    byte_decoder = codecs.getincrementaldecoder(encoding)(errors=_REPLACE_WITH_ZERO)
+    decoder = io.IncrementalNewlineDecoder(byte_decoder, translate=False)
     line = 1
     while True:
         try:
             text = decoder.decode(data, final=not data)
         except UnicodeError:  # as for UTF-16 whose byte order nothing shows
-            raise _not_valid(line, encoding) from None
+            raise _encoding_error(line, encoding) from None
         fault = _NOT_TEXT.search(text)
         if fault:
-            raise _not_valid(line + plain_line_ends(text[: fault.start()]).count("\n"), encoding)
+            raise _encoding_error(line + plain_line_ends(text[: fault.start()]).count("\n"), encoding)
         yield text
         if not data:
             return
@@ -95,7 +94,17 @@ def read_chunks(file: BinaryIO, charset: str | None = None) -> Iterator[str]:
         data = file.read(_CHUNK_BYTES)
 
 
-def _not_valid(line: int, encoding: str) -> UnreadableBodyError:
+def _refuse_binary_file(start: bytes) -> None:
+    """Raises UnreadableBodyError if these first bytes are those of a known binary format."""
+    for signature, kind in _BINARY_SIGNATURES.items():
+        if start.startswith(signature):
+            raise UnreadableBodyError(
+                f"This is {kind}, not text. Send JSON, JSON Lines, CSV, TSV or plain text."
+            )
+
+
+def _encoding_error(line: int, encoding: str) -> UnreadableBodyError:
+    """Returns the error for a line that is not text in `encoding`."""
     return UnreadableBodyError(
         f"Line {line} is not {encoding.removesuffix('-sig')} text. Save it as UTF-8, or name its encoding, "
         "such as cp1252 for Western European Windows: with charset in Content-Type, or with --encoding."
