@@ -14,18 +14,25 @@ from typing import IO
 
 from sagegen.errors import WriteError
 
-_PREFIX, _LOCK, _WORK = ".sagegen-", "lock", "work"
+# A scratch folder is `.sagegen-RANDOM/work`. Beside it lies `lock`, which its process holds.
+_PREFIX = ".sagegen-"
+_LOCK = "lock"
+_WORK = "work"
 
 
 def no_room(error: object) -> str | None:
-    """The system's words for a full disk, if the error has them. pip and the Hub pass on only the text."""
-    reasons = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
-    return next((reason for reason in reasons if reason in str(error)), None)
+    """Returns the system's words for a full disk if the error's text has them, or else None."""
+    # pip and the Hub's client pass on only the text, and no errno.
+    for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        reason = os.strerror(number)
+        if reason in str(error):
+            return reason
+    return None
 
 
 @contextmanager
 def writing(path: Path | str) -> Iterator[None]:
-    """Names `path` in the block's OSError, since that of a failed write names nothing."""
+    """Turns an OSError in the block into a WriteError that names `path`, as a failed write does not."""
     try:
         yield
     except BrokenPipeError:  # the reader has had enough, as `head` does
@@ -36,14 +43,19 @@ def writing(path: Path | str) -> Iterator[None]:
 
 
 def is_stream(path: Path) -> bool:
-    """A pipe, a device, or a name for a descriptor, such as /dev/stdout: these cannot be replaced."""
+    """Returns whether the path is a pipe, a device, or a descriptor's name such as /dev/stdout.
+
+    These can be written to, but not replaced.
+    """
+    if not path.exists() or path.is_dir():
+        return False
     is_descriptor = os.path.realpath(path.parent) in ("/dev", os.path.realpath("/dev/fd"))
-    return path.exists() and not path.is_dir() and (is_descriptor or not path.is_file())
+    return is_descriptor or not path.is_file()
 
 
 @contextmanager
 def replacing(destination: Path) -> Iterator[Path]:
-    """Where to make a file or folder that takes the destination's place if the block ends well."""
+    """Yields the path for a draft file or folder, which replaces the destination if the block ends well."""
     with writing(destination):
         if is_stream(destination):
             yield destination
@@ -51,39 +63,66 @@ def replacing(destination: Path) -> Iterator[Path]:
         final = Path(os.path.realpath(destination))  # a link stays a link
         final.parent.mkdir(parents=True, exist_ok=True)
         with scratch(final.parent) as folder:
-            yield folder / destination.name
-            commit(folder / destination.name, final)
+            draft = folder / destination.name
+            yield draft
+            commit(draft, final)
 
 
 def commit(draft: Path, final: Path) -> None:
-    """Renames a finished draft. Some disks tell that they are full only when it is synced."""
+    """Syncs a finished draft and renames it to `final`, whose permissions it takes."""
     if draft.is_file():
         with draft.open("ab") as file:
-            os.fsync(file.fileno())
+            os.fsync(file.fileno())  # some disks tell only now that they are full
         with suppress(OSError):
             shutil.copymode(final, draft)
     draft.replace(final)
 
 
 @contextmanager
+def creating_folder(final: Path) -> Iterator[Path]:
+    """Yields an empty folder, which is renamed to `final` if the block ends well.
+
+    It is meant for a cache: if another process has made `final` meanwhile, that one stays.
+    """
+    with scratch(final.parent) as folder:
+        draft = folder / "draft"
+        draft.mkdir()
+        yield draft
+        try:
+            draft.rename(final)
+        except OSError:
+            if not final.is_dir():
+                raise
+
+
+def discard_folder(folder: Path) -> None:
+    """Moves a folder away and then deletes it, so that a kill cannot leave half of it under its name."""
+    with scratch(folder.parent) as trash:
+        folder.rename(trash / "discarded")
+
+
+@contextmanager
 def scratch(parent: Path | None = None) -> Iterator[Path]:
-    """An empty folder that goes with the block. After a SIGKILL, the next one in `parent` removes it."""
+    """Yields an empty temporary folder in `parent` or TMPDIR, and removes it after the block.
+
+    After a SIGKILL, the next call with the same parent removes it.
+    """
     parent = parent or Path(tempfile.gettempdir())
     sweep(parent)
-    home = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+    outer = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
     try:
-        with (home / "unlocked").open("wb") as file:
+        with (outer / "unlocked").open("wb") as file:
             if hold(file):  # a sweep finds the lock only once it is held
-                (home / "unlocked").rename(home / _LOCK)
-            (home / _WORK).mkdir()
-            yield home / _WORK
+                (outer / "unlocked").rename(outer / _LOCK)
+            (outer / _WORK).mkdir()
+            yield outer / _WORK
     finally:
-        _remove(home)
+        _remove_scratch(outer)
 
 
 @functools.cache
 def process_scratch() -> Path:
-    """A scratch folder for the life of the process, which stands in for a cache that cannot be written."""
+    """Returns a scratch folder that lasts until the process ends, for when no cache can be written."""
     stack = ExitStack()
     atexit.register(stack.close)
     return stack.enter_context(scratch())
@@ -91,30 +130,38 @@ def process_scratch() -> Path:
 
 def sweep(parent: Path, below: str = "") -> None:
     """Removes this user's scratch folders whose process has gone. `below` is a pattern such as `*/`."""
-    for home in parent.glob(f"{below}{_PREFIX}*"):
+    for outer in parent.glob(f"{below}{_PREFIX}*"):
         with suppress(OSError):
-            if is_abandoned(home / _LOCK) and home.lstat().st_uid == os.getuid():
-                _remove(home)
+            if is_abandoned(outer / _LOCK) and outer.lstat().st_uid == os.getuid():
+                _remove_scratch(outer)
 
 
 def hold(file: IO[bytes], *, shared: bool = False) -> bool:
-    """Locks a file until it is closed or its process ends. False if it is taken, or the disk has no locks."""
-    if sys.platform != "win32":
-        import fcntl
+    """Locks a file until it is closed or its process ends.
 
-        with suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-    return False
+    Returns False if it is locked already, or if the disk has no locks. A `shared` lock waits instead for
+    an exclusive one to end.
+    """
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    operation = fcntl.LOCK_SH if shared else fcntl.LOCK_EX | fcntl.LOCK_NB
+    try:
+        fcntl.flock(file, operation)
+    except OSError:
+        return False
+    return True
 
 
 def is_abandoned(lock: Path) -> bool:
-    """Whether the file is there, and no process holds it."""
+    """Returns whether the file exists and no process has it locked."""
     with suppress(OSError), lock.open("rb+") as file:  # NFS locks only what is open for writing
         return hold(file)
     return False
 
 
-def _remove(home: Path) -> None:
-    for folder in (home / _WORK, home):  # the lock goes last, so that a sweep can finish a killed removal
-        shutil.rmtree(folder, ignore_errors=True)
+def _remove_scratch(outer: Path) -> None:
+    """Deletes a `.sagegen-*` folder. Its lock goes last, so that a sweep can finish a killed removal."""
+    shutil.rmtree(outer / _WORK, ignore_errors=True)
+    shutil.rmtree(outer, ignore_errors=True)

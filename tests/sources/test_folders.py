@@ -104,7 +104,8 @@ def test_one_copy_of_the_weights_is_chosen(tmp_path):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"model.safetensors": tensors()[:-1]}, "model.safetensors is cut short: it has"),
+        ({"model.safetensors": tensors()[:-1]}, r"model.safetensors is cut short or damaged: it has \d+ b"),
+        ({"model.safetensors": tensors() + b"x"}, r"model.safetensors is cut short or damaged: it has \d+ b"),
         ({"model.safetensors": tensors()[:20]}, "model.safetensors is cut short or damaged"),
         ({"model.safetensors": b""}, "model.safetensors is cut short or damaged"),
         ({"model.safetensors": b"<html>Not found</html>"}, "model.safetensors is cut short or damaged"),

@@ -10,7 +10,7 @@ LARGE = 4 << 20  # bytes; above this a file is weights or a wheel, and worth rem
 
 
 def file_stamp(path: Path) -> str | None:
-    """Changes whenever the file does. None for a broken link."""
+    """Returns text that changes whenever the file does, without reading it. None if there is no file."""
     if not path.is_file():
         return None
     status = path.stat()
@@ -18,7 +18,7 @@ def file_stamp(path: Path) -> str | None:
 
 
 def file_digest(path: Path) -> str:
-    """The SHA-256 of a file. A large one is read again only when it has changed."""
+    """Returns the SHA-256 of a file. A large one is read again only when it has changed."""
     if path.stat().st_size <= LARGE:
         return hashlib.sha256(path.read_bytes()).hexdigest()
     note = cache_folder("digests") / hashlib.sha256(str(file_stamp(path)).encode()).hexdigest()

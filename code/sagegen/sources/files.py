@@ -12,7 +12,9 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
-INFERENCE, HANDLER, REQUIREMENTS = "inference.py", "handler.py", "requirements.txt"
+INFERENCE = "inference.py"
+HANDLER = "handler.py"
+REQUIREMENTS = "requirements.txt"
 
 MODEL_FILES = (CONFIG, GENERATION_CONFIG)
 CHAT_TEMPLATE_FILES = (TOKENIZER_CONFIG, "chat_template.*", "additional_chat_templates/*.jinja")
@@ -29,18 +31,19 @@ TOKENIZER_FILES = (
 
 
 def matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
-    """The names that fit a pattern, where `*` stays within one folder. Hidden files never do."""
+    """Returns the names that fit any of the patterns, sorted. Hidden files never do."""
     patterns = tuple(patterns)
-    return sorted(
-        name
-        for name in names
-        if not name.startswith(".")
-        and any(name.count("/") == pattern.count("/") and fnmatchcase(name, pattern) for pattern in patterns)
-    )
+    visible = [name for name in names if not name.startswith(".")]
+    return sorted(name for name in visible if any(_fits(name, pattern) for pattern in patterns))
+
+
+def _fits(name: str, pattern: str) -> bool:
+    """Returns whether a relative path fits a shell pattern, whose `*` stays within one folder."""
+    return name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON file's object. Raises LoadError."""
+    """Returns the object in a JSON file. Raises LoadError."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:

@@ -14,75 +14,106 @@ from sagegen.sources.folder import Folder
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE = 10  # seconds to wait for the Hub before the cache stands in
+_TIMEOUT_SECONDS = 10  # to wait for the Hub before the cache stands in
 # Small files, one of which shows where the cache keeps a repository.
 _LANDMARKS = (CONFIG, ADAPTER_CONFIG, SETTINGS_FILE, TOKENIZER_CONFIG, ".gitattributes")
 
 
 @dataclass(frozen=True, kw_only=True)
 class HubFolder(Folder):
+    """A Hub repository at one commit, or a folder inside it."""
+
     repository: str
     snapshot: Path  # the cache's folder for one commit, named by its hash
     listing: tuple[str, ...]  # every file of that commit
 
-    def _list(self) -> Iterable[str]:
-        paths = (self.snapshot / name for name in self.listing)
-        return (path.relative_to(self.path).as_posix() for path in paths if path.is_relative_to(self.path))
+    def _list_files(self) -> Iterable[str]:
+        """Yields the relative path of each file that the Hub lists here, whether it is downloaded or not."""
+        for name in self.listing:
+            path = self.snapshot / name
+            if path.is_relative_to(self.path):
+                yield path.relative_to(self.path).as_posix()
 
     def fetch(self, names: Iterable[str]) -> None:
-        for path in (self.path / name for name in names):
+        """Downloads those of the files that the cache lacks."""
+        for name in names:
+            path = self.path / name
             if not path.exists():
                 _download(self.repository, path.relative_to(self.snapshot).as_posix(), self.snapshot.name)
 
 
 def open_repository(repository: str, revision: str | None) -> Folder:
-    """The repository as the Hub lists it, or as the cache has it when the Hub cannot be asked."""
+    """Returns the repository as the Hub lists it, or as the cache has it when the Hub cannot be asked."""
     import huggingface_hub as hub  # a bundle never gets here, so it starts without the import
 
     try:
-        info = hub.HfApi().model_info(repository, revision=revision, timeout=_PATIENCE)
+        info = hub.HfApi().model_info(repository, revision=revision, timeout=_TIMEOUT_SECONDS)
     except Exception as error:  # the HTTP library's errors share no base, and it differs between versions
-        for name in _LANDMARKS:
-            if isinstance(cached := hub.try_to_load_from_cache(repository, name, revision=revision), str):
-                logger.info("Using the cached copy of %s: %s.", repository, _reason(error, revision))
-                return Folder(Path(cached).parent, repository, trusted=False)
-        raise LoadError(
-            f"{quote(repository)} is not a folder or an archive here, and {_reason(error, revision)}."
-        ) from None
+        return _open_cached_copy(repository, revision, _describe_failure(error, revision))
     listing = tuple(sibling.rfilename for sibling in info.siblings or ())
-    landmark = next((name for name in _LANDMARKS if name in listing), None)
-    if landmark is None:
+    landmarks = [name for name in _LANDMARKS if name in listing]
+    if not landmarks:
         raise LoadError(
             f"The Hub repository {repository} has no {CONFIG}, so it is not a transformers model."
         )
-    # Asking by the revision's name records its commit in the cache, which a start with no network needs.
-    known = hub.try_to_load_from_cache(repository, landmark, revision=revision)
-    current = isinstance(known, str) and Path(known).parent.name == info.sha
-    snapshot = Path(str(known) if current else _download(repository, landmark, revision)).parent
+    snapshot = _cached_snapshot(repository, landmarks[0], revision)
+    if snapshot is None or snapshot.name != info.sha:
+        # Asking by the revision's name records its commit in the cache, which a start with no network needs.
+        snapshot = _download(repository, landmarks[0], revision).parent
     return HubFolder(
-        snapshot, repository, trusted=False, repository=repository, snapshot=snapshot, listing=listing
+        path=snapshot,
+        label=repository,
+        trusted=False,
+        repository=repository,
+        snapshot=snapshot,
+        listing=listing,
     )
 
 
-def _download(repository: str, name: str, revision: str | None) -> str:
+def _open_cached_copy(repository: str, revision: str | None, hub_failure: str) -> Folder:
+    """Returns the cache's copy of a repository. Without one, raises a LoadError that gives `hub_failure`."""
+    for name in _LANDMARKS:
+        snapshot = _cached_snapshot(repository, name, revision)
+        if snapshot is not None:
+            logger.info("Using the cached copy of %s: %s.", repository, hub_failure)
+            return Folder(snapshot, repository, trusted=False)
+    raise LoadError(f"{quote(repository)} is not a folder or an archive here, and {hub_failure}.") from None
+
+
+def _cached_snapshot(repository: str, name: str, revision: str | None) -> Path | None:
+    """Returns the cache's folder for the revision, if it has the top-level file `name`."""
     import huggingface_hub as hub
 
-    _sweep(Path(hub.constants.HF_HUB_CACHE), f"models--{repository.replace('/', '--')}")
+    cached = hub.try_to_load_from_cache(repository, name, revision=revision)
+    if not isinstance(cached, str):  # None, or a mark that the repository has no such file
+        return None
+    return Path(cached).parent
+
+
+def _download(repository: str, name: str, revision: str | None) -> Path:
+    """Downloads one file into the Hub's cache, and returns its path there. Raises LoadError."""
+    import huggingface_hub as hub
+
+    _remove_killed_downloads(Path(hub.constants.HF_HUB_CACHE), repository)
     try:
-        return hub.hf_hub_download(repository, name, revision=revision)
+        return Path(hub.hf_hub_download(repository, name, revision=revision))
     except Exception as error:
-        raise LoadError(f"{name} of {repository} was not downloaded: {_reason(error, revision)}.") from None
+        reason = _describe_failure(error, revision)
+        raise LoadError(f"{name} of {repository} was not downloaded: {reason}.") from None
 
 
-def _sweep(cache: Path, folder: str) -> None:
-    """Removes killed downloads. huggingface_hub names each ETAG.RANDOM.incomplete, and resumes none."""
+def _remove_killed_downloads(cache: Path, repository: str) -> None:
+    """Deletes the repository's partial files that no process is writing. huggingface_hub resumes none."""
+    folder = f"models--{repository.replace('/', '--')}"
     with suppress(OSError):
-        for part in (cache / folder / "blobs").glob("*.*.incomplete"):
-            if is_abandoned(cache / ".locks" / folder / f"{part.name.partition('.')[0]}.lock"):
-                part.unlink()
+        for partial in (cache / folder / "blobs").glob("*.*.incomplete"):  # ETAG.RANDOM.incomplete
+            etag = partial.name.partition(".")[0]
+            if is_abandoned(cache / ".locks" / folder / f"{etag}.lock"):
+                partial.unlink()
 
 
-def _reason(error: Exception, revision: str | None) -> str:
+def _describe_failure(error: Exception, revision: str | None) -> str:
+    """Returns a clause that says why a call to the Hub failed, with the remedy where there is one."""
     from huggingface_hub import constants, errors
 
     token = "`hf auth login` or HF_TOKEN"
@@ -96,6 +127,9 @@ def _reason(error: Exception, revision: str | None) -> str:
         return "HF_HUB_OFFLINE forbids asking the Hub"
     if isinstance(error, errors.HfHubHTTPError):
         return f"the Hub answered with status {error.response.status_code}"
-    if reason := no_room(error) or (isinstance(error, OSError) and error.filename and error.strerror):
+    reason = no_room(error)
+    if not reason and isinstance(error, OSError) and error.filename:  # a network's errors name no file
+        reason = error.strerror
+    if reason:
         return f"the Hub's cache, {constants.HF_HUB_CACHE}, cannot be written ({reason}); HF_HOME moves it"
     return f"the Hub cannot be reached ({type(error).__name__})"

@@ -48,35 +48,44 @@ class Source:
 def locate(model: str | Path, overrides: Mapping[str, Any] = {}) -> Source:
     """Downloads or unpacks what `model` needs. It is a Hub id, a folder or an archive. Raises LoadError."""
     # Reading the caller's own settings first also reports their mistakes before any download.
-    own = load_settings(None, overrides)
-    name = str(model.absolute() if isinstance(model, Path) else model)
-    root = unwrap(open_folder(name, revision=None if own.model else own.revision))
+    callers_settings = load_settings(None, overrides)
+    # With the `model` setting, the revision is that model's and not the root's.
+    root_revision = None if callers_settings.model else callers_settings.revision
+    place = model.absolute() if isinstance(model, Path) else model
+    root = unwrap(open_folder(str(place), revision=root_revision))
     root.take([SETTINGS_FILE])
     chosen = choose(root.path, overrides, trusted=root.trusted)
     settings = resolve(chosen)
 
-    adapters = {key: _named_adapter(key, place, root) for key, place in settings.adapters.items()}
-    main = _main(root, settings, skip=list(adapters.values()))
-    adapter = main if main.has(ADAPTER_CONFIG) else None
-    if adapter is None and settings.base_model:
+    adapters = _fetch_named_adapters(root, settings)
+    main = _find_main_model(root, settings, skip=list(adapters.values()))
+    adapter = None
+    base = main
+    if main.has(ADAPTER_CONFIG):
+        adapter = main.path
+        base = _find_base_model(main, root, settings)
+    elif settings.base_model:
         raise LoadError(f"base_model is set, but {main.label} is not an adapter: it has no {ADAPTER_CONFIG}.")
-    base = main if adapter is None else _base(adapter, root, settings)
-    remote_code = REMOTE_CODE if settings.trust_remote_code else ()
 
+    remote_code = REMOTE_CODE if settings.trust_remote_code else ()
     base.take((*MODEL_FILES, *remote_code))
-    read_json(base.path / CONFIG)
-    tokenizer = _tokenizer([main, base, root], settings)
+    read_json(base.path / CONFIG)  # refuses a damaged one before the weights are downloaded
+    tokenizer = _find_tokenizer(main, base, root, settings)
     tokenizer.take((*TOKENIZER_FILES, *remote_code))
     take_weights(base, MODEL_WEIGHTS)
+
+    name = str(model)
+    if settings.model and not main.trusted:
+        name = settings.model
     return Source(
-        name=str(settings.model if settings.model and not main.trusted else model),
+        name=name,
         root=root.path,
         settings=settings,
         weights=base.path,
         tokenizer=tokenizer.path,
-        adapter=None if adapter is None else adapter.path,
+        adapter=adapter,
         adapters=adapters,
-        code=_code(root, settings),
+        code=_fetch_code(root, settings),
         chosen=chosen,
         local=root.trusted,
     )
@@ -85,82 +94,104 @@ def locate(model: str | Path, overrides: Mapping[str, Any] = {}) -> Source:
 def plain_folder(
     model: str | Path, overrides: Mapping[str, Any], problem: str | None = None
 ) -> Source | None:
-    """`model` as its own script sees it, with no search for weights. None unless it is on this machine."""
+    """Returns `model` as its own script sees it, with no search for weights or a tokenizer.
+
+    Returns None unless it is on this machine. `problem` says why `locate` failed, if it did.
+    """
     if not os.path.exists(os.path.expanduser(model)):  # noqa: PTH110, PTH111 (pathlib's raise on odd names)
         return None
     root = unwrap(open_folder(str(model)))
     chosen = choose(root.path, overrides)
-    settings, at = resolve(chosen), root.path
-    return Source(str(model), at, settings, at, at, None, {}, _code(root, settings), chosen, problem=problem)
+    settings = resolve(chosen)
+    return Source(
+        name=str(model),
+        root=root.path,
+        settings=settings,
+        weights=root.path,
+        tokenizer=root.path,
+        adapter=None,
+        adapters={},
+        code=_fetch_code(root, settings),
+        chosen=chosen,
+        problem=problem,
+    )
+
+
+def open_adapter(place: str, beside: Folder | None = None) -> Folder:
+    """Fetches, checks and returns the adapter in a folder, an archive or a Hub id. Raises LoadError."""
+    folder = find_model(open_folder(place, beside=beside))
+    adapter_files(folder)
+    return folder
 
 
 @contextlib.contextmanager
-def _about(setting: str) -> Iterator[None]:
+def _errors_naming(setting: str) -> Iterator[None]:
+    """Puts the setting's name before the message of a LoadError in the block."""
     try:
         yield
     except LoadError as error:
         raise LoadError(f"{setting}: {error}") from None
 
 
-def _main(root: Folder, settings: Settings, skip: list[Path]) -> Folder:
+def _fetch_named_adapters(root: Folder, settings: Settings) -> dict[str, Path]:
+    """Fetches each adapter of the [adapters] table, and returns their folders by name."""
+    folders = {}
+    for name, place in settings.adapters.items():
+        with _errors_naming(f"adapters.{name}"):
+            folders[name] = open_adapter(place, root).path
+    return folders
+
+
+def _find_main_model(root: Folder, settings: Settings, skip: list[Path]) -> Folder:
+    """Returns the model or adapter to serve: the setting's, or else the one in `root` outside `skip`."""
     if settings.model:
-        with _about("model"):
+        with _errors_naming("model"):
             return find_model(open_folder(settings.model, beside=root, revision=settings.revision))
     if settings.revision and root.trusted:
         raise LoadError(f"revision is set, but {root.label} is not a Hub repository. Leave it out.")
-    parts = [root.path / place for place in (settings.base_model, settings.tokenizer) if place]
-    return find_model(root, skip=[*skip, *parts])
+    other_parts = [root.path / place for place in (settings.base_model, settings.tokenizer) if place]
+    return find_model(root, skip=[*skip, *other_parts])
 
 
-def open_adapter(place: str, beside: Folder | None = None) -> Folder:
-    """The adapter in a folder, an archive or a Hub repository, fetched and checked. Raises LoadError."""
-    folder = find_model(open_folder(place, beside=beside))
-    adapter_files(folder)
-    return folder
-
-
-def _named_adapter(name: str, place: str, root: Folder) -> Path:
-    with _about(f"adapters.{name}"):
-        return open_adapter(place, root).path
-
-
-def _base(adapter: Folder, root: Folder, settings: Settings) -> Folder:
-    config = read_json(adapter_files(adapter)[0])
+def _find_base_model(adapter: Folder, root: Folder, settings: Settings) -> Folder:
+    """Returns an adapter's base: the setting's, else one in its own folder, else the one that it names."""
+    adapter_files(adapter)
+    config = read_json(adapter.path / ADAPTER_CONFIG)
     if settings.base_model:
-        with _about("base_model"):
-            return _whole_model(open_folder(settings.base_model, beside=root))
+        with _errors_naming("base_model"):
+            return _find_whole_model(open_folder(settings.base_model, beside=root))
     if adapter.has(CONFIG) and adapter.has(*MODEL_WEIGHTS):
         return adapter
+
     remedy = "Set base_model to the base's Hub id or folder, as in `--set base_model=PATH`."
-    if not (trained_on := config.get("base_model_name_or_path")):
+    trained_on = config.get("base_model_name_or_path")
+    if not trained_on:
         raise LoadError(f"The adapter {adapter.label} does not name its base. {remedy}")
     try:
-        return _whole_model(open_folder(str(trained_on), beside=adapter, revision=config.get("revision")))
+        return _find_whole_model(
+            open_folder(str(trained_on), beside=adapter, revision=config.get("revision"))
+        )
     except LoadError as error:
         raise LoadError(f"The base of the adapter {adapter.label} is missing: {error} {remedy}") from None
 
 
-def _whole_model(folder: Folder) -> Folder:
+def _find_whole_model(folder: Folder) -> Folder:
+    """Returns the model in a folder, as `find_model` does, but raises LoadError for an adapter."""
     model = find_model(folder)
     if model.has(ADAPTER_CONFIG) and not model.has(*MODEL_WEIGHTS):
         raise LoadError(f"{model.label} is itself an adapter, not a whole model.")
     return model
 
 
-def _tokenizer(places: list[Folder], settings: Settings) -> Folder:
-    """The setting's; else the first of `places` with a vocabulary, where an adapter's own comes first."""
-    main, base, root = places
-    setting, name = "tokenizer", settings.tokenizer
-    if name is None:
-        if own := next((folder for folder in places if folder.has(*VOCABULARIES)), None):
-            return own
-        setting, name = "fallback_tokenizer", settings.fallback_tokenizer
-    if name is not None:
-        with _about(setting):
-            folder = open_folder(name, beside=root)
-            if not folder.has(*VOCABULARIES, TOKENIZER_CONFIG):
-                raise LoadError(f"{folder.label} has no tokenizer. {folder.contents()}")
+def _find_tokenizer(main: Folder, base: Folder, root: Folder, settings: Settings) -> Folder:
+    """Returns the tokenizer's folder: the setting's, else the first with a vocabulary, else the fallback."""
+    if settings.tokenizer is not None:
+        return _open_tokenizer("tokenizer", settings.tokenizer, root)
+    for folder in (main, base, root):
+        if folder.has(*VOCABULARIES):
             return folder
+    if settings.fallback_tokenizer is not None:
+        return _open_tokenizer("fallback_tokenizer", settings.fallback_tokenizer, root)
     # A tokenizer of bytes, such as ByT5's, has no vocabulary.
     if any("ByT5" in str(read_json(path).get("tokenizer_class")) for path in base.take([TOKENIZER_CONFIG])):
         return base
@@ -170,7 +201,17 @@ def _tokenizer(places: list[Folder], settings: Settings) -> Folder:
     )
 
 
-def _code(root: Folder, settings: Settings) -> Path | None:
+def _open_tokenizer(setting: str, place: str, root: Folder) -> Folder:
+    """Returns the folder at the `place` that a setting gives. Raises LoadError if it has no tokenizer."""
+    with _errors_naming(setting):
+        folder = open_folder(place, beside=root)
+        if not folder.has(*VOCABULARIES, TOKENIZER_CONFIG):
+            raise LoadError(f"{folder.label} has no tokenizer. {folder.contents()}")
+        return folder
+
+
+def _fetch_code(root: Folder, settings: Settings) -> Path | None:
+    """Fetches and returns the model's code/ folder. Returns None if there is none, or it may not run."""
     if root.has(HANDLER) and not root.trusted:
         logger.warning("%s has a %s, which runs only from a copy on your disk.", root.label, HANDLER)
     if not root.has_folder("code"):

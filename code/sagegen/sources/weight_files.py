@@ -1,6 +1,5 @@
 """Picks one copy of a folder's weights, and checks that each file is whole without loading it."""
 
-import json
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -18,52 +17,79 @@ MODEL_WEIGHTS = (
 )
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
-_MAX_HEADER = 100_000_000  # safetensors' own limit
 _REMEDY = "Copy or download it again."
 
 
 def weight_files(folder: Path, choices: tuple[str, ...] = (*MODEL_WEIGHTS, *ADAPTER_WEIGHTS)) -> list[Path]:
-    """The files that hold the tensors of the first of `choices` in `folder`. Raises LoadError."""
+    """Returns the files with the tensors of the first of `choices` that `folder` has. Raises LoadError."""
     files = take_weights(Folder(folder, str(folder)), choices)
     return [path for path in files if path.suffix != ".json"]
 
 
 def adapter_files(folder: Folder) -> list[Path]:
-    """Fetches and checks what a server needs of an adapter: its config first, then its other files."""
+    """Fetches, checks and returns the files that a server needs of an adapter. Its config comes first."""
     if not folder.take([ADAPTER_CONFIG]):
         raise LoadError(f"{folder.label} is not a PEFT adapter: it has no {ADAPTER_CONFIG}.")
-    read_json(folder.path / ADAPTER_CONFIG)
+    read_json(folder.path / ADAPTER_CONFIG)  # refuses a damaged one
     weights = take_weights(folder, ADAPTER_WEIGHTS)
     return [folder.path / ADAPTER_CONFIG, *weights, *folder.take((GENERATION_CONFIG, *CHAT_TEMPLATE_FILES))]
 
 
 def take_weights(folder: Folder, choices: tuple[str, ...]) -> list[Path]:
-    """Fetches and checks the first of `choices` that is there: one file, or an index and its shards."""
-    first = next((name for name in choices if name in folder.names), None)
-    if first is None:
+    """Fetches, checks and returns the first of `choices` that is there: a file, or an index and shards."""
+    present = [name for name in choices if name in folder.names]
+    if not present:
         raise LoadError(
             f"{folder.label} has no weights that sagegen reads ({', '.join(choices)}). {folder.contents()}"
         )
-    folder.fetch([first])
-    names = _shards(folder, first) if first.endswith(".json") else [first]
-    folder.fetch(names)
-    for name in names:
-        _check(folder.path / name)
-    return [folder.path / name for name in dict.fromkeys((first, *names))]
+    chosen = present[0]
+    folder.fetch([chosen])
+    if not chosen.endswith(".json"):
+        _require_whole(folder.path / chosen)
+        return [folder.path / chosen]
+
+    shards = _shard_names(folder, chosen)
+    folder.fetch(shards)
+    for name in shards:
+        _require_whole(folder.path / name)
+    return [folder.path / name for name in (chosen, *shards)]
 
 
-def _shards(folder: Folder, index: str) -> list[str]:
-    places = read_json(folder.path / index).get("weight_map")
-    if not isinstance(places, dict) or not places:
+def read_header(path: Path) -> dict[str, Any]:
+    """Returns each tensor's `dtype` and `shape` in a safetensors file. Raises LoadError if it is damaged."""
+    from safetensors import SafetensorError, safe_open  # a script with its own model needs only pydantic
+
+    tensors = {}
+    try:
+        with safe_open(path, "numpy") as file:  # "pt" would import torch
+            names = file.keys()
+            for name in names:
+                unread = file.get_slice(name)
+                tensors[name] = {"dtype": unread.get_dtype(), "shape": unread.get_shape()}
+    except SafetensorError as error:
+        size = path.stat().st_size
+        raise LoadError(
+            f"{path} is cut short or damaged: it has {size:,} bytes ({error}). {_REMEDY}"
+        ) from None
+    except OSError as error:
+        raise LoadError(f"{path} cannot be read: {error}.") from None
+    return tensors
+
+
+def _shard_names(folder: Folder, index: str) -> list[str]:
+    """Returns the files that an index lists, sorted. Raises LoadError if the folder lacks one."""
+    weight_map = read_json(folder.path / index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
         raise LoadError(f"{folder.path / index} has no weight_map. {_REMEDY}")
-    shards = sorted({str(name) for name in places.values()})
+    shards = sorted({str(name) for name in weight_map.values()})
     for name in shards:
         if name not in folder.names:  # which also keeps an index from naming a file elsewhere
             raise LoadError(f"{folder.label} lacks {quote(name)}, which {index} lists. {_REMEDY}")
     return shards
 
 
-def _check(path: Path) -> None:
+def _require_whole(path: Path) -> None:
+    """Raises LoadError if a file of weights is unreadable, a Git LFS pointer, or cut short."""
     try:
         with path.open("rb") as file:
             start = file.read(32)
@@ -76,19 +102,3 @@ def _check(path: Path) -> None:
     # torch saves a zip, whose directory is at its end; before 1.6 it saved a pickle, which has no length.
     elif not start.startswith(b"\x80") and not zipfile.is_zipfile(path):
         raise LoadError(f"{path} is cut short or damaged ({path.stat().st_size:,} bytes). {_REMEDY}")
-
-
-def read_header(path: Path) -> dict[str, Any]:
-    """Each tensor's `dtype` and `shape` in a safetensors file, which must be whole. Raises LoadError."""
-    try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length) if length <= _MAX_HEADER else b"")
-        tensors = {name: entry for name, entry in header.items() if name != "__metadata__"}
-        expected = 8 + length + max((entry["data_offsets"][1] for entry in tensors.values()), default=0)
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise LoadError(f"{path} is cut short or damaged: its header cannot be read. {_REMEDY}") from None
-    if (size := path.stat().st_size) != expected:
-        fault = "cut short" if size < expected else "damaged"
-        raise LoadError(f"{path} is {fault}: it has {size:,} bytes, not {expected:,}. {_REMEDY}")
-    return tensors
