@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from sagegen.errors import LoadError
-from sagegen_deploy.bundle import archive, plan
+from sagegen_deploy.bundle import archive, parallel_gzip, plan
 from support.checkpoints import adapter, listing, model, put, tensors
 
 pytestmark = pytest.mark.usefixtures("hub")
@@ -40,7 +40,7 @@ def test_the_bytes_do_not_depend_on_place_time_mode_or_cores(tmp_path, monkeypat
     other = model(tmp_path / "b", SEVERAL_CHUNKS)
     os.utime(other / "config.json", (1, 1))
     (other / "config.json").chmod(0o600)
-    monkeypatch.setattr(archive, "_WORKERS", 5)
+    monkeypatch.setattr(parallel_gzip, "_WORKERS", 5)
     assert packed(other, tmp_path / "b.tar.gz") == first
 
 
@@ -63,7 +63,7 @@ def test_the_last_archive_is_not_packed_into_the_next(tmp_path):
 
 def test_memory_does_not_grow_with_the_weights(tmp_path, monkeypatch):
     bundle = plan(model(tmp_path, {"model.safetensors": tensors(16_000_000)}))
-    monkeypatch.setattr(archive, "_WORKERS", 2)
+    monkeypatch.setattr(parallel_gzip, "_WORKERS", 2)
     tracemalloc.start()
     try:
         archive.write(bundle, tmp_path / "model.tar.gz")
@@ -74,20 +74,21 @@ def test_memory_does_not_grow_with_the_weights(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("write", [archive.write, archive.write_folder])
-def test_a_failure_leaves_nothing_behind(tmp_path, write):
+@pytest.mark.parametrize("content", ["longer than it was", ""])
+def test_a_failure_leaves_nothing_behind(tmp_path, write, content):
     bundle = plan(model(tmp_path / "model"))
-    (tmp_path / "model/tokenizer.json").write_text("longer than it was")
+    (tmp_path / "model/tokenizer.json").write_text(content)
     with pytest.raises(LoadError, match=r"tokenizer.json changed while"):
         write(bundle, tmp_path / "out/bundle")
     assert list((tmp_path / "out").iterdir()) == []
 
 
 def test_an_interruption_keeps_the_earlier_archive(tmp_path, monkeypatch):
-    def interrupt(data, dense):
+    def interrupt(data, huffman_only):
         raise KeyboardInterrupt
 
     put(tmp_path / "out", {"model.tar.gz": "earlier"})
-    monkeypatch.setattr(archive, "_deflate", interrupt)
+    monkeypatch.setattr(parallel_gzip, "_deflate", interrupt)
     with pytest.raises(KeyboardInterrupt):
         archive.write(plan(model(tmp_path / "model")), tmp_path / "out/model.tar.gz", force=True)
     assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["earlier"]

@@ -4,11 +4,11 @@ import tomllib
 import pytest
 
 from sagegen.errors import LoadError, SettingsError
-from sagegen.hooks import FOOTER
 from sagegen.settings import read_assignments
 from sagegen.sources import locate
 from sagegen_deploy.bundle import plan
 from sagegen_deploy.bundle.archive import write_folder
+from sagegen_deploy.bundle.code import FOOTER
 from support.checkpoints import adapter, model, put, tensors, torch_zip
 
 pytestmark = pytest.mark.usefixtures("hub")

@@ -10,7 +10,7 @@ import pytest
 
 from sagegen.errors import LoadError
 from sagegen_deploy.bundle import archive, plan
-from sagegen_deploy.bundle.destination import GZIP_HEADER
+from sagegen_deploy.bundle.parallel_gzip import GZIP_HEADER
 from support.checkpoints import listing, model, put
 
 pytestmark = pytest.mark.usefixtures("hub")

@@ -25,7 +25,7 @@ def predict_fn(data, model):
 GENERATE = ("generate", "../model", "--code=../code", "--input=../in.jsonl")
 PACKAGE = ("package", "../model", "--force")
 ANSWERS = [{"echo": f"prompt {n}"} for n in range(200)]
-PACKING = pause_after("sagegen_deploy.bundle.archive", "_gzip") + MAIN
+PACKING = pause_after("sagegen_deploy.bundle.archive", "_write_tar_gz") + MAIN
 UNPACKING = pause_after("sagegen.sources.unpack", "_untar") + MAIN
 ANSWERING = pause_at_record(5) + MAIN
 

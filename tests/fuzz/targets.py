@@ -30,9 +30,9 @@ from sagegen.text.replies import ReplyParser
 from sagegen.text.tool_calls import FORMATS, MARKERS
 from sagegen.types import ModelInfo, ReplyFormat
 from sagegen_deploy.aws.runtime.events import read_events
-from sagegen_deploy.bundle.code import Scripts
 from sagegen_deploy.bundle.pins import Pins
 from sagegen_deploy.bundle.requirements import listing, misfit, needs, stock_image
+from sagegen_deploy.bundle.scripts import Scripts
 from sagegen_deploy.tables.rows import Input
 from support.bodies import LINES, RECORDS, SEMICOLONS, TABLE, TEXT
 from support.tools import TOOLS

@@ -1,29 +1,25 @@
 """Writes a bundle as a model.tar.gz or as a folder: the same bytes every time, and whole or not at all."""
 
-import os
-import struct
+import shutil
 import tarfile
-import zlib
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from sagegen import disk
 from sagegen.errors import LoadError
-from sagegen_deploy.bundle.destination import GZIP_HEADER, check, remember
+from sagegen_deploy.bundle.destination import check, remember
 from sagegen_deploy.bundle.entry import Entry
 from sagegen_deploy.bundle.manifest import Bundle
+from sagegen_deploy.bundle.parallel_gzip import gzip_into
 from sagegen_deploy.terminal import progress
 
-_CHUNK = 2 << 20
-_WORKERS = min(os.cpu_count() or 1, 16)
-_DENSE = (".safetensors", ".bin", ".whl")
-_LAST_BLOCK = b"\x03\x00"
+_CHUNK_BYTES = 2 << 20
+# Weights and wheels do not repeat themselves. Huffman codes still shrink the weights' exponents.
+_SUFFIXES_WITHOUT_REPEATS = (".safetensors", ".bin", ".whl")
 
-Advance = Callable[[int], None]
-Chunk = tuple[bytes, bool]  # data, and whether it is dense
+Advance = Callable[[int], None]  # moves a progress bar on by that many bytes
 
 
 def write(bundle: Bundle, destination: Path, *, force: bool = False) -> None:
@@ -37,7 +33,7 @@ def write(bundle: Bundle, destination: Path, *, force: bool = False) -> None:
         draft.open("wb") as file,
         progress("Packing", bundle.size) as advance,
     ):
-        _gzip(_tar(bundle.entries, advance), file)
+        _write_tar_gz(bundle, file, advance)
 
 
 def write_folder(bundle: Bundle, destination: Path, *, force: bool = False) -> None:
@@ -45,54 +41,55 @@ def write_folder(bundle: Bundle, destination: Path, *, force: bool = False) -> N
     check(destination, is_archive=False, force=force, inputs=bundle.inputs)
     with disk.replacing(destination) as draft, progress("Copying", bundle.size) as advance:
         for entry in bundle.entries:
-            (draft / entry.name).parent.mkdir(parents=True, exist_ok=True)
-            with (draft / entry.name).open("wb") as file:
-                file.writelines(_read(entry, advance))
+            path = draft / entry.name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with _reading(entry, advance) as reader, path.open("wb") as file:
+                shutil.copyfileobj(reader, file, _CHUNK_BYTES)
         check(destination, is_archive=False, force=force)  # copying takes a while
         if destination.exists():  # a rename replaces only an empty folder. This one goes with the scratch
             destination.resolve().rename(draft.with_name(f"{draft.name}-replaced"))
     remember(destination)
 
 
-def _read(entry: Entry, advance: Advance) -> Iterator[bytes]:
-    done = 0
+def _write_tar_gz(bundle: Bundle, file: BinaryIO, advance: Advance) -> None:
+    """Writes the bundle's files as a gzipped tar that holds no dates, owners or folders."""
+    with (
+        gzip_into(file) as gzipped,
+        tarfile.TarFile(fileobj=gzipped, mode="w", encoding="utf-8", copybufsize=_CHUNK_BYTES) as tar,
+    ):
+        for entry in bundle.entries:
+            member = tarfile.TarInfo(entry.name)  # mode 644, owner root, time 0
+            member.size = entry.size
+            gzipped.huffman_only = entry.name.endswith(_SUFFIXES_WITHOUT_REPEATS)
+            with _reading(entry, advance) as reader:
+                tar.addfile(member, reader)
+
+
+class _EntryReader:
+    """Reads a bundle's file, moves the progress bar, and notices when the file's size is not as planned."""
+
+    def __init__(self, entry: Entry, file: BinaryIO, advance: Advance) -> None:
+        self._entry = entry
+        self._file = file
+        self._advance = advance
+        self._num_bytes_left = entry.size
+
+    def read(self, size: int = _CHUNK_BYTES, /) -> bytes:
+        """Returns up to `size` bytes. Raises LoadError if the file ends sooner or later than planned."""
+        data = self._file.read(size)
+        if len(data) != min(size, self._num_bytes_left):
+            raise LoadError(
+                f"{self._entry.name} changed while it was being packed. Try again once it is complete."
+            )
+        self._num_bytes_left -= len(data)
+        self._advance(len(data))
+        return data
+
+
+@contextmanager
+def _reading(entry: Entry, advance: Advance) -> Iterator[_EntryReader]:
+    """Opens a bundle's file for a block that reads all of it. Raises LoadError if its size has changed."""
     with entry.open() as file:
-        while data := file.read(_CHUNK):
-            done += len(data)
-            advance(len(data))
-            yield data
-    if done != entry.size:
-        raise LoadError(f"{entry.name} changed while it was being packed. Try again once it is complete.")
-
-
-def _tar(entries: Iterable[Entry], advance: Advance) -> Iterator[Chunk]:
-    for entry in entries:
-        header = tarfile.TarInfo(entry.name)  # mode 644, owner root, time 0
-        header.size = entry.size
-        yield header.tobuf(tarfile.PAX_FORMAT, "utf-8"), False
-        for data in _read(entry, advance):
-            yield data, entry.name.endswith(_DENSE)
-        yield bytes(-entry.size % tarfile.BLOCKSIZE), False
-    yield bytes(tarfile.RECORDSIZE), False
-
-
-def _gzip(chunks: Iterable[Chunk], file: BinaryIO) -> None:
-    """One ordinary gzip member, from chunks that are deflated side by side and each end on a byte."""
-    checksum = length = 0
-    pending: deque[Future[bytes]] = deque()
-    file.write(GZIP_HEADER)
-    with ThreadPoolExecutor(_WORKERS) as pool:
-        for data, dense in chunks:
-            pending.append(pool.submit(_deflate, data, dense))
-            checksum, length = zlib.crc32(data, checksum), length + len(data)
-            if len(pending) > 2 * _WORKERS:
-                file.write(pending.popleft().result())
-        file.writelines(future.result() for future in pending)
-    file.write(_LAST_BLOCK + struct.pack("<II", checksum, length % 2**32))
-
-
-def _deflate(data: bytes, dense: bool) -> bytes:
-    # Weights do not repeat, so the slow search for matches is skipped. Huffman codes still shrink exponents.
-    strategy = zlib.Z_HUFFMAN_ONLY if dense else zlib.Z_DEFAULT_STRATEGY
-    deflater = zlib.compressobj(6, zlib.DEFLATED, -zlib.MAX_WBITS, 9, strategy)
-    return deflater.compress(data) + deflater.flush(zlib.Z_SYNC_FLUSH)
+        reader = _EntryReader(entry, file, advance)
+        yield reader
+        reader.read(1)  # tarfile stops at the planned size, so it would miss that the file has grown

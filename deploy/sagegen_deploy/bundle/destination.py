@@ -13,9 +13,8 @@ from sagegen import disk
 from sagegen.errors import LoadError
 from sagegen.sources.cache import cache_folder
 from sagegen.sources.files import REQUIREMENTS
+from sagegen_deploy.bundle.parallel_gzip import GZIP_HEADER
 from sagegen_deploy.bundle.pins import OURS
-
-GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"  # deflate, with no name, time or system
 
 
 def check(destination: Path, *, is_archive: bool, force: bool, inputs: Iterable[Path] = ()) -> None:
@@ -29,10 +28,10 @@ def check(destination: Path, *, is_archive: bool, force: bool, inputs: Iterable[
             raise LoadError(f"{destination} is not a folder. Choose another, or end it in .tar.gz.")
         if _is_empty(destination):
             return
-        _protect(destination, inputs)
+        _refuse_protected_place(destination, inputs)
         if force:
             return
-        if is_archive and not _is_our_archive(destination.resolve(), _identity(destination)):
+        if is_archive and not _is_our_archive(destination.resolve(), _size_and_time(destination)):
             raise LoadError(
                 f"{destination} exists, and sagegen did not write it. Give another -o, or --force to "
                 "replace it."
@@ -47,7 +46,7 @@ def check(destination: Path, *, is_archive: bool, force: bool, inputs: Iterable[
 def remember(folder: Path) -> None:
     """Notes a folder as it was just written. The note is in the cache, so the bundle holds nothing of it."""
     with suppress(OSError):  # without the note, replacing the folder takes --force
-        _note(folder).write_text(_fingerprint(folder))
+        _note_path(folder).write_text(_fingerprint(folder))
 
 
 def _is_empty(path: Path) -> bool:
@@ -56,7 +55,8 @@ def _is_empty(path: Path) -> bool:
     return path.stat().st_size == 0
 
 
-def _protect(destination: Path, inputs: Iterable[Path]) -> None:
+def _refuse_protected_place(destination: Path, inputs: Iterable[Path]) -> None:
+    """Raises LoadError if the destination holds an input, the current or home folder, or a git repository."""
     place = destination.resolve()
     for path in inputs:
         if os.path.exists(path) and path.resolve().is_relative_to(place):  # noqa: PTH110 (it may be a Hub id)
@@ -71,10 +71,11 @@ def _protect(destination: Path, inputs: Iterable[Path]) -> None:
 
 
 @cache  # the command asks before its slow steps and again after them, and base weights come before code/
-def _is_our_archive(path: Path, identity: tuple[int, int]) -> bool:
-    """Whether it has sagegen's requirements, in the form of every release: no folders, dates or owners.
+def _is_our_archive(path: Path, size_and_time: tuple[int, int]) -> bool:
+    """Returns whether sagegen wrote the archive. `size_and_time` only keys the cache of answers.
 
-    So a training job's output that holds a copy of a bundle's code/ does not pass, nor one that was repacked.
+    It must have sagegen's requirements, in the form of every release: no folders, dates or owners. So a
+    training job's output that holds a copy of a bundle's code/ does not pass, nor one that was repacked.
     """
     with path.open("rb") as file:
         if file.read(len(GZIP_HEADER)) != GZIP_HEADER:
@@ -90,21 +91,24 @@ def _is_our_archive(path: Path, identity: tuple[int, int]) -> bool:
 
 
 def _is_unchanged(folder: Path) -> bool:
-    note = _note(folder)
+    """Returns whether the folder is still as `remember` last saw it."""
+    note = _note_path(folder)
     return note.is_file() and note.read_text() == _fingerprint(folder)
 
 
-def _note(folder: Path) -> Path:
+def _note_path(folder: Path) -> Path:
+    """Returns the path of the cache's file that holds this folder's fingerprint."""
     return cache_folder("folders") / hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()
 
 
 def _fingerprint(folder: Path) -> str:
-    """Changes when a file is added, removed or edited. Serving the folder adds only __pycache__."""
+    """Returns a digest that changes when a file is added, removed or edited, but not when it is served."""
     files = [path for path in folder.rglob("*") if not path.is_dir() and path.parent.name != "__pycache__"]
-    listing = sorted((path.relative_to(folder).as_posix(), _identity(path)) for path in files)
+    listing = sorted((path.relative_to(folder).as_posix(), _size_and_time(path)) for path in files)
     return hashlib.sha256(ascii(listing).encode()).hexdigest()
 
 
-def _identity(path: Path) -> tuple[int, int]:
+def _size_and_time(path: Path) -> tuple[int, int]:
+    """Returns the size and the time of change of a file, or of the link itself if that is broken."""
     status = path.stat() if path.exists() else path.lstat()
     return status.st_size, status.st_mtime_ns

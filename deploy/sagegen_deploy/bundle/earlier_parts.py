@@ -13,19 +13,23 @@ _WEIGHTS = ("model.safetensors*", "model-*.safetensors", "pytorch_model*.bin*", 
 
 
 def earlier_parts(source: Source, *, opens_any: bool) -> list[Path]:
-    """What is not to be packed as a user's own file. A part that is still used is packed as that part."""
+    """Returns the model's files and folders in a bundle that is being packaged again.
+
+    They are not to be packed as a user's own files: a part that is still used is packed as that part.
+    `opens_any` says that a script loads the model, and may open any file beside it.
+    """
     root = source.root
     if not is_bundle(root) or source.problem:
         return []
     saved = read_file(root / SETTINGS_FILE)
-    paths = [root / home for home in saved.get("adapters", {}).values()]
-    if saved.get("base_model") == "base" and not _is_at(source.weights, root / "base"):
+    paths = [root / place for place in saved.get("adapters", {}).values()]
+    if saved.get("base_model") == "base" and not _is_same_place(source.weights, root / "base"):
         paths.append(root / "base")
-    if saved.get("tokenizer") == "tokenizer" and not _is_at(source.tokenizer, root / "tokenizer"):
+    if saved.get("tokenizer") == "tokenizer" and not _is_same_place(source.tokenizer, root / "tokenizer"):
         paths.append(root / "tokenizer")
 
     main = root / saved.get("model", ".")
-    if opens_any and _is_at(source.adapter or source.weights, main):
+    if opens_any and _is_same_place(source.adapter or source.weights, main):
         return paths
     patterns: tuple[str, ...] = (*MODEL_FILES, *TOKENIZER_FILES, ADAPTER_CONFIG, *_WEIGHTS)
     if saved.get("trust_remote_code") and not opens_any:
@@ -33,5 +37,5 @@ def earlier_parts(source: Source, *, opens_any: bool) -> list[Path]:
     return paths + Folder(main, str(main)).take(patterns)
 
 
-def _is_at(part: Path, home: Path) -> bool:
-    return part.resolve() == home.resolve()
+def _is_same_place(first: Path, second: Path) -> bool:
+    return first.resolve() == second.resolve()

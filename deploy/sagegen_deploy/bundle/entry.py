@@ -13,12 +13,15 @@ from sagegen.sources.digests import file_digest
 
 @dataclass(frozen=True)
 class Entry:
+    """A file that a bundle will hold: one on disk, or bytes that sagegen made."""
+
     name: str  # its path inside the bundle
     size: int
     content: Path | bytes = field(repr=False)
 
     @classmethod
     def of(cls, name: str, content: Path | bytes) -> Self:
+        """Returns the entry with this content, and its present size. Raises LoadError if it is unreadable."""
         if isinstance(content, bytes):
             return cls(name, len(content), content)
         if not content.is_file() or not os.access(content, os.R_OK):
@@ -26,13 +29,18 @@ class Entry:
         return cls(name, content.stat().st_size, content.resolve())
 
     def open(self) -> BinaryIO:
-        return io.BytesIO(self.content) if isinstance(self.content, bytes) else self.content.open("rb")
+        """Opens the content for reading."""
+        if isinstance(self.content, bytes):
+            return io.BytesIO(self.content)
+        return self.content.open("rb")
 
     def read(self) -> bytes:
-        return self.content if isinstance(self.content, bytes) else self.content.read_bytes()
+        """Returns the whole content."""
+        with self.open() as file:
+            return file.read()
 
     def digest(self) -> str:
-        """The SHA-256 of the content."""
+        """Returns the SHA-256 of the content."""
         if isinstance(self.content, bytes):
             return hashlib.sha256(self.content).hexdigest()
         return file_digest(self.content)

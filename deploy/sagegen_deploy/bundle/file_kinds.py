@@ -79,7 +79,7 @@ _WORD_FOR_SETTINGS = re.compile(r"config|args|params|settings|label|vocab|merges
 
 
 def kind_of_file(name: str) -> Kind | None:
-    """The kind of the file with this path, or None for one that is packed."""
+    """Returns the kind of the file with this relative path, or None for one that is packed."""
     name = name.lower()
     base_name = PurePosixPath(name).name
     if _TABLE.fullmatch(base_name):
@@ -90,13 +90,14 @@ def kind_of_file(name: str) -> Kind | None:
         return TRAINING_DATA
     if _OPTIMIZER_STATE.fullmatch(base_name):
         return TRAINING_STATE
-    kind = _match(base_name, _FILES)
+    kind = _first_matching_kind(base_name, _FILES)
     if kind is None and _may_be_data(name, base_name):
         return DATA
     return kind
 
 
 def _may_be_data(name: str, base_name: str) -> bool:
+    """Returns whether the file is a database, or may hold records and has a name or folder like data's."""
     if _DATABASE.fullmatch(base_name):
         return True
     if not _MAY_HOLD_RECORDS.fullmatch(base_name) or _WORD_FOR_SETTINGS.search(base_name):
@@ -105,20 +106,23 @@ def _may_be_data(name: str, base_name: str) -> bool:
 
 
 def kind_of_folder(name: str) -> Kind | None:
-    return _match(PurePosixPath(name).name.lower(), _FOLDERS)
+    """Returns the kind of the folder with this relative path, or None for one that is packed."""
+    return _first_matching_kind(PurePosixPath(name).name.lower(), _FOLDERS)
 
 
 def is_weights(name: str) -> bool:
+    """Returns whether the file is named like a model's weights, and not like training state or data."""
     return name.endswith(_WEIGHTS) and kind_of_file(name) is None
 
 
 def is_model_file(name: str) -> bool:
-    """Whether it is weights, or a config or a vocabulary such as lies beside them."""
+    """Returns whether the file is weights, or a config or a vocabulary such as lies beside them."""
     base_name = PurePosixPath(name).name
     return is_weights(name) or any(fnmatchcase(base_name, pattern) for pattern in _BESIDE_WEIGHTS)
 
 
-def _match(base_name: str, kinds: dict[Kind, tuple[str, ...]]) -> Kind | None:
+def _first_matching_kind(base_name: str, kinds: dict[Kind, tuple[str, ...]]) -> Kind | None:
+    """Returns the first of `kinds` with a pattern that fits the name, or None."""
     for kind, patterns in kinds.items():
         if any(fnmatchcase(base_name, pattern) for pattern in patterns):
             return kind

@@ -1,7 +1,6 @@
 """Reads .gitignore and .sagegenignore, whose patterns dulwich matches as git does."""
 
 import io
-import json
 import os
 from contextlib import suppress
 from functools import cache
@@ -11,20 +10,17 @@ from dulwich.ignore import Pattern, read_ignore_patterns
 from dulwich.wildmatch import MalformedPattern
 
 from sagegen.errors import LoadError
+from sagegen.text_file import read_text_file
 
 _GITIGNORE = ".gitignore"
 
 
 def read_lines(path: Path) -> list[str]:
-    """The lines of a file that a user typed, or none if it is not there. Raises LoadError."""
+    """Returns the lines of a file that a user typed, or [] if it is not there. Raises LoadError."""
     if not path.is_file():
         return []
-    try:
-        data = path.read_bytes()
-        # A file's name may hold any bytes, and Python spells those that are not UTF-8 in this way.
-        return data.decode(json.detect_encoding(data), errors="surrogateescape").splitlines()
-    except (OSError, UnicodeDecodeError) as error:
-        raise LoadError(f"{path} cannot be read: {error}.") from None
+    # A file's name may hold any bytes, and Python spells those that are not UTF-8 in this way.
+    return read_text_file(path, LoadError, errors="surrogateescape").splitlines()
 
 
 class IgnoreFile:
@@ -32,12 +28,13 @@ class IgnoreFile:
 
     def __init__(self, path: Path) -> None:
         self._last_first: list[Pattern] = []
-        for line in read_ignore_patterns(io.BytesIO(os.fsencode("\n".join(read_lines(path))))):
+        content = os.fsencode("\n".join(read_lines(path)))
+        for line in read_ignore_patterns(io.BytesIO(content)):
             with suppress(MalformedPattern):  # in git, such a line matches nothing
                 self._last_first.insert(0, Pattern(line))
 
     def ignores(self, name: str, *, is_folder: bool) -> bool | None:
-        """What git reads here about this very path: False for a line with "!", and None for no line."""
+        """Returns True if a line ignores this very path, False if a "!" line keeps it, or else None."""
         encoded = os.fsencode(name)
         for pattern in self._last_first:
             if pattern.matches(encoded, is_folder):
@@ -45,9 +42,12 @@ class IgnoreFile:
         return None
 
     def covers(self, name: str) -> bool | None:
-        """The same for a file and its folders together. So "!" works inside an ignored folder too."""
+        """Returns True if a line ignores the file or a folder of it, False if a "!" line keeps it, or None.
+
+        So, unlike in git, "!" works inside an ignored folder too.
+        """
+        folders = PurePosixPath(name).parents[:-1]
         for pattern in self._last_first:
-            folders = PurePosixPath(name).parents[:-1]
             in_folder = any(pattern.matches(os.fsencode(folder), True) for folder in folders)
             if in_folder or pattern.matches(os.fsencode(name), False):
                 return pattern.is_exclude
@@ -69,11 +69,12 @@ class GitIgnore:
                 self._outer.append((file, way_down))
 
     def ignores(self, name: str, *, is_folder: bool) -> bool:
-        """Whether a pattern names this very path. The nearest file that has an opinion decides."""
+        """Returns whether this very path is ignored. The nearest file with a matching line decides."""
         parts = name.split("/")
         views = []  # each file, and the path as seen from it
         for depth in reversed(range(len(parts))):
-            views.append((self._file_in("/".join(parts[:depth])), "/".join(parts[depth:])))
+            file = self._file_in("/".join(parts[:depth]))
+            views.append((file, "/".join(parts[depth:])))
         views += [(file, f"{way_down}/{name}") for file, way_down in self._outer]
         for file, path in views:
             verdict = file.ignores(path, is_folder=is_folder)
@@ -83,7 +84,7 @@ class GitIgnore:
 
 
 def _repository_above(top: Path) -> list[Path]:
-    """The folders from `top`'s parent up to the root of its git repository. None outside a repository."""
+    """Returns the folders from `top`'s parent up to the root of its git repository, or [] outside one."""
     folders = [top, *top.parents]
     for depth, folder in enumerate(folders):
         if (folder / ".git").exists():

@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from sagegen.errors import LoadError
 from sagegen_deploy.bundle.pins import Pins, requirement
-from sagegen_deploy.bundle.requirements import IMAGE_MARKERS, Image, under, vendor
+from sagegen_deploy.bundle.requirements import IMAGE_MARKERS, Image, vendor, without_replaced_packages
 from sagegen_deploy.bundle.shipped import data_file
 
 logger = logging.getLogger(__name__)
@@ -17,26 +17,27 @@ logger = logging.getLogger(__name__)
 _PIN = re.compile(r"^([\w-]+)==(\S+)(?: +# via (.+))?$", re.MULTILINE)
 
 
-def closure(need: str) -> dict[str, str]:
-    """The versions in code/requirements.txt of `need`, a name>=version, and of all that it brings."""
-    root, pins = need.partition(">=")[0], _PIN.findall(data_file("code/requirements.txt").read_text())
-    return {name: version for name, version, via in pins if root in (name, *via.split(", "))}
-
-
 def pinned(needs: Sequence[str], pins: Pins, image: Image) -> list[str]:
-    """The lines that follow a user's own in place of `needs`.
+    """Returns the lines of requirements.txt that follow a user's own, with versions in place of `needs`.
 
     What the user's lines bring is resolved here, against the image's torch and numpy. It gets upper bounds:
     not all of the image's packages are known, and an exact pin would upgrade one that is good enough.
     """
-    loose = [need for need in needs if not all(_allows(pins, *pin) for pin in closure(need).items())]
-    ours = {name: version for need in needs if need not in loose for name, version in closure(need).items()}
-    beneath = replace(image, packages=under(pins, image).packages | ours)
-    lines = [f"{name}=={version}" for name, version in ours.items()]
-    if not loose and _are_met(pins, beneath):
-        return lines
+    our_versions: dict[str, str] = {}
+    unpinned_needs = []  # those of which a user's line rules out our version
+    for need in needs:
+        versions = _tested_versions(need)
+        if all(_allows(pins, name, version) for name, version in versions.items()):
+            our_versions |= versions
+        else:
+            unpinned_needs.append(need)
+
+    our_lines = [f"{name}=={version}" for name, version in our_versions.items()]
+    with_ours = replace(image, packages=without_replaced_packages(image, pins).packages | our_versions)
+    if not unpinned_needs and _image_satisfies(with_ours, pins):
+        return our_lines
     try:
-        wheels = vendor("\n".join([*pins.lines, *loose]), beneath)
+        wheels = vendor("\n".join([*pins.lines, *unpinned_needs]), with_ours)
     except LoadError as error:
         logger.warning(
             "Your requirements.txt could not be resolved here, so each start may get newer versions of what "
@@ -45,20 +46,37 @@ def pinned(needs: Sequence[str], pins: Pins, image: Image) -> list[str]:
             error,
         )
         # One of its packages may need an older version of one of ours.
-        return [*needs, *(f"{name}<={version}" for name, version in ours.items())]
-    found = (parse_wheel_filename(wheel.name) for wheel in wheels)
-    return [*lines, *loose, *(f"{name}<={version.public}" for name, version, *_ in found)]
+        return [*needs, *(f"{name}<={version}" for name, version in our_versions.items())]
+
+    upper_bounds = []
+    for wheel in wheels:
+        name, wheel_version, *_ = parse_wheel_filename(wheel.name)
+        upper_bounds.append(f"{name}<={wheel_version.public}")
+    return [*our_lines, *unpinned_needs, *upper_bounds]
+
+
+def _tested_versions(need: str) -> dict[str, str]:
+    """Returns the versions in code/requirements.txt of `need`, a name>=version, and of all that it brings."""
+    package = need.partition(">=")[0]
+    versions = {}
+    for name, version, via in _PIN.findall(data_file("code/requirements.txt").read_text()):
+        if package == name or package in via.split(", "):
+            versions[name] = version
+    return versions
 
 
 def _allows(pins: Pins, name: str, version: str) -> bool:
+    """Returns whether the user's lines allow this version of a package."""
     allowed = pins.versions(name, IMAGE_MARKERS)
     return allowed is None or version in allowed
 
 
-def _are_met(pins: Pins, image: Image) -> bool:
-    if not all(map(requirement, pins.lines)):  # an option, a path or an address
+def _image_satisfies(image: Image, pins: Pins) -> bool:
+    """Returns whether the image already has all that the user's lines ask for."""
+    if any(requirement(line) is None for line in pins.lines):  # an option, a path or an address
         return False
-    asked = [
-        (each, image.packages.get(canonicalize_name(each.name))) for each in pins.packages(IMAGE_MARKERS)
-    ]
-    return all(version and not each.url and version in each.specifier for each, version in asked)
+    for wanted in pins.packages(IMAGE_MARKERS):
+        installed = image.packages.get(canonicalize_name(wanted.name))
+        if not installed or wanted.url or installed not in wanted.specifier:
+            return False
+    return True

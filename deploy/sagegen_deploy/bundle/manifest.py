@@ -8,27 +8,30 @@ from typing import Any, Literal, get_args
 
 from sagegen.errors import LoadError, SettingsError, quote
 from sagegen.hooks.script import find_script
+from sagegen.hooks.user_code import UserCode
 from sagegen.models.facts import ModelFacts
 from sagegen.models.plan import Machine, make_plan
 from sagegen.settings.task import check_task
 from sagegen.sources import Source
 from sagegen.sources.files import HANDLER, REQUIREMENTS
 from sagegen_deploy.bundle import lock, requirements, user_files
-from sagegen_deploy.bundle.code import WHEELS, Scripts, code_files, endpoint_handler
+from sagegen_deploy.bundle.code import code_files, endpoint_handler
 from sagegen_deploy.bundle.entry import Entry
 from sagegen_deploy.bundle.model import Files, model_files
 from sagegen_deploy.bundle.pins import Pins
+from sagegen_deploy.bundle.scripts import Scripts
 from sagegen_deploy.bundle.secrets import refuse_secrets, without_saved_token
+from sagegen_deploy.bundle.walk import WHEELS
 
 Target = Literal["sagemaker", "hf-endpoint"]
 # What becomes of an endpoint's own bundle. One that is kept is planned only to be sized.
 Deployed = Literal["kept", "changed"]
-_LISTING = f"code/{REQUIREMENTS}"
+_REQUIREMENTS_PATH = f"code/{REQUIREMENTS}"
 
 
 @dataclass(frozen=True)
 class Bundle:
-    """A list of files. Nothing has been copied yet."""
+    """The list of a bundle's files, and what is known of its model. Nothing has been copied yet."""
 
     source: Source
     entries: tuple[Entry, ...]  # sorted by name
@@ -39,20 +42,22 @@ class Bundle:
 
     @property
     def inputs(self) -> list[Path]:
-        """MODEL, and the files that are read to write the bundle."""
+        """Returns the path of MODEL, and of each file that is read to write the bundle."""
         paths = [entry.content for entry in self.entries if isinstance(entry.content, Path)]
         return [Path(self.source.name), *paths]
 
     @property
     def stock_image(self) -> requirements.Image:
+        """Returns the AWS image that fits the version of transformers that the user asks for."""
         return requirements.stock_image(self.pins)
 
     @property
     def size(self) -> int:
+        """Returns the total bytes of the files, before compression."""
         return sum(entry.size for entry in self.entries)
 
     def digest(self) -> str:
-        """A SHA-256 that changes when a file's name or content does, and only then."""
+        """Returns a SHA-256 that changes when a file's name or content does, and only then."""
         listing = [(entry.name, entry.digest()) for entry in self.entries]
         return hashlib.sha256(ascii(listing).encode()).hexdigest()
 
@@ -80,61 +85,87 @@ def plan(
     if vendor and target != "sagemaker":
         raise SettingsError("--vendor fetches wheels for SageMaker's image; leave it out for hf-endpoint.")
     found = find_script(model, overrides, code, hf_endpoint=target == "hf-endpoint")
-    source, scripts, pins = found.source, Scripts.of(found.code), Pins.read(found.code.requirements)
-    if source.problem and not scripts.own_model:
-        raise LoadError(source.problem)
+    source = found.source
+    scripts = Scripts.of(found.code)
+    pins = Pins.read(found.code.requirements)
     if not scripts.own_model:
-        check_task(source.settings.task)
-        if stock:
-            requirements.check_loadable(make_plan(ModelFacts.of(source), source.settings, Machine(0)), pins)
+        _require_engine_can_serve(source, pins, stock=stock)
+
     opens_any = source.local and (scripts.own_model or found.code.handler is not None)
-    parts = model_files(source, keep_place=bool(code or source.code or opens_any), any_type=opens_any)
-    bundled = [path for path in (Path(model), *parts.values()) if isinstance(path, Path)]
+    keep_place = bool(code or source.code or opens_any)
+    model_parts = model_files(source, keep_place=keep_place, any_type=opens_any)
+    bundled = [Path(model), *(part for part in model_parts.values() if isinstance(part, Path))]
     gathered = user_files.gather(
         source, found.code, code, pins, bundled=bundled, opens_any=opens_any, deployed=bool(deployed)
     )
-    theirs = gathered.code
     needs = requirements.needs(source, pins, scripts, server=server and target == "sagemaker")
-    listing = requirements.listing(pins, needs)
+    requirements_text = requirements.listing(pins, needs)
 
-    files: Files = {**gathered.beside_model, **parts}
-    for name, content in code_files(theirs, found.code).items():
+    files: Files = {**gathered.beside_model, **model_parts}
+    for name, content in code_files(gathered.code, found.code).items():
         files[f"code/{name}"] = content
-    files[_LISTING] = listing.encode()
+    files[_REQUIREMENTS_PATH] = requirements_text.encode()
     if target == "hf-endpoint":
-        if scripts.import_the_toolkit:
-            listing += f"{requirements.TOOLKIT}\n"
-        files[HANDLER] = endpoint_handler(theirs, found.code)
-        files[REQUIREMENTS] = listing.encode()
+        files |= _hf_endpoint_files(gathered.code, found.code, scripts, requirements_text)
     entries = tuple(without_saved_token(Entry.of(name, files[name])) for name in sorted(files))
     if deployed != "kept":
         refuse_secrets(entries, pins, [Path.cwd(), *found.code.folders])
-        user_files.report(gathered, parts, has_script=found.code.script is not None)
+        user_files.report(gathered, model_parts, has_script=found.code.script is not None)
 
-    bundle = Bundle(source, entries, scripts, pins, tuple(needs), gathered.left_out)
+    bundle = Bundle(
+        source=source,
+        entries=entries,
+        scripts=scripts,
+        pins=pins,
+        needs=tuple(needs),
+        left_out=gathered.left_out,
+    )
     # Any other bundle is for an image whose packages are unknown.
     if pinned and target == "sagemaker" and not requirements.misfit(pins, bundle.stock_image):
         bundle = with_pins(bundle, bundle.stock_image)
-    return with_wheels(bundle, bundle.stock_image) if vendor else bundle
+    if vendor:
+        bundle = with_wheels(bundle, bundle.stock_image)
+    return bundle
 
 
 def with_pins(bundle: Bundle, image: requirements.Image) -> Bundle:
-    """`bundle` with a bound on the version of all that it adds to `image`."""
+    """Returns `bundle` with a bound on the version of all that it adds to `image`."""
     text = requirements.listing(bundle.pins, lock.pinned(bundle.needs, bundle.pins, image))
-    return _with_entries(bundle, Entry.of(_LISTING, text.encode()))
+    return _with_entries(bundle, Entry.of(_REQUIREMENTS_PATH, text.encode()))
 
 
 def with_wheels(bundle: Bundle, image: requirements.Image) -> Bundle:
-    """`bundle` with the wheels that `image` lacks, and pip pointed at them alone."""
-    text = next(entry for entry in bundle.entries if entry.name == _LISTING).read().decode()
-    wheels = requirements.vendor(text, requirements.under(bundle.pins, image))
+    """Returns `bundle` with the wheels that `image` lacks, and with pip pointed at them alone."""
+    entries = {entry.name: entry for entry in bundle.entries}
+    text = entries[_REQUIREMENTS_PATH].read().decode()
+    wheels = requirements.vendor(text, requirements.without_replaced_packages(image, bundle.pins))
     if not wheels:
         return bundle
     added = [Entry.of(f"code/{WHEELS}/{wheel.name}", wheel) for wheel in wheels]
-    added.append(Entry.of(_LISTING, f"{text}--no-index\n--find-links {WHEELS}\n".encode()))
+    added.append(Entry.of(_REQUIREMENTS_PATH, f"{text}--no-index\n--find-links {WHEELS}\n".encode()))
     return _with_entries(bundle, *added)
 
 
+def _require_engine_can_serve(source: Source, pins: Pins, *, stock: bool) -> None:
+    """Raises the error that sagegen's engine would raise at start, for this model and its settings."""
+    if source.problem:
+        raise LoadError(source.problem)
+    check_task(source.settings.task)
+    if stock:
+        model_plan = make_plan(ModelFacts.of(source), source.settings, Machine(0))
+        requirements.check_loadable(model_plan, pins)
+
+
+def _hf_endpoint_files(
+    users_files: dict[str, Path], code: UserCode, scripts: Scripts, requirements_text: str
+) -> Files:
+    """Returns the handler.py and requirements.txt that Inference Endpoints looks for at a bundle's root."""
+    if scripts.import_the_toolkit:
+        requirements_text += f"{requirements.TOOLKIT}\n"
+    return {HANDLER: endpoint_handler(users_files, code), REQUIREMENTS: requirements_text.encode()}
+
+
 def _with_entries(bundle: Bundle, *added: Entry) -> Bundle:
+    """Returns `bundle` with these entries, each of which replaces any of the same name."""
     entries = {entry.name: entry for entry in (*bundle.entries, *added)}
     return replace(bundle, entries=tuple(entries[name] for name in sorted(entries)))

@@ -38,22 +38,24 @@ class Mentions:
 
     @classmethod
     def of(cls, scripts: Iterable[Path], files: Mapping[str, Path], pins: Pins) -> Self:
-        """Reads `scripts`, and then those of `files` that they lead to."""
+        """Collects the mentions in `scripts` and `pins`, and then in those of `files` that they lead to."""
         mentions = cls()
         for line in pins.lines:
             if requirement(line) is None or "file:" in line:  # such as ./lib, or --find-links wheels
                 for word in re.split(r"[\s=\[]", line):
                     mentions._add_path(word)
         for script in scripts:
-            mentions._add_code(_run_by_a_host(_parse(script)))
+            mentions._add_code(_without_unused_functions(_parse_module(script)))
         unread = {name: path for name, path in files.items() if path not in scripts}
-        while reached := [name for name in unread if mentions._leads_to(name)]:
+        while True:
+            reached = [name for name in unread if mentions._leads_to(name)]
+            if not reached:
+                return mentions
             for name in reached:
                 mentions._add_file(unread.pop(name))
-        return mentions
 
     def imports(self, name: str) -> bool:
-        """Whether the file with this path is a module that is imported."""
+        """Returns whether the file with this path is a module that is imported."""
         path = PurePosixPath(name)
         module = path.name.partition(".")[0]
         if path.suffix not in _MODULES or not self._knows_folders(path):
@@ -61,35 +63,42 @@ class Mentions:
         return module in self.modules or module == "__init__" or path.name in self.names
 
     def matches(self, name: str, *, by_suffix_alone: bool = True) -> bool:
-        """Whether the file with this path fits a name that is completed only at run time."""
+        """Returns whether the file with this path fits a name that is completed only at run time.
+
+        Without `by_suffix_alone`, a pattern such as *.json does not count.
+        """
         patterns = [pattern for pattern in self.patterns if by_suffix_alone or not pattern.startswith("*.")]
         return any(fnmatchcase(PurePosixPath(name).name, pattern) for pattern in patterns)
 
     def ends_at(self, folder: str, top: str) -> bool:
-        """Whether a path leads to this folder and no further. `top` is the name of the user's folder."""
+        """Returns whether a script's path ends at this folder. `top` is the name of the user's own folder."""
         path = PurePosixPath(top, folder)
         return any((parent, path.name) in self.ends for parent in (*_TOPS, path.parent.name))
 
     def _knows_folders(self, path: PurePosixPath) -> bool:
+        """Returns whether every folder on the way to this file is mentioned somewhere."""
         known = (self.modules, self.names, self.words)
         return all(any(folder in names for names in known) for folder in path.parent.parts)
 
     def _leads_to(self, name: str) -> bool:
+        """Returns whether the file is an imported module or a named config, whose mentions count too."""
         path = PurePosixPath(name)
         if path.suffix in _CONFIGS:
             return path.name in self.names and self._knows_folders(path)
         return path.suffix == ".py" and self.imports(name)
 
     def _add_file(self, path: Path) -> None:
+        """Adds what a Python module or a small config file mentions."""
         if path.suffix == ".py":
-            self._add_code(_parse(path))
+            self._add_code(_parse_module(path))
         elif path.is_file() and path.stat().st_size <= _LARGEST_CONFIG:
             for word in _WORD.findall("\n".join(read_lines(path))):
                 if "." in word or "/" in word:  # any other is more likely a key
                     self._add_path(word)
 
     def _add_code(self, statements: Iterable[ast.AST]) -> None:
-        nodes = list(_nodes(statements))
+        """Adds the imports and the strings in these statements."""
+        nodes = list(_walk_skipping_keys(statements))
         used_as_paths = words_used_as_paths(nodes)
         for node in nodes:
             if isinstance(node, ast.alias):
@@ -104,6 +113,7 @@ class Mentions:
                 self._add_path(_text_of(node))
 
     def _add_path(self, text: str) -> None:
+        """Adds the names, the patterns and the end of a string that may be a local path."""
         if _ELSEWHERE.fullmatch(text):
             return
         parts = re.split(r"[/\\]", _PLACEHOLDER.sub("*", text))
@@ -111,7 +121,9 @@ class Mentions:
         while len(spelled_out) > 2 and not spelled_out[-1].strip("*"):  # data/ and data/* end at data
             spelled_out.pop()
         parent, last = spelled_out[-2:]
-        self.ends.add(("*" if "*" in parent else parent, last))
+        if "*" in parent:
+            parent = "*"
+        self.ends.add((parent, last))
         for part in parts:
             if "*" not in part:
                 self.names.add(part)
@@ -121,8 +133,8 @@ class Mentions:
             self.names.add(part.strip("*"))  # as in f"{folder}labels.csv"
 
 
-def _parse(path: Path) -> list[ast.stmt]:
-    """The module's statements, less its `if __name__ == "__main__"` block."""
+def _parse_module(path: Path) -> list[ast.stmt]:
+    """Returns the module's statements less its `if __name__ == "__main__"` block, or [] if it is invalid."""
     try:
         statements = ast.parse(path.read_bytes()).body
     except (OSError, SyntaxError, ValueError, RecursionError):  # it may be written for a later Python
@@ -134,8 +146,11 @@ def _is_main_block(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"
 
 
-def _run_by_a_host(statements: list[ast.stmt]) -> list[ast.stmt]:
-    """Leaves out the functions that no hook leads to. On SageMaker, one file often both trains and serves."""
+def _without_unused_functions(statements: list[ast.stmt]) -> list[ast.stmt]:
+    """Returns the statements less the functions that no hook leads to.
+
+    On SageMaker, one file often both trains and serves.
+    """
     used: list[ast.stmt] = []
     helpers: dict[str, ast.stmt] = {}
     for statement in statements:
@@ -152,8 +167,8 @@ def _run_by_a_host(statements: list[ast.stmt]) -> list[ast.stmt]:
     return used
 
 
-def _nodes(statements: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """Every node but the strings that cannot be paths, such as the key in `body["data"]`."""
+def _walk_skipping_keys(statements: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Yields every node but the strings that cannot be paths, such as the key in `body["data"]`."""
     pending = list(statements)
     while pending:
         node = pending.pop()
@@ -165,7 +180,7 @@ def _nodes(statements: Iterable[ast.AST]) -> Iterator[ast.AST]:
 
 
 def _keys_of(node: ast.AST) -> list[ast.expr]:
-    """The children that are keys or docstrings, or are only compared."""
+    """Returns the node's children that are keys or docstrings, or are only compared."""
     if isinstance(node, ast.Subscript):
         return [node.slice]
     if isinstance(node, ast.Dict):
@@ -180,6 +195,7 @@ def _keys_of(node: ast.AST) -> list[ast.expr]:
 
 
 def _text_of(node: ast.AST) -> str:
+    """Returns the value of a string literal, or "" for any other node."""
     if isinstance(node, ast.Constant) and isinstance(node.value, str):
         return node.value
     return ""

@@ -13,7 +13,7 @@ _HOLDS_A_PATH = re.compile(r"(?i)path|dir|folder|file|root|checkpoint|^model$")
 
 
 def words_used_as_paths(nodes: Sequence[ast.AST]) -> set[str]:
-    """The strings that stand where a path would, or are assigned to a variable that does."""
+    """Returns the strings that stand where a path would, or are assigned to a variable that does."""
     places = [place for node in nodes for place in _places_for_a_path(node)]
     variables = {_last_name(place) for place in places if isinstance(place, ast.Name | ast.Attribute)}
     for node in nodes:
@@ -24,6 +24,7 @@ def words_used_as_paths(nodes: Sequence[ast.AST]) -> set[str]:
 
 
 def _places_for_a_path(node: ast.AST) -> list[ast.expr]:
+    """Returns the node's children that are used as paths: around a `/`, or in a call such as `open`."""
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):
         return [node.left, node.right]
     if isinstance(node, ast.JoinedStr):
@@ -39,7 +40,7 @@ def _places_for_a_path(node: ast.AST) -> list[ast.expr]:
 
 
 def _assignments(node: ast.AST) -> list[tuple[str, ast.expr]]:
-    """The names that the node gives a value, each with that value."""
+    """Returns the names that the node gives a value, each with that value."""
     if isinstance(node, ast.Assign):
         return [(_last_name(target), node.value) for target in node.targets]
     if isinstance(node, ast.AnnAssign) and node.value:
@@ -55,7 +56,7 @@ def _assignments(node: ast.AST) -> list[tuple[str, ast.expr]]:
 
 
 def _alternatives(value: ast.expr) -> list[ast.expr]:
-    """What a value may turn out to be: an item of a list, either branch, or a variable's default."""
+    """Returns what a value may turn out to be: an item of a list, either branch, or a variable's default."""
     if isinstance(value, ast.List | ast.Tuple):
         return value.elts
     if isinstance(value, ast.IfExp):
@@ -68,7 +69,7 @@ def _alternatives(value: ast.expr) -> list[ast.expr]:
 
 
 def _last_name(node: ast.expr) -> str:
-    """`join` for os.path.join."""
+    """Returns the last part of a dotted name, such as `join` of os.path.join, or "" for any other node."""
     if isinstance(node, ast.Attribute):
         return node.attr
     if isinstance(node, ast.Name):

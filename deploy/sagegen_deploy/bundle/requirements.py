@@ -21,15 +21,15 @@ from sagegen.models.quantization.schemes import BITSANDBYTES
 from sagegen.sources import Source
 from sagegen.sources.cache import cache_folder
 from sagegen.sources.files import CONFIG, read_json
-from sagegen_deploy.bundle.code import Scripts
 from sagegen_deploy.bundle.pins import OURS, Pins, reaches, without_credentials
+from sagegen_deploy.bundle.scripts import Scripts
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Image:
-    """What vendored wheels must fit."""
+    """What a container image already has, which a bundle's requirements and wheels must fit."""
 
     name: str
     python: str
@@ -54,6 +54,8 @@ IMAGE_MARKERS = {
     "python_version": "3.12", "python_full_version": "3.12.0",
 }  # fmt: skip
 _IMAGE_PLATFORMS = ("manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 36)))
+# A line that names another file, a path or an address.
+_NOT_BY_NAME = re.compile(r"\s*(-[erc]\b|--(editable|requirement|constraint)|[./]|[^#\s-][^#]*://)")
 
 # The oldest versions that sagegen runs on. lock.py turns these into pins.
 _BITSANDBYTES = "bitsandbytes>=0.50"
@@ -64,11 +66,14 @@ TOOLKIT = "sagemaker-inference"  # only hosts without a toolkit get it: it would
 
 
 def stock_image(pins: Pins) -> Image:
-    return STOCK_IMAGE if reaches(pins.versions("transformers", IMAGE_MARKERS), "5") else OLDER_STOCK_IMAGE
+    """Returns AWS's image with transformers 5, or its older one if the user's lines rule 5 out."""
+    if reaches(pins.versions("transformers", IMAGE_MARKERS), "5"):
+        return STOCK_IMAGE
+    return OLDER_STOCK_IMAGE
 
 
 def misfit(pins: Pins, image: Image) -> str | None:
-    """Why `image` would not start with the transformers that `pins` ask for."""
+    """Returns why `image` would not start with the transformers that `pins` ask for, or None if it would."""
     allowed = pins.versions("transformers", IMAGE_MARKERS)
     if image is OLDER_STOCK_IMAGE and not reaches(allowed, "4.44"):  # it imports diffusers and peft
         return (
@@ -83,33 +88,63 @@ def misfit(pins: Pins, image: Image) -> str | None:
     return None
 
 
-def listing(pins: Pins, ours: Iterable[str]) -> str:
-    return "\n".join([*pins.lines, OURS, *sorted(ours), ""])
+def listing(pins: Pins, our_lines: Iterable[str]) -> str:
+    """Returns the text of a bundle's requirements.txt: the user's lines, and then sagegen's below a mark."""
+    return "\n".join([*pins.lines, OURS, *sorted(our_lines), ""])
 
 
 def needs(source: Source, pins: Pins, scripts: Scripts, *, server: bool) -> list[str]:
-    """What sagegen needs for this model, and for its own `server` unless a user's line rules that out."""
-    if hashed := next((line for line in pins.lines if re.search(r"--(hash|require-hashes)", line)), None):
-        raise LoadError(
-            f"requirements.txt has hashes, as in {quote(without_credentials(hashed))}, so pip would refuse "
-            "the lines that sagegen adds. Write it without them; --vendor fixes the very files."
-        )
+    """Returns the packages that sagegen needs for this model, each as name>=version. Raises LoadError.
+
+    With `server`, those of sagegen's server are included, unless a user's line rules one of them out.
+    """
+    _refuse_hashes(pins)
     if not scripts.own_model:
         check_engine(pins)
+    _warn_of_replaced_packages(pins)
+
+    needed = list(_ENGINE)
+    if _needs_bitsandbytes(source):
+        needed.append(_BITSANDBYTES)
+    if scripts.own_model:
+        needed = [need for need in needed if not _gives_way_to_a_script(need, pins)]
+    check_compatible(pins, *needed)
+    if server and not conflict(pins, *SERVER):
+        needed += SERVER
+    return needed
+
+
+def _refuse_hashes(pins: Pins) -> None:
+    """Raises LoadError for a line with a hash, since pip would then demand one on every line."""
+    for line in pins.lines:
+        if re.search(r"--(hash|require-hashes)", line):
+            raise LoadError(
+                f"requirements.txt has hashes, as in {quote(without_credentials(line))}, so pip would refuse "
+                "the lines that sagegen adds. Write it without them; --vendor fixes the very files."
+            )
+
+
+def _warn_of_replaced_packages(pins: Pins) -> None:
+    """Logs a warning for each of the stock image's packages that the user's lines replace."""
     image = stock_image(pins)
-    for name, allowed in _replaced(pins, image).items():
+    for name, allowed in _replaced_packages(image, pins).items():
         logger.warning(
             "Your requirements.txt asks for %s, which replaces the stock image's %s at every start.",
             f"{name}{allowed}",
             image.packages[name],
         )
-    needed = [*_ENGINE, *([_BITSANDBYTES] if _needs_bitsandbytes(source) else [])]
-    if scripts.own_model:  # then the engine's packages give way to the script's
-        spare = {*_ENGINE} if image is not STOCK_IMAGE else set()
-        spare |= {line for line in needed if pins.versions(Requirement(line).name, IMAGE_MARKERS) is not None}
-        needed = [line for line in needed if line == PYDANTIC or line not in spare]
-    check_compatible(pins, *needed)
-    return [*needed, *(SERVER if server and not conflict(pins, *SERVER) else ())]
+
+
+def _gives_way_to_a_script(need: str, pins: Pins) -> bool:
+    """Returns whether a package of the engine's is left out for a script that loads its own model.
+
+    It is if the script lists that package itself, or pins a transformers that the engine cannot use.
+    """
+    if need == PYDANTIC:
+        return False
+    if need in _ENGINE and stock_image(pins) is not STOCK_IMAGE:
+        return True
+    return pins.versions(Requirement(need).name, IMAGE_MARKERS) is not None
 
 
 def check_engine(pins: Pins) -> None:
@@ -124,38 +159,47 @@ def check_engine(pins: Pins) -> None:
 
 
 def check_compatible(pins: Pins, *needed: str) -> None:
-    if problem := conflict(pins, *needed):
+    """Raises LoadError if the user's lines rule out any of `needed`, each of the form name>=version."""
+    problem = conflict(pins, *needed)
+    if problem:
         raise LoadError(f"{problem}. Loosen or remove that line.")
 
 
 def conflict(pins: Pins, *needed: str) -> str | None:
-    """Each of `needed` has the form name>=version."""
-    for name, least in (line.split(">=") for line in needed):
-        if not reaches(allowed := pins.versions(name, IMAGE_MARKERS), least):
+    """Returns a message if the user's lines rule out any of `needed`, each of the form name>=version."""
+    for need in needed:
+        name, least = need.split(">=")
+        allowed = pins.versions(name, IMAGE_MARKERS)
+        if not reaches(allowed, least):
             return f"requirements.txt asks for {name}{allowed}, and sagegen needs {least} or later"
     return None
 
 
-def under(pins: Pins, image: Image) -> Image:
-    """`image` less the packages that `pins` replace. torch and numpy must stay."""
-    moved = _replaced(pins, image).keys() - {"torch", "numpy"}
-    moved |= {"huggingface-hub"} if "transformers" in moved else set()
-    kept = {name: version for name, version in image.packages.items() if name not in moved}
+def without_replaced_packages(image: Image, pins: Pins) -> Image:
+    """Returns `image` less the packages that the user's lines replace. torch and numpy always stay."""
+    replaced = _replaced_packages(image, pins).keys() - {"torch", "numpy"}
+    if "transformers" in replaced:
+        replaced.add("huggingface-hub")
+    kept = {name: version for name, version in image.packages.items() if name not in replaced}
     return replace(image, packages=kept)
 
 
-def _replaced(pins: Pins, image: Image) -> dict[str, SpecifierSet]:
-    asked = {name: pins.versions(name, IMAGE_MARKERS) for name in image.packages}
-    return {
-        name: allowed for name, allowed in asked.items() if allowed and image.packages[name] not in allowed
-    }
+def _replaced_packages(image: Image, pins: Pins) -> dict[str, SpecifierSet]:
+    """Returns the image's packages whose version the user's lines rule out, each with what they allow."""
+    replaced = {}
+    for name, version in image.packages.items():
+        allowed = pins.versions(name, IMAGE_MARKERS)
+        if allowed and version not in allowed:
+            replaced[name] = allowed
+    return replaced
 
 
 def check_loadable(plan: Plan, pins: Pins) -> None:
     """Raises LoadError where the container would, for a model that needs the tuned runner."""
     if not plan.why_general:
         return
-    if demand := plan.settings.demands_tuned_runner():
+    demand = plan.settings.demands_tuned_runner()
+    if demand:
         raise LoadError(f"{demand}, but the model cannot have the tuned runner: {plan.why_general}.")
     if plan.scheme and plan.scheme.needs_package:
         problem = (
@@ -168,18 +212,25 @@ def check_loadable(plan: Plan, pins: Pins) -> None:
 
 
 def _needs_bitsandbytes(source: Source) -> bool:
+    """Returns whether the settings quantize as bitsandbytes can, or the checkpoint was saved by it."""
     # int8 counts whatever the model: only at start is it known whether our CPU kernels serve it.
-    saved = {} if source.problem else read_json(source.weights / CONFIG).get("quantization_config") or {}
-    saved_by_it = any(saved.get(key) for key in ("load_in_8bit", "load_in_4bit"))
-    return (
-        source.settings.quantize in BITSANDBYTES or saved_by_it or saved.get("quant_method") == "bitsandbytes"
-    )
+    if source.settings.quantize in BITSANDBYTES:
+        return True
+    if source.problem:
+        return False
+    saved = read_json(source.weights / CONFIG).get("quantization_config") or {}
+    if saved.get("load_in_8bit") or saved.get("load_in_4bit"):
+        return True
+    return saved.get("quant_method") == "bitsandbytes"
 
 
 def vendor(text: str, image: Image) -> list[Path]:
-    """The wheels that `text` adds to `image`. Cached, so that a bundle comes out the same again."""
+    """Returns the wheels that the requirements in `text` add to `image`. Raises LoadError.
+
+    They are downloaded once and then cached, so that a bundle comes out the same again.
+    """
     for line in text.splitlines():
-        if re.match(r"\s*(-[erc]\b|--(editable|requirement|constraint)|[./]|[^#\s-][^#]*://)", line):
+        if _NOT_BY_NAME.match(line):
             shown = without_credentials(line.strip())
             raise LoadError(f"--vendor takes packages by name, and requirements.txt has {shown!r}.")
     key = hashlib.sha256(repr((text, image.packages, image.python)).encode()).hexdigest()[:24]
@@ -187,22 +238,25 @@ def vendor(text: str, image: Image) -> list[Path]:
     if not wheels.is_dir():
         logger.info("Downloading the wheels that %s lacks.", image.name)
         with disk.replacing(wheels) as draft:
-            _download(text, image, draft.parent).replace(draft)
+            _download_wheels(text, image, draft.parent).replace(draft)
     return sorted(wheels.glob("*.whl"))
 
 
-def _download(text: str, image: Image, scratch: Path) -> Path:
+def _download_wheels(text: str, image: Image, scratch: Path) -> Path:
+    """Has pip download what the requirements in `text` add to `image`. Returns their folder in `scratch`."""
     # pip cannot be told what another machine has. Empty wheels stand in for the image's packages, so
     # that it resolves against their versions and downloads neither them nor what they need.
-    stand_ins = [_stand_in(scratch, name, version) for name, version in image.packages.items()]
+    stand_ins = [_write_empty_wheel(scratch, name, version) for name, version in image.packages.items()]
     (scratch / "requirements.txt").write_text(text, encoding="utf-8")
     command = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", "--dest=wheels"]
     command += [f"--python-version={image.python}", *(f"--platform={name}" for name in _IMAGE_PLATFORMS)]
     command += ["--requirement=requirements.txt", *stand_ins]
-    if complaint := run_pip(command, scratch, cwd=scratch):
+    complaint = run_pip(command, scratch, cwd=scratch)
+    if complaint:
+        packages = ", ".join(f"{name} {version}" for name, version in image.packages.items())
         raise LoadError(
-            f"--vendor found no wheels that fit {image.name} (Linux, Python {image.python}, "
-            f"{', '.join(f'{name} {version}' for name, version in image.packages.items())}):\n{complaint}"
+            f"--vendor found no wheels that fit {image.name} (Linux, Python {image.python}, {packages}):\n"
+            f"{complaint}"
         )
     for name in stand_ins:
         (scratch / "wheels" / name).unlink(missing_ok=True)
@@ -210,24 +264,30 @@ def _download(text: str, image: Image, scratch: Path) -> Path:
 
 
 def run_pip(command: list[str], scratch: Path, *, cwd: Path) -> str | None:
-    """The end of pip's complaint, if it fails. A full disk raises OSError."""
+    """Runs pip with its temporary files in `scratch`. Returns the end of its error, or None if it succeeds.
+
+    A full disk raises OSError.
+    """
     variables = os.environ | {"TMPDIR": str(scratch)}  # a pip that is stopped leaves its own folders
-    done = subprocess.run(
+    process = subprocess.run(
         command, cwd=cwd, env=variables, stdin=subprocess.DEVNULL, capture_output=True, text=True
     )
-    if done.returncode and (reason := disk.no_room(done.stderr)):
-        raise OSError(reason)
-    if not done.returncode:
+    if process.returncode == 0:
         return None
-    last_lines = done.stderr.strip().splitlines()[-6:]
+    full_disk = disk.no_room(process.stderr)
+    if full_disk:
+        raise OSError(full_disk)
+    last_lines = process.stderr.strip().splitlines()[-6:]
     return without_credentials("\n".join(last_lines)) or "It gave no reason."
 
 
-def _stand_in(folder: Path, name: str, version: str) -> str:
+def _write_empty_wheel(folder: Path, name: str, version: str) -> str:
+    """Writes a wheel of this package that has no files and needs nothing. Returns its file name."""
     stem = f"{name.replace('-', '_')}-{version}"
-    with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+    file_name = f"{stem}-py3-none-any.whl"
+    with zipfile.ZipFile(folder / file_name, "w") as wheel:
         wheel.writestr(
             f"{stem}.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
         )
         wheel.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
-    return f"{stem}-py3-none-any.whl"
+    return file_name

@@ -47,7 +47,7 @@ class Secret:
 
     @property
     def allowance(self) -> str:
-        """The line that lets it pass."""
+        """Returns the line that lets this secret pass, when it is in a .sagegenallow file."""
         return f"{self.entry.name}:{self.line}:{self.kind}"
 
 
@@ -71,7 +71,7 @@ def refuse_secrets(entries: Iterable[Entry], pins: Pins, folders: Iterable[Path]
             f"or from Secrets Manager, and pip can install a wheel from --code. To pack one all the same, "
             f"add its line to {ALLOW_FILE}, in --code or the current folder:"
         )
-        raise LoadError(_refusal("the bundle", secrets, pins, advice))
+        raise LoadError(_refusal_message("the bundle", secrets, pins, advice))
 
 
 def refuse_adapter_secrets(entries: Iterable[Entry]) -> None:
@@ -81,22 +81,22 @@ def refuse_adapter_secrets(entries: Iterable[Entry]) -> None:
         advice = (
             f"Remove each. To upload one all the same, add its line to {ALLOW_FILE} in the current folder:"
         )
-        raise LoadError(_refusal("the adapter's archive", secrets, Pins(), advice))
+        raise LoadError(_refusal_message("the adapter's archive", secrets, Pins(), advice))
 
 
 def _unlisted_secrets(entries: Iterable[Entry], folders: Iterable[Path]) -> list[Secret]:
     """Finds the secrets in the user's files that the allow file of none of `folders` lists."""
     allowed = {line.strip() for folder in folders for line in read_lines(folder / ALLOW_FILE)}
-    ours = {path.resolve() for path in runtime_files().values()}
+    sagegens_files = {path.resolve() for path in runtime_files().values()}
     secrets = []
     for entry in entries:
-        if entry.content not in ours:
+        if entry.content not in sagegens_files:
             secrets += [secret for secret in find_secrets(entry) if secret.allowance not in allowed]
     return secrets
 
 
-def _refusal(archive: str, secrets: list[Secret], pins: Pins, advice: str) -> str:
-    """Words the refusal: where each secret is, the `advice`, and the lines that would let them pass."""
+def _refusal_message(archive: str, secrets: list[Secret], pins: Pins, advice: str) -> str:
+    """Returns the message: where each secret is, the `advice`, and the lines that would let them pass."""
     shown = secrets[:_MOST_SHOWN]
     lines = [f"Whoever can read {archive} would get these secrets:"]
     lines += [f"  {_origin(secret, pins)}: {secret.kind}" for secret in shown]
@@ -108,7 +108,7 @@ def _refusal(archive: str, secrets: list[Secret], pins: Pins, advice: str) -> st
 
 
 def find_secrets(entry: Entry) -> list[Secret]:
-    """The secrets in one file, by line."""
+    """Returns the secrets in one file, in the order of their lines. Weights and huge files are skipped."""
     if entry.size > LARGEST_SCANNED or entry.name.endswith(".safetensors"):
         return []
     content = entry.read()
@@ -121,13 +121,13 @@ def find_secrets(entry: Entry) -> list[Secret]:
         # An invisible finding is a part, such as a host's name, that some rule looks for nearby.
         if finding.visible and not _is_false_alarm(finding, content):
             others = on_line[finding.location["line"]]
-            if not any(_is_same(finding, other) for other in others):
+            if not any(_is_duplicate(finding, other) for other in others):
                 others.append(finding)
     return [Secret(entry, line, _kind(finding)) for line in sorted(on_line) for finding in on_line[line]]
 
 
 def _is_false_alarm(finding: Finding, content: bytes) -> bool:
-    """Whether the value is a placeholder, or only stands under a name that is like a password's."""
+    """Returns whether the value is a placeholder, or only stands under a name that is like a password's."""
     if _PLACEHOLDER.fullmatch(finding.secret):
         return True
     if _kind(finding) not in ("password", "default-password", "unquoted-password"):
@@ -145,24 +145,25 @@ def _is_false_alarm(finding: Finding, content: bytes) -> bool:
 
 @cache
 def _scanner() -> Scanner:
+    """Returns Kingfisher's scanner, with sagegen's rules added to its own."""
     # Only Kingfisher's Validator, which is never made here, would try a secret on its service.
     return Scanner(Rules([Path(__file__).with_name("secret_rules.yml")]))
 
 
-def _is_same(finding: Finding, other: Finding) -> bool:
-    """Whether two findings on one line are of one kind, or two rules' names for one secret."""
+def _is_duplicate(finding: Finding, other: Finding) -> bool:
+    """Returns whether two findings on one line are of one kind, or two rules' names for one secret."""
     return (
         finding.rule_id == other.rule_id or finding.secret in other.secret or other.secret in finding.secret
     )
 
 
 def _kind(finding: Finding) -> str:
-    """The rule's id, less the name of its collection."""
+    """Returns the kind of secret, such as "password": the rule's id, less the name of its collection."""
     return finding.rule_id.partition(".")[2]
 
 
 def _origin(secret: Secret, pins: Pins) -> str:
-    """The file and line at which the user finds it."""
+    """Returns the user's own file and line that hold the secret, for a message."""
     entry = secret.entry
     if isinstance(entry.content, Path):
         return f"{entry.content}, line {secret.line}"

@@ -13,6 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 def holds_a_copy_a_worker(bundle: Bundle) -> bool:
+    """Returns whether each worker will load a model of its own. Warns where that is only a guess."""
     if shares_an_engine(bundle):
         return False
     if bundle.source.settings.shared_engine:
@@ -24,11 +25,14 @@ def holds_a_copy_a_worker(bundle: Bundle) -> bool:
 
 
 def sharing_check(bundle: Bundle) -> dict[str, str]:
-    """The variable that has the container check a script's own model_fn."""
-    return {EXPECT_SHARED_ENGINE: "1"} if bundle.scripts.load and shares_an_engine(bundle) else {}
+    """Returns the variable that has the container check that a script's model_fn shares the engine, or {}."""
+    if bundle.scripts.load and shares_an_engine(bundle):
+        return {EXPECT_SHARED_ENGINE: "1"}
+    return {}
 
 
 def shares_an_engine(bundle: Bundle) -> bool:
+    """Returns whether the workers will share one engine: as `shared_engine` says, or else by the script."""
     if "shared_engine" in bundle.source.settings.model_fields_set:
         return bundle.source.settings.shared_engine
     return not bundle.scripts.own_model

@@ -8,13 +8,15 @@ _PACKAGE = Path(__file__).parent.parent
 
 
 def data_file(name: str) -> Path:
-    """A file by its path in the repository, such as code/inference.py. A wheel has it as package data."""
-    installed = _PACKAGE / "data" / Path(name).name
-    return installed if installed.is_file() else _PACKAGE.parent.parent / name
+    """Returns where a file of the repository, such as code/inference.py, is in this copy of sagegen."""
+    installed = _PACKAGE / "data" / Path(name).name  # a wheel has it as package data
+    if installed.is_file():
+        return installed
+    return _PACKAGE.parent.parent / name
 
 
 def runtime_files() -> dict[str, Path]:
-    """The `sagegen` package, by each file's path from the folder that holds the package."""
+    """Returns the files of the `sagegen` package, by paths such as sagegen/errors.py."""
     package = Path(sagegen.__file__).parent
     paths = (*package.rglob("*.py"), *package.rglob("*.toml"))
     return {path.relative_to(package.parent).as_posix(): path for path in sorted(paths)}
