@@ -24,7 +24,6 @@ from sagegen.hooks.script import find_source
 from sagegen.hooks.user_code import UserCode, find_code
 from sagegen.sources.cache import cache_folder
 from sagegen.sources.source import plain_folder
-from sagegen_deploy.bundle.code import Scripts
 from sagegen_deploy.bundle.pins import Pins, requirement, without_credentials
 from sagegen_deploy.bundle.requirements import (
     IMAGE_PACKAGES,
@@ -34,6 +33,7 @@ from sagegen_deploy.bundle.requirements import (
     check_engine,
     run_pip,
 )
+from sagegen_deploy.bundle.scripts import Scripts
 
 logger = logging.getLogger(__name__)
 

@@ -4,18 +4,18 @@ import gzip
 import io
 import shutil
 import tarfile
-from pathlib import Path
 
 import pytest
 
 from sagegen.errors import LoadError
 from sagegen_deploy.bundle import archive, plan
 from sagegen_deploy.bundle.parallel_gzip import GZIP_HEADER
+from support import releases
 from support.checkpoints import listing, model, put
 
 pytestmark = pytest.mark.usefixtures("hub")
 
-EARLIER_RELEASE = Path(__file__).with_name("format1.tgz")
+EARLIER_RELEASE = releases.bundle(releases.FIRST)
 
 
 @pytest.fixture

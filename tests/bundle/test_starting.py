@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 
 from sagegen.hooks import HookedModel
 from sagegen_deploy.bundle import archive, plan
-from support import tiny
+from support import releases, tiny
 from support.checkpoints import listing, put
 
 HERE = Path(__file__).parent
@@ -110,6 +110,6 @@ def test_a_stored_format_1_bundle_still_loads(monkeypatch):
     It is a one-layer Llama with a LoRA adapter. The texts are what transformers and peft give.
     """
     monkeypatch.setattr(sys, "path", list(sys.path))
-    with HookedModel(HERE / "format1.tgz") as model:
+    with HookedModel(releases.bundle(releases.FIRST)) as model:
         assert model.generate("one") == " moon sun cat four one moon"
         assert model.generate("two", adapter_id="tuned") == " red moon one sun sun sea"

@@ -13,13 +13,14 @@ import pytest
 
 import sagegen
 from sagegen import hooks
-from sagegen.errors import LoadError, SettingsError
+from sagegen.errors import GenerationError, LoadError, OverloadedError, SettingsError
 from sagegen.hooks import HookedModel, Hooks
 from sagegen.hooks.context import Context
 from sagegen.protocol import Records
 from sagegen.service.call import Call
 from sagegen.service.loading import HostInfo
 from sagegen.settings import load_settings
+from sagegen_deploy.bundle.code import FOOTER
 from support import ROOT
 
 CODE = ROOT / "code"
@@ -145,7 +146,7 @@ def test_records_stay_lines_when_a_hook_rebuilds_the_list(llama):
 
 def test_overload_says_when_to_retry_and_later_hooks_never_see_the_error(llama):
     def predict_fn(data, model):
-        raise sagegen.OverloadedError("Full.")
+        raise OverloadedError("Full.")
 
     output, context = invoke(completed(predict_fn=predict_fn, output_fn=lambda *_: 1 / 0), llama, "{}")
     assert (context.status[0], context.headers, json.loads(output)["error"]) == (
@@ -229,7 +230,7 @@ def test_a_response_that_would_kill_the_worker_is_an_error(llama, monkeypatch):
 def test_completing_again_wraps_only_what_is_new():
     namespace = completed(input_fn=lambda body, content_type, context: (body, context))
     first = dict(namespace)
-    exec(hooks.FOOTER, namespace)
+    exec(FOOTER, namespace)
     assert all(namespace[name] == first[name] for name in ("model_fn", "input_fn", "predict_fn", "output_fn"))
     namespace["output_fn"] = lambda prediction, accept: "new"
     hooks.complete(namespace)
@@ -293,7 +294,7 @@ def test_an_existing_script_with_its_own_model_runs_unchanged(tiny_t5, tmp_path)
         assert expected
         assert model.own_model
         assert model.answer({"question": "Why?"}) == {"reply": expected}
-        with pytest.raises(sagegen.GenerationError, match="predict_fn raised KeyError: 'question'"):
+        with pytest.raises(GenerationError, match="predict_fn raised KeyError: 'question'"):
             model.answer({"inputs": "Why?"})
 
 
@@ -305,7 +306,7 @@ def model_fn(model_dir):
 def transform_fn(model, body, content_type, accept, context):
     return {"words": model, "body": body, "folder": context.system_properties["model_dir"]}
 """
-    code_folder(tmp_path / "code", script + hooks.FOOTER)
+    code_folder(tmp_path / "code", script + FOOTER)
     assert HookedModel(tmp_path).answer([1]) == {"words": "hello", "body": "[1]", "folder": str(tmp_path)}
     assert "input_fn" not in runpy.run_path(str(tmp_path / "code/inference.py"))
     with pytest.raises(LoadError, match=r"no config\.json"):
@@ -326,7 +327,7 @@ def predict_fn(data, model, context):
     assert model.answer(200) == "why"
     with pytest.raises(sagegen.RequestError, match="why"):
         model.answer(404)
-    with pytest.raises(sagegen.GenerationError, match="why"):
+    with pytest.raises(GenerationError, match="why"):
         model.answer(500)
 
 
@@ -360,7 +361,7 @@ def example(language):
 
 def test_the_manuals_hook(llama):
     script = {}
-    exec(example("python") + hooks.FOOTER, script)
+    exec(example("python") + FOOTER, script)
     reply = llama.generate("Answer briefly: Why?", max_new_tokens=40)
     assert json.loads(invoke(script, llama, '{"question": "Why?"}')[0]) == {"reply": reply}
     assert json.loads(invoke(script, llama, '{"ask": "Hi"}')[0]) == {"answer": llama.generate("Hi")}

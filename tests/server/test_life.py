@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from sagegen.hooks import FOOTER
+from sagegen_deploy.bundle.code import FOOTER
 from support.server import running_server, wait_for
 
 SCRIPT = """

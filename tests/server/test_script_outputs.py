@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 import sagegen
+from sagegen.errors import GenerationError
 from sagegen.hooks import HookedModel
 from sagegen.hooks.context import Context
 from sagegen.service.call import Call
@@ -108,5 +109,5 @@ predict_fn = lambda data, model: {1: (data["inputs"].pop(),)} if data else {"a s
     assert body == {"inputs": ["a"]}
     with pytest.raises(sagegen.RequestError, match="must be JSON data: a set cannot"):
         model.answer({"inputs": {"a"}})
-    with pytest.raises(sagegen.GenerationError, match="output_fn raised TypeError: a set cannot"):
+    with pytest.raises(GenerationError, match="output_fn raised TypeError: a set cannot"):
         model.answer({})

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sagegen
-from sagegen.errors import NotReadyError, UnreadableBodyError
+from sagegen.errors import GenerationError, NotReadyError, OverloadedError, UnreadableBodyError
 from sagegen.models.tuned_runner import TunedRunner
 from sagegen.protocol import Records, decode
 from sagegen.service.call import Call
@@ -105,14 +105,14 @@ def test_a_cancelled_call_is_never_a_result(llama):
     with call.current():
         stream = llama.stream("Hi", **LONG)
     call.cancel()
-    with pytest.raises(sagegen.GenerationError, match="cancelled"):
+    with pytest.raises(GenerationError, match="cancelled"):
         list(stream)
 
 
 def test_the_time_out_counts_from_arrival(llama):
     late = Call(hosted=True)
     late.arrived -= 56
-    with late.current(), pytest.raises(sagegen.OverloadedError):
+    with late.current(), pytest.raises(OverloadedError):
         llama.generate("Hi")
 
 

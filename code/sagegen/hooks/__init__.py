@@ -2,11 +2,10 @@
 
 from sagegen.hooks.defaults import input_fn, model_fn, output_fn, predict_fn
 from sagegen.hooks.pipeline import HookedModel
-from sagegen.hooks.registry import FOOTER, Hooks, complete
+from sagegen.hooks.registry import Hooks, complete
 from sagegen.hooks.script import load_handler
 
 __all__ = [
-    "FOOTER",
     "HookedModel",
     "Hooks",
     "complete",

@@ -27,14 +27,6 @@ from sagegen.service.stream import Stream
 from sagegen.service.with_adapter import ServiceWithAdapter
 from sagegen.settings import Settings, load_settings
 
-FOOTER = """
-
-# Added by sagegen: fills in the hooks that this file lacks, and turns errors into statuses.
-from sagegen.hooks import complete as _complete_hooks  # noqa: E402
-
-_complete_hooks(globals())
-"""
-
 
 def complete(namespace: dict[str, Any]) -> None:
     """Fills in the hooks that a module lacks and wraps those that it has. Call it last, with `globals()`."""

@@ -1,7 +1,7 @@
 """Whether a toolkit's workers will share one engine, which decides how many of them fit.
 
 Only running a script's model_fn can tell, and that is left to the container. So a belief that they will not
-is announced, and a belief that they will is checked there, by `sagegen.service.remote.require_attach`.
+is announced, and a belief that they will is checked there, by `require_attach` in `sagegen.toolkit`.
 """
 
 import logging

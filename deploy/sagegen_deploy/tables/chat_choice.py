@@ -10,7 +10,7 @@ from sagegen.parameters import normalize_key
 from sagegen.protocol.user_message import as_chat, as_chat_if_plain, asks_for_full_text, prompt_key
 from sagegen.sources import Source
 from sagegen.sources.chat_template import read_chat_template
-from sagegen_deploy.bundle.code import Scripts
+from sagegen_deploy.bundle.scripts import Scripts
 from sagegen_deploy.terminal import console
 
 _READS_THE_BODY = re.compile(rb"\b(input_fn|predict_fn|transform_fn)\b|\bimport \*")

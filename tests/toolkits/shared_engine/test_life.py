@@ -14,9 +14,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-import sagegen
 from sagegen import hooks
-from sagegen.errors import LoadError, NotReadyError
+from sagegen.errors import GenerationError, LoadError, NotReadyError
 from sagegen.service.call import Call
 from sagegen.service.local import LocalService
 from sagegen.toolkit import shared_engine
@@ -115,7 +114,7 @@ def test_a_killed_engine_fails_what_is_in_flight_and_is_replaced(model, engines)
         [killed] = engines()
         killed.kill()
         for in_flight in (answer.result, lambda: list(stream)):
-            with pytest.raises(sagegen.GenerationError, match="process ended during this request"):
+            with pytest.raises(GenerationError, match="process ended during this request"):
                 in_flight()
 
         [replacement] = wait_for(lambda: [engine for engine in engines() if engine != killed])  # unasked
@@ -229,7 +228,7 @@ def test_a_process_whose_engine_thread_has_died_is_replaced(model, engines, tmp_
         wait_for(lambda: service.stats().running)
         [broken] = engines()
         broken.send_signal(signal.SIGUSR1)
-        assert isinstance(answer.exception(), sagegen.GenerationError)
+        assert isinstance(answer.exception(), GenerationError)
         wait_for(lambda: not running([broken]))
         assert service.generate("Hello", max_new_tokens=2)
 

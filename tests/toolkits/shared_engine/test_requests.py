@@ -10,6 +10,7 @@ import numpy
 import pytest
 
 import sagegen
+from sagegen.errors import GenerationError, OverloadedError
 from sagegen.protocol import Records
 from sagegen.service.call import Call
 from sagegen.sources import locate
@@ -109,7 +110,7 @@ def test_settings_and_facts_reach_both_sides(local, remote):
 def test_the_time_out_counts_from_arrival(remote):
     call = Call(hosted=True)
     call.arrived -= 60
-    with call.current(), pytest.raises(sagegen.OverloadedError, match="timed out"):
+    with call.current(), pytest.raises(OverloadedError, match="timed out"):
         remote.answer({"inputs": "Hello"})
 
 
@@ -135,7 +136,7 @@ def test_cancelling_a_call_ends_it_on_both_sides(remote):
         answer = pool.submit(ask)
         wait_for(lambda: remote.stats().running)
         call.cancel()
-        with pytest.raises(sagegen.GenerationError, match="cancelled"):
+        with pytest.raises(GenerationError, match="cancelled"):
             answer.result()
     wait_for(lambda: idle(remote))
 
