@@ -91,7 +91,7 @@ def normalize_keys(*tables: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _not_a_flag(value: object) -> object:
+def refuse_flag(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("must be a number")
     return value
@@ -139,9 +139,9 @@ def _phrase_biases(value: object) -> object:
 
 
 Text = Annotated[str, AfterValidator(encodable)]
-_Integer = Annotated[int, BeforeValidator(_not_a_flag)]
-_Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_flag)]
-_Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_not_a_flag)]
+_Integer = Annotated[int, BeforeValidator(refuse_flag)]
+_Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(refuse_flag)]
+_Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(refuse_flag)]
 # A list stops at its first fault, since building a million findings takes seconds.
 _TokenIds = Annotated[
     list[_Count], Field(max_length=MAX_LISTED_TOKENS, fail_fast=True), BeforeValidator(_as_list)
@@ -152,7 +152,7 @@ _Biases = Annotated[
     dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[_Number, Field(ge=-100, le=100)]],
     BeforeValidator(_biases),
 ]
-_PhraseBias = Annotated[float, Field(le=1e9), BeforeValidator(_not_a_flag)]  # minus infinity is a ban
+_PhraseBias = Annotated[float, Field(le=1e9), BeforeValidator(refuse_flag)]  # minus infinity is a ban
 _PhraseBiases = Annotated[
     list[tuple[_Phrase, _PhraseBias]],
     Field(max_length=MAX_LISTED_TOKENS, fail_fast=True),

@@ -1,11 +1,13 @@
-"""What goes into the generator and what comes out. Plain data, with no tensors."""
+"""What goes into the engine and what comes out. Plain data, with no tensors.
+
+A task is one prompt of a job, and is known by its place there.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from sagegen.errors import SagegenError
-from sagegen.parameters import Parameters
 
 Message = Mapping[str, Any]  # at least `role` and `content`, both text
 # What follows a chat's last message: its end and the opening of a reply, its end alone, or nothing.
@@ -27,6 +29,7 @@ class Tools:
 
     @property
     def schemas(self) -> dict[str, Mapping[str, Any]]:
+        """Returns the JSON schema of each function's arguments, by its name."""
         return {tool["function"]["name"]: tool["function"]["parameters"] for tool in self.definitions}
 
 
@@ -37,22 +40,6 @@ class ReplyFormat:
     calls: str | None = None  # the name of its tool calls' format, when it was offered tools
     reasoning: tuple[str, str] = ("", "")  # the markers around it
     in_reasoning: bool = False  # the prompt ends after the first of them
-
-
-@dataclass(frozen=True)
-class Task:
-    """One prompt or one chat, with the parameters that its request gave."""
-
-    prompt: str | Sequence[Message] | TokenIds
-    parameters: Parameters = field(default_factory=Parameters)
-    # The last fallback when sampling: transformers' 50, where OpenAI's shapes have none.
-    default_top_k: int = 50
-    ending: Ending = "reply"
-    implies_sampling: bool = True  # a temperature or a filter turns sampling on, as it did in no pipeline
-    template_variables: Mapping[str, Any] = field(default_factory=dict)
-    tools: Tools | None = None
-    splits_reply: bool = False  # its reasoning and its calls will be told from its content
-    cache_salt: str = ""  # a digest of the end user that the request names
 
 
 @dataclass(slots=True)  # not frozen, which takes five times as long to make
@@ -76,7 +63,7 @@ class Token:
 class Piece:
     """A streamed token. A sequence's last token comes in its Completion instead, as `tokens[-1]`."""
 
-    task: int  # the task's place in its job
+    task: int  # its prompt's place in the job
     index: int  # which of the task's returned sequences
     token: Token
     format: ReplyFormat = ReplyFormat()
@@ -134,6 +121,7 @@ class ModelInfo:
     has_had_adapters: bool = False  # one was added while it ran, and may be gone again
 
     def __str__(self) -> str:
+        """Returns one line for the log: the model, how it runs, and why a fast path is off."""
         line = (
             f"{self.name} ({self.architecture}): device {self.device}, precision {self.precision}, "
             f"runner {self.runner}, {self.threads} threads, batches of up to {self.max_batch_size}, "

@@ -10,14 +10,15 @@ import torch
 from sagegen.errors import GenerationError, NotReadyError, OverloadedError, RequestError
 from sagegen.models.tuned_runner import TunedRunner
 from sagegen.parameters import Parameters
+from sagegen.protocol.bodies.tgi import AskBody
 from sagegen.service.call import Call
 from sagegen.service.local import LocalService
 from sagegen.sources import locate
-from sagegen.types import Completion, Failure, Piece, Task
+from sagegen.types import Completion, Failure, Piece
 
 
-def task(prompt="Hello", tokens=6, **parameters):
-    return Task(prompt, Parameters(max_new_tokens=tokens, **parameters))
+def task(prompt="Hello", tokens=6, stream=False, **parameters):
+    return AskBody(ask=prompt, stream=stream, parameters=Parameters(max_new_tokens=tokens, **parameters))
 
 
 @pytest.fixture
@@ -46,7 +47,7 @@ def test_concurrent_callers_and_a_job_larger_than_the_batch_get_their_own_answer
 
 
 def test_a_stream_s_pieces_are_all_but_its_last_token(generator):
-    *pieces, end = generator.submit([task()], stream=True)
+    *pieces, end = generator.submit([task(stream=True)])
     assert all(isinstance(piece, Piece) for piece in pieces)
     assert tuple(piece.token for piece in pieces) == end.tokens[:-1]
 

@@ -4,9 +4,9 @@ import pytest
 
 from sagegen import RequestError
 from sagegen.parameters import Parameters
+from sagegen.protocol.bodies.tgi import AskBody
 from sagegen.service.generation_options import merge
 from sagegen.settings import load_settings
-from sagegen.types import Task
 from support.rig import Rig
 
 FORTY_TOKENS = " a" * 40
@@ -14,7 +14,9 @@ FORTY_TOKENS = " a" * 40
 
 def merged(asked, model=None, **overrides):
     return merge(
-        Task("x", Parameters.parse(asked)), load_settings(None, overrides), Parameters(**model or {})
+        AskBody(ask="x", parameters=Parameters.parse(asked)),
+        load_settings(None, overrides),
+        Parameters(**model or {}),
     )
 
 

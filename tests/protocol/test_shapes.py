@@ -10,8 +10,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from sagegen import RequestError
 from sagegen.protocol import dumps
-from sagegen.protocol.parsed import review, streamed_tokens
-from sagegen.protocol.shapes import parse
+from sagegen.protocol.shapes import log_ignored_keys, parse, responder_for
 from sagegen.settings import load_settings
 from sagegen.types import Completion, ModelInfo, Piece, Token
 
@@ -28,19 +27,28 @@ def request(body, info=CAUSAL, **settings):
     return parse(body, load_settings(None, settings), info)
 
 
+def responder(body, info=CAUSAL, **settings):
+    return responder_for(request(body, info, **settings), load_settings(None, settings), info)
+
+
+def ending(body, info=CAUSAL):
+    parsed = request(body, info)
+    return parsed.ending_of(parsed.prompts[0], seq2seq=info.seq2seq)
+
+
 def completion(task=0, index=0, reason="eos_token"):
     return Completion(task, index, " a", TOKENS, reason, prompt_tokens=3)
 
 
 def answer(body, info=CAUSAL, sequences=1, reason="eos_token", **settings):
-    parsed = request(body, info, **settings)
-    tasks = range(len(parsed.tasks))
-    return parsed.result([[completion(task, index, reason) for index in range(sequences)] for task in tasks])
+    writer = responder(body, info, **settings)
+    tasks = range(len(writer.body.prompts))
+    return writer.result([[completion(task, index, reason) for index in range(sequences)] for task in tasks])
 
 
 def stream(body, reason="eos_token"):
     events = [Piece(0, 0, TOKENS[0]), completion(reason=reason)]
-    return list(request(body | {"stream": True}).events(streamed_tokens(events, [1]), 1))
+    return list(responder(body | {"stream": True}).events(events, [1]))
 
 
 def text(value):
@@ -102,9 +110,9 @@ def test_the_settings_full_text_yields_to_the_request_and_leaves_openai_alone():
     ],
 )
 def test_parameters_count_wherever_and_however_they_are_written(body):
-    [task] = request(body).tasks
-    assert (task.prompt, task.default_top_k) == ("Q", 50)
-    assert task.parameters.given() == {"max_new_tokens": 5, "do_sample": False}
+    parsed = request(body)
+    assert (parsed.prompts, parsed.default_top_k) == (["Q"], 50)
+    assert parsed.parameters.given() == {"max_new_tokens": 5, "do_sample": False}
 
 
 @pytest.mark.parametrize(
@@ -165,13 +173,13 @@ def test_a_wrong_request_names_its_fault(body, words):
 
 def test_unknown_keys_may_be_a_warning(caplog):
     bodies = [request({"ask": "Q", key: 1}, unknown_keys="warn") for key in ("trace", "session", "trace")]
-    review(bodies)
-    assert bodies[0].tasks[0].parameters.given() == {}
+    log_ignored_keys(bodies)
+    assert bodies[0].parameters.given() == {}
     assert caplog.messages == ["Ignored unknown keys: ['trace', 'session']."]
 
 
 def test_only_the_empty_body_gets_the_default_prompt():
-    assert request({}, preset="chatyuan").tasks[0].prompt == "写一个文章，题目是未来城市"
+    assert request({}, preset="chatyuan").prompts[0] == "写一个文章，题目是未来城市"
     assert answer({}, preset="chatyuan") == {"answer": " a"}
     with pytest.raises(RequestError, match="needs a prompt"):
         request({"question": "Q"}, preset="chatyuan")
@@ -218,10 +226,8 @@ def test_a_tgi_stream_ends_with_the_text_and_details():
 
 def test_sequences_that_arrive_whole_are_streamed_token_by_token():
     events = [completion(1, 0), Piece(0, 1, TOKENS[0]), completion(0, 0), completion(0, 1)]
-    parsed = request({"inputs": ["Q", "R"], "stream": True})
-    places = [
-        (event["sequence"], event["index"]) for event in parsed.events(streamed_tokens(events, [2, 1]), 3)
-    ]
+    writer = responder({"inputs": ["Q", "R"], "stream": True})
+    places = [(event["sequence"], event["index"]) for event in writer.events(events, [2, 1])]
     assert places == [(2, 1), (2, 2), (1, 1), (0, 1), (0, 2), (1, 2)]
 
 
@@ -235,9 +241,9 @@ def test_chat_completion():
         "user": "u",
         "tools": [],
     }
-    [task] = request(body).tasks
-    assert task.default_top_k == 0
-    assert task.parameters.given() == {
+    parsed = request(body)
+    assert parsed.default_top_k == 0
+    assert parsed.parameters.given() == {
         "num_return_sequences": 2, "do_sample": True, "details": True, "top_n_tokens": 2, "adapter_id": "sql",
     }  # fmt: skip
     result = ChatCompletion.model_validate_json(dumps(answer(body, sequences=2)))
@@ -255,14 +261,14 @@ def test_messages_as_openais_clients_write_them():
         {"role": "developer", "content": parts},
         {"role": "assistant", "content": "", "tool_calls": None},
     ]
-    assert request({"messages": messages}).tasks[0].prompt == [
+    assert request({"messages": messages}).prompts[0] == [
         {"role": "system", "content": "One\ntwo"},
         {"role": "assistant", "content": ""},
     ]
 
 
 @pytest.mark.parametrize(
-    ("body", "ending"),
+    ("body", "expected"),
     [
         ({"inputs": CHAT}, "reply"),
         ({"inputs": BEGUN}, "continued"),
@@ -275,12 +281,12 @@ def test_messages_as_openais_clients_write_them():
         ({"messages": BEGUN, "add_generation_prompt": False}, "closed"),
     ],
 )
-def test_how_a_chat_ends(body, ending):
-    assert request(body).tasks[0].ending == ending
+def test_how_a_chat_ends(body, expected):
+    assert ending(body) == expected
 
 
 def test_a_seq2seq_model_continues_no_message():
-    assert request({"inputs": BEGUN}, SEQ2SEQ).tasks[0].ending == "reply"
+    assert ending({"inputs": BEGUN}, SEQ2SEQ) == "reply"
     with pytest.raises(RequestError, match="seq2seq model cannot continue"):
         request({"inputs": BEGUN, "continue_final_message": True}, SEQ2SEQ)
 
@@ -295,14 +301,14 @@ def test_the_response_names_what_answered(model):
 @pytest.mark.parametrize("body", [{"messages": CHAT}, {"prompt": "Q"}, {"inputs": "Q"}, {"ask": "Q"}])
 def test_an_unknown_model_is_a_404_beside_adapters_or_by_a_setting(body):
     for model, adapter in [("tiny", None), (None, None), ("sql", "sql")]:
-        [task] = request(body | {"model": model}).tasks
-        assert task.parameters.adapter_id == adapter
+        parsed = request(body | {"model": model})
+        assert parsed.parameters.adapter_id == adapter
     with pytest.raises(RequestError, match=r"'sql-v2' is not served.*Did you mean 'sql'") as caught:
         request(body | {"model": "sql-v2"})
     assert (caught.value.status, caught.value.error_type) == (404, "not_found")
-    assert request(body | {"model": "dummy"}, unknown_models="ignore").tasks
+    assert request(body | {"model": "dummy"}, unknown_models="ignore").prompts
     alone = replace(CAUSAL, adapters=())
-    assert request(body | {"model": "dummy"}, alone).tasks
+    assert request(body | {"model": "dummy"}, alone).prompts
     with pytest.raises(RequestError, match="'dummy' is not served"):
         request(body | {"model": "dummy"}, alone, unknown_models="refuse")
 

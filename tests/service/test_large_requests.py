@@ -9,7 +9,7 @@ import pytest
 
 from sagegen.errors import GenerationError, OverloadedError, RequestError
 from sagegen.parameters import Parameters
-from sagegen.service import validation
+from sagegen.service import request_builder
 from sagegen.service.call import Call
 from sagegen.text import prompts
 from sagegen.text.prompts import Prompts
@@ -35,7 +35,7 @@ def spy(monkeypatch):
 
 
 def test_a_body_s_prompts_share_its_options_and_each_has_its_own_grammar_and_seed(llama, spy):
-    built, merged = spy(validation, "to_options"), spy(validation, "merge")
+    built, merged = spy(request_builder, "to_options"), spy(request_builder, "merge")
     digits = {"grammar": {"type": "regex", "value": "[0-9]{5}"}, "bad_words_ids": [[5, 6]], "do_sample": True}
     texts = llama.generate(["Hi"] * 20, **digits)
     assert (built.call_count, merged.call_count) == (1, 1)
@@ -43,7 +43,7 @@ def test_a_body_s_prompts_share_its_options_and_each_has_its_own_grammar_and_see
 
 
 def test_a_record_s_bad_options_are_found_once_for_all_its_prompts(llama, spy):
-    built = spy(validation, "to_options")
+    built = spy(request_builder, "to_options")
     bad, good = llama.answer([{"inputs": ["Hi"] * 20, "bad_words_ids": [[10**6]]}, {"ask": "Hi"}])
     assert "outside the vocabulary" in bad["error"] and "answer" in good
     assert built.call_count == 2

@@ -5,7 +5,7 @@ import torch
 
 import sagegen
 from sagegen.errors import OverloadedError
-from sagegen.protocol.shapes import parse
+from sagegen.protocol.shapes import parse, responder_for
 from sagegen.types import Completion
 from support import SMOL
 from support.oracle import PROMPTS, Oracle
@@ -92,7 +92,7 @@ def test_each_shape_gives_them_for_text_and_for_token_ids(model, judge):
 def test_a_score_that_ran_out_of_time_is_no_answer(model):
     parsed = parse({"prompt": "Hi", "echo": True, "logprobs": 1}, model.settings, model.info)
     with pytest.raises(OverloadedError, match="before the prompt was scored"):
-        parsed.result([[Completion(0, 0, "", (), "timeout", 1)]])
+        responder_for(parsed, model.settings, model.info).result([[Completion(0, 0, "", (), "timeout", 1)]])
 
 
 def test_logit_bias_is_transformers_sequence_bias_and_ignore_eos_runs_on(model, judge):

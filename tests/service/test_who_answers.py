@@ -213,7 +213,7 @@ def test_a_near_miss_is_refused_under_every_preset(llama, preset):
     labels |= dict.fromkeys(("sample_id", "mode", "speed", "stream_id", "task", "step", "text"), 1)
     labels |= {"meta": {"n": 3}}
     body = {"inputs": "Hi", "options": {"wait_for_model": True, "trace": 1}, **labels}
-    assert parse(body, settings, llama.info).ignored == list(labels)
+    assert parse(body, settings, llama.info).ignored_keys == tuple(labels)
 
 
 def test_beams_with_very_many_end_tokens_are_refused(llama):

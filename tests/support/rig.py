@@ -8,21 +8,26 @@ import torch
 from sagegen.engine.step import EngineCore
 from sagegen.models.loader import load_model
 from sagegen.parameters import Parameters
+from sagegen.protocol.bodies.tgi import InputsBody
 from sagegen.service.adapters import ServedAdapters
 from sagegen.service.profiles import Profiles
-from sagegen.service.validation import Validator
+from sagegen.service.request_builder import RequestBuilder
+from sagegen.service.served_model import ServedModel
 from sagegen.sources import locate
 from sagegen.text.vocabulary import Vocabulary
-from sagegen.types import Completion, Failure, Task
+from sagegen.types import Completion, Failure
 
 
 class Handle:
     def __init__(self, rig, prompt, parameters):
-        task = Task(prompt, Parameters.parse(parameters))
+        # Not validated, so that the prompt may also be token ids.
+        body = InputsBody.model_construct(
+            inputs=[prompt], parameters=Parameters.parse(parameters), add_generation_prompt=True
+        )
         self.events = []
         adapters, _ = rig.adapters.hold(())
-        merged = rig.validator.parameters([task], adapters)
-        (self.request,) = rig.validator.requests([task], merged, adapters, self.events.append, lambda: None)
+        builder = RequestBuilder(body, rig.served, adapters)
+        (self.request,) = builder.requests(0, self.events.append, lambda: None)
         if isinstance(self.request, Failure):
             raise self.request.error
         self._rows = rig.rows[self.request.sequences[0].id]
@@ -58,7 +63,7 @@ class Rig:
         self.vocabulary = Vocabulary.load(source.tokenizer, source.settings.trust_remote_code)
         self.model = load_model(source, len(self.vocabulary))
         self.runner = self.model.runner
-        self.validator = Validator(self.model, self.vocabulary, source)
+        self.served = ServedModel(self.model, self.vocabulary, source)
         self.core = EngineCore(self.runner, self.vocabulary, self.model.settings)
         profiles = Profiles(source, self.vocabulary, self.model.defaults)
         self.adapters = ServedAdapters(self.model, profiles, self._between_steps, lambda info: None)

@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 
 from sagegen import RequestError
 from sagegen.parameters import Grammar
-from sagegen.protocol.fields import check_chat
-from sagegen.protocol.tools import read_tools
+from sagegen.protocol.bodies.fields import validate
+from sagegen.protocol.bodies.openai import ChatBody
 from sagegen.settings import Settings
 from sagegen.text.control_tokens import MARK
 from sagegen.text.grammar import Grammars
@@ -34,7 +34,18 @@ ARGUMENTS = {
 }
 CALLS = [("weather", ARGUMENTS), ("time", {})]
 QUESTION = [{"role": "user", "content": "Rain?"}]
-OFFER = read_tools(TOOLS, None, None)
+
+
+def read_tools(tools, choice):
+    body = {"messages": QUESTION, "tools": tools, "tool_choice": choice or "auto"}
+    return validate(ChatBody, body).offered_tools
+
+
+def read_chat(chat):
+    return validate(ChatBody, {"messages": chat}).messages
+
+
+OFFER = read_tools(TOOLS, None)
 THINK = ("<think>", "</think>")
 SPECIAL = ("[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]", "<|eot_id|>", "<|python_tag|>")
 # A template's file, its format, and whether it writes several calls, text before them, and reasoning.
@@ -73,7 +84,7 @@ def history(calls, **more):
 
 
 def written(template, chat, ending="reply", **variables):
-    chat, variables = check_chat(chat, "messages"), {"tools": OFFER.definitions, **variables}
+    chat, variables = read_chat(chat), {"tools": OFFER.definitions, **variables}
     tokens, text = template.encode(chat, ending, variables)
     return tokens, text.replace(MARK, "")
 
@@ -140,7 +151,7 @@ def test_ordinary_tools_have_transformers_own_tokens_and_variables_reach_the_tem
     template, vocabulary = template_of("qwen3")
     chat = [*history(CALLS[1:]), {"role": "tool", "content": "Noon"}]
     theirs = vocabulary.tokenizer.apply_chat_template(
-        check_chat(chat, ""), tools=OFFER.definitions, add_generation_prompt=True, enable_thinking=False
+        read_chat(chat), tools=OFFER.definitions, add_generation_prompt=True, enable_thinking=False
     )
     tokens, text = written(template, chat, enable_thinking=False)
     assert tokens == theirs["input_ids"] and text.endswith("</think>\n\n")
@@ -230,7 +241,7 @@ def plain():
 @pytest.mark.parametrize("format", FORMATS)
 def test_whatever_the_grammar_allows_is_a_call_that_fits_its_schema(format, thinks, marked, plain):
     template, vocabulary, grammars = plain[marked]
-    tools, end = read_tools(TOOLS, "required", True), vocabulary.tokenizer.eos_token_id
+    tools, end = read_tools(TOOLS, "required"), vocabulary.tokenizer.eos_token_id
     markers = (
         template.markers | {"</think>": vocabulary.tokenizer.convert_tokens_to_ids("</think>")}
         if marked
@@ -263,7 +274,7 @@ def test_whatever_the_grammar_allows_is_a_call_that_fits_its_schema(format, thin
 
 def test_a_tool_that_lists_no_properties_may_get_any(plain):
     _, vocabulary, grammars = plain[False]
-    tools = read_tools([{"function": {"name": "log", "parameters": {"type": "object"}}}], "required", True)
+    tools = read_tools([{"function": {"name": "log", "parameters": {"type": "object"}}}], "required")
     constraint = grammars.compile(call_grammar(FORMATS["llama"], tools, {}, ""), [2]).fork()
     for token in vocabulary.encode(['{"name": "log", "parameters": {"level": 3}}'])[0]:
         constraint.advance(token)
@@ -287,7 +298,7 @@ def test_a_schema_that_would_not_be_kept_is_refused(plain, schema, words):
     _, _, grammars = plain[False]
     with pytest.raises(RequestError, match=words):
         grammars.compile(Grammar(type="json", value=json.dumps(schema)), [2])
-    tools = read_tools([{"function": {"name": "a", "parameters": schema}}], "required", True)
+    tools = read_tools([{"function": {"name": "a", "parameters": schema}}], "required")
     with pytest.raises(RequestError, match=words):
         grammars.compile(call_grammar(FORMATS["llama"], tools, {}, ""), [2])
 
@@ -340,4 +351,4 @@ def test_a_template_that_knows_no_tools_is_told_of_them_in_its_first_message(pla
 )
 def test_tools_that_are_refused(tools, choice, words):
     with pytest.raises(RequestError, match=words):
-        read_tools(tools, choice, None)
+        read_tools(tools, choice)

@@ -16,6 +16,7 @@ from sagegen.protocol import media
 from sagegen.protocol.encode import encode
 from sagegen.server.app_state import AppState
 from sagegen.server.bodies import SMALL_BODY_BYTES, read_body
+from sagegen.server.openapi import schema_of
 from sagegen.service.base import Service
 
 logger = logging.getLogger(__name__)
@@ -27,65 +28,70 @@ _OBJECT = TypeAdapter(dict[str, Any])
 
 
 class Registration(BaseModel):
-    """SageMaker sends these in the query. A JSON body works too."""
+    """An adapter to add. SageMaker sends these in the query, and a JSON body works too."""
 
     model_config = ConfigDict(extra="allow")  # what SageMaker may add one day must not stop an endpoint
 
-    name: str = Field(min_length=1)
+    name: str = Field(min_length=1, description="What requests will call it.")
     src: str = Field(min_length=1, description="A folder on the server.")
     preload: bool = Field(True, description="Changes nothing: every adapter is loaded at once.")
     pin: bool = Field(False, description="Changes nothing: no adapter is evicted.")
 
 
 def adapter_routes(state: AppState) -> APIRouter:
+    """Returns the routes that add and remove an adapter."""
     router = APIRouter(tags=["adapters"])
     thread = ThreadPoolExecutor(1, thread_name_prefix="sagegen-adapters")  # one is added at a time
-    schema = {"content": {media.JSON: {"schema": Registration.model_json_schema()}}}
+    schema = {"content": {media.JSON: {"schema": schema_of(Registration)}}}
 
-    def service() -> Service:
-        if (found := state.ready().service) is None:
+    def ready_service() -> Service:
+        """Returns the service, or raises if it is not ready or a script has its own model."""
+        service = state.ready().service
+        if service is None:
             raise AdapterError(OWN_MODEL)
-        return found
+        return service
 
     @router.post("/adapters", openapi_extra={"requestBody": schema})
     async def add_adapter(request: Request) -> Response:
         """Loads a LoRA while requests run. A refusal names its cause and changes nothing."""
         try:
-            add = service().add_adapter
+            service = ready_service()
             body = await read_body(request, SMALL_BODY_BYTES, state.large_uploads)
-            given = read_registration(request.query_params, body)
-            await state.in_thread(thread, partial(add, given.name, given.src))
+            registration = read_registration(request.query_params, body)
+            await state.in_thread(thread, partial(service.add_adapter, registration.name, registration.src))
         except SagegenError as error:  # SageMaker's caller may never see this answer
             logger.warning("An adapter was refused: %r", str(error))
             raise
-        return _done(request, given.name, "registered")
+        return _confirmation(request, registration.name, "registered")
 
     @router.delete("/adapters/{name:path}")
     async def remove_adapter(name: str, request: Request) -> Response:
-        """Its running requests finish."""
-        service().remove_adapter(name)
-        return _done(request, name, "unregistered")
+        """Removes an adapter that was added. Its running requests finish."""
+        ready_service().remove_adapter(name)
+        return _confirmation(request, name, "unregistered")
 
     return router
 
 
 def read_registration(query: Mapping[str, str], body: bytes) -> Registration:
+    """Validates the query and the JSON body as one. Raises UnreadableBodyError."""
     try:
         fields: dict[str, Any] = _OBJECT.validate_json(body) if body.strip() else {}
-        given = Registration.model_validate({**query, **fields})
+        registration = Registration.model_validate({**query, **fields})
     except ValidationError as error:
         raise UnreadableBodyError(f"Send name and src, in the query or as JSON. {explain(error)}") from None
-    for key in given.model_extra or ():
+    for key in registration.model_extra or ():
         if _CHANGES_THE_ADAPTER.search(key):
             raise UnreadableBodyError(
                 f"{quote(key)} would have no effect: an adapter is served as its folder has it. Leave the "
                 "key out, and change the folder."
             )
-    if given.model_extra:
-        logger.warning("Ignored unknown keys: %s.", quote(list(given.model_extra)))
-    return given
+    if registration.model_extra:
+        logger.warning("Ignored unknown keys: %s.", quote(list(registration.model_extra)))
+    return registration
 
 
-def _done(request: Request, name: str, what: str) -> Response:
-    status = f"Adapter {request.headers.get(_ALIAS_HEADER) or name} {what}"
+def _confirmation(request: Request, name: str, outcome: str) -> Response:
+    """Returns the response that says what became of an adapter, by its alias if the request has one."""
+    status = f"Adapter {request.headers.get(_ALIAS_HEADER) or name} {outcome}"
     return Response(encode({"status": status}), media_type=media.JSON)

@@ -1,34 +1,22 @@
-"""What the OpenAPI page says of the generation routes, whose bodies go to the hooks unparsed."""
+"""What the OpenAPI page says of the routes' bodies, from the models that validate them.
 
+FastAPI cannot derive it, since a body reaches the hooks as bytes.
+"""
+
+import functools
 from typing import Any
 
-from sagegen.parameters import Parameters
-from sagegen.protocol import media
+from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
 
-_TEXT = {"type": "string"}
-_FLAG = {"type": "boolean"}
-_OBJECT = {"type": "object"}
-_IDS = {"type": "array", "items": {"type": "integer"}}
-_CHAT = {
-    "type": "array",
-    "items": {
-        "type": "object",
-        "required": ["role", "content"],
-        "properties": {"role": _TEXT, "content": _TEXT},
-    },
-}
-_TEXTS = {"type": "array", "items": _TEXT}
-_END_USER = {"type": "string", "description": "Requests that differ in this share no cached prompt."}
-_NOTICES = {
-    "type": "object",
-    "description": "Each returned sequence, each OpenAI choice and a stream's last event may have these.",
-    "properties": {
-        "truncated": _FLAG | {"description": "A time-out, or a length that nobody set, cut the answer."},
-        "warnings": _TEXTS | {"description": "Sentences that say what was lost of the prompt or the answer."},
-    },
-}
-_CHOICES = {"type": "object", "properties": {"choices": {"type": "array", "items": _NOTICES}}}
-_RESULT = {"anyOf": [_NOTICES, _CHOICES, {"type": "array"}]}
+from sagegen.parameters import ALIASES
+from sagegen.protocol import media
+from sagegen.protocol.responses.base import Notices
+from sagegen.protocol.shapes import SHAPES
+
+_EXAMPLE_QUESTION = "What is the capital of France?"
+_OPENAI_SPELLINGS = ("max_tokens", "n")
 _ERRORS = {
     400: "The body cannot be read.",
     401: "The API key is missing or wrong.",
@@ -43,60 +31,88 @@ _ERRORS = {
 }
 
 
-def _parameters() -> dict[str, Any]:
-    properties = Parameters.model_json_schema()["properties"]
-    return {**properties, "grammar": {"type": "object", "description": "TGI's grammar or a response_format."}}
+class _ShortSchema(GenerateJsonSchema):
+    """Leaves out what every field would repeat: its name as a title, and that null is the same as absent."""
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+    def nullable_schema(self, schema: core_schema.NullableSchema) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])
+
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
+        """Shows a default only if it is a flag or a text."""
+        if isinstance(schema.get("default"), bool | str):
+            return super().default_schema(schema)
+        return self.generate_inner(schema["schema"])
 
 
-def _shape(key: str, schema: dict[str, Any], **more: Any) -> dict[str, Any]:
-    end_user = dict.fromkeys(("user", "safety_identifier", "cache_salt"), _END_USER)
-    return {
-        "title": key,
-        "type": "object",
-        "required": [key],
-        "properties": {key: schema, "stream": _FLAG, **end_user, **more},
-    }
+@functools.cache
+def schema_of(model: type) -> dict[str, Any]:
+    """Returns a model's JSON schema without references, since a route cannot add to the page's components."""
+    schema = TypeAdapter(model).json_schema(schema_generator=_ShortSchema)
+    definitions = schema.pop("$defs", {})
+    inlined: dict[str, Any] = _inline_references(schema, definitions)
+    return inlined
+
+
+def _inline_references(node: Any, definitions: dict[str, Any]) -> Any:
+    """Returns a part of a schema with each `$ref` replaced by what it refers to."""
+    if isinstance(node, list):
+        return [_inline_references(item, definitions) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "$ref" in node:
+        name = node["$ref"].removeprefix("#/$defs/")
+        node = definitions[name] | node
+    return {key: _inline_references(value, definitions) for key, value in node.items() if key != "$ref"}
 
 
 def describe(*shapes: str) -> dict[str, Any]:
-    """The `openapi_extra` of a route that is meant for these shapes."""
-    parameters = _parameters()
-    openai = {"model": _TEXT, "max_tokens": {"type": "integer"}, "n": {"type": "integer"}, **parameters}
-    ending = {
-        "continue_final_message": _FLAG,
-        "add_generation_prompt": _FLAG,
-        "chat_template_kwargs": _OBJECT,
-    }
-    tools: dict[str, Any] = {"tools": {"type": "array", "items": _OBJECT}, "parallel_tool_calls": _FLAG}
-    tools["tool_choice"] = {"anyOf": [_TEXT, _OBJECT]}
-    nested = {"type": "object", "properties": parameters | ending}
-    known = {
-        "inputs": _shape("inputs", {"anyOf": [_TEXT, _TEXTS, _CHAT]}, parameters=nested),
-        "ask": _shape("ask", _TEXT, **parameters),
-        "messages": _shape(
-            "messages", _CHAT, logprobs=_FLAG, top_logprobs={"type": "integer"}, **tools, **ending, **openai
-        ),
-        "prompt": _shape(
-            "prompt", {"anyOf": [_TEXT, _TEXTS, _IDS]}, echo=_FLAG, logprobs={"type": "integer"}, **openai
-        ),
-    }
-    question = "What is the capital of France?"
-    prompts = {
-        key: [{"role": "user", "content": question}] if key == "messages" else question for key in shapes
-    }
+    """Returns the `openapi_extra` of a generation route that is meant for the shapes with these keys."""
     content: dict[str, Any] = {
         media.JSON: {
-            "schema": {"anyOf": [known[key] for key in shapes]},
-            "examples": {key: {"value": {key: prompt, "max_tokens": 32}} for key, prompt in prompts.items()},
+            "schema": {"anyOf": [body_schema(key) for key in shapes]},
+            "examples": {key: {"value": _example(key)} for key in shapes},
         }
     }
     if len(shapes) > 1:
-        content |= {kind: {"schema": _TEXT} for kind in (media.TEXT, media.JSON_LINES, media.CSV, media.TSV)}
+        for kind in (media.TEXT, media.JSON_LINES, media.CSV, media.TSV):
+            content[kind] = {"schema": {"type": "string"}}
+    return {"requestBody": {"required": True, "content": content}, "responses": _responses()}
+
+
+def body_schema(key: str) -> dict[str, Any]:
+    """Returns the schema of a shape. Its parameters stand beside the prompt, and `parameters` says so."""
+    schema = schema_of(SHAPES[key])
+    fields = dict(schema["properties"])
+    parameters = fields["parameters"]["properties"]
+    properties = {key: fields.pop(key), **parameters}
+    for spelling in _OPENAI_SPELLINGS:
+        properties[spelling] = parameters[ALIASES[spelling]]
+    properties.update(fields)
+    properties["parameters"] = {
+        "type": "object",
+        "description": "May hold any of the keys beside the prompt.",
+    }
+    return schema | {"title": key, "properties": properties}
+
+
+def _example(key: str) -> dict[str, Any]:
+    """Returns a body of the shape with this key, for the page's "Try it out"."""
+    prompt: object = _EXAMPLE_QUESTION
+    if key == "messages":
+        prompt = [{"role": "user", "content": _EXAMPLE_QUESTION}]
+    return {key: prompt, "max_tokens": 32}
+
+
+def _responses() -> dict[str, Any]:
+    """Returns the description of a generation route's responses, by status."""
+    notices = schema_of(Notices)
+    choices = {"type": "object", "properties": {"choices": {"type": "array", "items": notices}}}
+    result = {"anyOf": [notices, choices, {"type": "array"}]}
     success = {
         "description": "The result, or a stream.",
-        "content": {media.JSON: {"schema": _RESULT}, media.EVENT_STREAM: {}},
+        "content": {media.JSON: {"schema": result}, media.EVENT_STREAM: {}},
     }
-    return {
-        "requestBody": {"required": True, "content": content},
-        "responses": {"200": success, **{str(code): {"description": text} for code, text in _ERRORS.items()}},
-    }
+    return {"200": success, **{str(code): {"description": text} for code, text in _ERRORS.items()}}

@@ -12,14 +12,15 @@ def log_failure(subject: str, error: BaseException, *, log_text: bool) -> None:
         logger.error("%s failed", subject, exc_info=error)
         return
     lines = [f"{subject} failed. The error's message may quote the request, and log_text = true shows it.\n"]
-    for each in reversed(_with_causes(error)):
+    for failure in reversed(_with_causes(error)):
         lines.append("Traceback (most recent call last):\n")
-        lines += traceback.format_tb(each.__traceback__)
-        lines.append(f"{type(each).__name__}\n")
+        lines += traceback.format_tb(failure.__traceback__)
+        lines.append(f"{type(failure).__name__}\n")
     logger.error("%s", "".join(lines).rstrip())
 
 
 def _with_causes(error: BaseException) -> list[BaseException]:
+    """Returns the error, then its cause, then that one's, and so on."""
     chain = [error]
     while True:
         cause = chain[-1].__cause__ or chain[-1].__context__

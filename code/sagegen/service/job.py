@@ -1,4 +1,4 @@
-"""The tasks of one call, on their way through the engine."""
+"""The prompts of one call, on their way through the engine. Each is a task, numbered by its place."""
 
 import queue
 import threading
@@ -12,58 +12,70 @@ from sagegen.types import Completion, Event, Failure, Piece
 
 
 class Job:
-    """Lets go of what is `held` when it ends. Iterate once, for the events. The engine never waits."""
+    """Feeds a call's requests to the engine, and queues their events, so that the engine never waits.
+
+    Iterate once, for the events. When it ends, it closes `resources`.
+    """
 
     def __init__(
-        self, sequences: list[int], adapters: list[str | None], submit: Callable[[Request], None],
-        held: ExitStack,
-    ) -> None:  # fmt: skip
-        self.sequences, self.adapters = sequences, adapters  # each task's number of completions, and adapter
-        self._submit, self._held = submit, held
-        self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()  # None is the end
-        self._lock = threading.Lock()
-        self._owed = dict(enumerate(sequences))  # by task, until it ends
-        self._running: dict[int, Request] = {}  # with the engine, by task
-        self._backlog: deque[Request] = deque()
-        self._caller, self._ended = new_id(), False
+        self,
+        sequences: list[int],
+        adapters: list[str | None],
+        submit: Callable[[Request], None],
+        resources: ExitStack,
+    ) -> None:
+        self.sequences = sequences  # by task: how many completions it gives
+        self.adapters = adapters  # by task: the name of the adapter that answers
         # When this is set, iterating gives None in place of waiting, and each new event calls it.
         self.wake: Callable[[], None] | None = None
+        self._submit = submit
+        self._resources = resources
+        self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()  # None is the end
+        self._lock = threading.Lock()
+        self._completions_owed = dict(enumerate(sequences))  # by task, until it ends
+        self._running: dict[int, Request] = {}  # with the engine, by task
+        self._backlog: deque[Request] = deque()  # built, and not yet with the engine
+        self._caller = new_id()
+        self._ended = False
 
     @property
-    def unsent(self) -> int:
-        """The tasks that the engine has not seen yet."""
+    def num_unsent(self) -> int:
+        """Returns how many tasks the engine has not seen yet."""
         with self._lock:
-            return len(self._owed) - len(self._running)
+            return len(self._completions_owed) - len(self._running)
 
-    def start(self, requests: Iterable[Request | Failure], at_once: int) -> None:
-        """The engine gets `at_once` requests, and the others as these end.
+    def start(self, requests: Iterable[Request | Failure], batch_size: int) -> None:
+        """Gives the engine `batch_size` requests now, and the others as these end.
 
         `requests` is read on the caller's thread and only a batch ahead, which bounds what they hold.
         """
-        self._unread, self._at_once = iter(requests), at_once
+        self._unread = iter(requests)
+        self._batch_size = batch_size
         self._read_ahead()
         if not self.sequences:
             self.cancel()
 
     def receive(self, event: Event) -> None:
+        """Takes an event on the engine's thread. The end of a task lets the next one in."""
         if isinstance(event, Piece):  # it changes no count
-            self._put(event)
+            self._queue_event(event)
             return
-        self._note(event)
-        self._feed()
+        self._record_end(event)
+        self._feed_engine()
 
     def cancel(self) -> None:
-        """Also the end of a job that has finished."""
+        """Stops what still runs and frees the job's resources. A job that has finished ends here too."""
         with self._lock:
             if self._ended:
                 return
             self._ended = True
             for request in self._running.values():  # first, so that none runs once its adapter is gone
                 request.cancelled = True
-        self._held.close()
-        self._put(None)
+        self._resources.close()
+        self._queue_event(None)
 
     def __iter__(self) -> Iterator[Event | None]:
+        """Yields the events as they come. Leaving early cancels the job."""
         try:
             while True:
                 if self.wake and self._events.empty():
@@ -78,41 +90,49 @@ class Job:
         finally:
             self.cancel()
 
-    def _put(self, event: Event | None) -> None:
+    def _queue_event(self, event: Event | None) -> None:
+        """Hands an event to the reader, and wakes one that polls."""
         self._events.put(event)
         if self.wake:
             self.wake()
 
     def _read_ahead(self) -> None:
-        while not self._ended and len(self._backlog) < self._at_once and (one := next(self._unread, None)):
-            if isinstance(one, Failure):
-                self._note(one)
+        """Builds requests until a batch of them waits in the backlog, or none is left."""
+        while not self._ended and len(self._backlog) < self._batch_size:
+            request = next(self._unread, None)
+            if request is None:
+                return
+            if isinstance(request, Failure):
+                self._record_end(request)
             else:
-                self._backlog.append(one)
-                self._feed()
+                self._backlog.append(request)
+                self._feed_engine()
 
-    def _feed(self) -> None:
+    def _feed_engine(self) -> None:
+        """Submits requests from the backlog until a batch of them is with the engine."""
         while True:
             with self._lock:
-                if self._ended or not self._backlog or len(self._running) >= self._at_once:
+                if self._ended or not self._backlog or len(self._running) >= self._batch_size:
                     return
                 request = self._backlog.popleft()
-                self._running[request.task], request.caller = request, self._caller
+                request.caller = self._caller
+                self._running[request.task] = request
             try:
                 self._submit(request)
             except SagegenError as error:  # the engine has stopped
-                self._note(Failure(request.task, error))
+                self._record_end(Failure(request.task, error))
 
-    def _note(self, event: Event) -> None:
+    def _record_end(self, event: Completion | Failure) -> None:
+        """Queues the end of a sequence or of a task, and ends the job with the last one."""
         with self._lock:
             if self._ended:
                 return
-            self._put(event)
+            self._queue_event(event)
             if isinstance(event, Completion):
-                self._owed[event.task] -= 1
-            if isinstance(event, Failure) or not self._owed[event.task]:
-                del self._owed[event.task]
+                self._completions_owed[event.task] -= 1
+            if isinstance(event, Failure) or not self._completions_owed[event.task]:
+                del self._completions_owed[event.task]
                 self._running.pop(event.task, None)
-            finished = not self._owed
+            finished = not self._completions_owed
         if finished:
             self.cancel()

@@ -20,9 +20,10 @@ Line = dict[str, Any]
 
 
 def answer_in_order(answer: Callable[[Any], Any], records: Iterable[Any], width: int) -> Iterator[Line]:
-    """Answers `width` records at a time. When reading fails, the lines before the fault still come."""
+    """Yields each record's line, answering `width` at a time. A fault in reading comes after its lines."""
     window: deque[tuple[Call, Future[Line]]] = deque()
-    unreadable, adapter = None, current_call().adapter
+    adapter = current_call().adapter
+    reading_error = None
     with ThreadPoolExecutor(width, thread_name_prefix="sagegen-record") as pool:
         try:
             try:
@@ -33,7 +34,7 @@ def answer_in_order(answer: Callable[[Any], Any], records: Iterable[Any], width:
                         yield window[0][1].result()
                         window.popleft()
             except RequestError as error:
-                unreadable = error
+                reading_error = error
             while window:
                 yield window[0][1].result()
                 window.popleft()
@@ -41,12 +42,12 @@ def answer_in_order(answer: Callable[[Any], Any], records: Iterable[Any], width:
             for call, future in reversed(window):
                 future.cancel()
                 call.cancel()
-    if unreadable:
-        raise unreadable
+    if reading_error:
+        raise reading_error
 
 
 def answer_record(answer: Callable[[Any], Any], record: Any) -> Line:
-    """A record's line. Only what concerns all records alike is raised."""
+    """Returns a record's result or error as a line. Only what concerns all records alike is raised."""
     if is_unreadable(record):
         return dict(record)
     try:
@@ -71,7 +72,10 @@ def _with_untold_warnings(line: Line, call: Call) -> Line:
 
 
 def _answer_with_retry(answer: Callable[[Any], Any], record: Any, call: Call) -> Line:
-    """A file has no client to try again, so a full queue means waiting. Repeated time-outs fail a record."""
+    """Returns a record's line, and waits out a full queue, since a file has no client to try again.
+
+    Repeated time-outs fail the record.
+    """
     pause = _FIRST_PAUSE_SECONDS
     timeouts = 0
     with call.current():

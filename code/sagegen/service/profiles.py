@@ -22,6 +22,8 @@ from sagegen.text.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class Profile:
+    """How the model, or one of its adapters, is prompted and what it decodes with by default."""
+
     vocabulary: Vocabulary  # with its chat template
     prompts: Prompts
     parameters: Parameters  # the lowest layer
@@ -38,42 +40,43 @@ class Profiles:
         # By chat template. Most adapters were saved with their base's.
         self._prompts: weakref.WeakValueDictionary[str, Prompts] = weakref.WeakValueDictionary()
 
-    def of(self, name: str | None) -> Profile:
-        """For an adapter that came with the model. None is a request that names no adapter."""
+    def for_name(self, name: str | None) -> Profile:
+        """Returns the profile of an adapter that came with the model, or for None that of the model."""
         source = self._source
         if name is not None:
-            return self.of_adapter(source.adapters[name])
+            return self.for_adapter(source.adapters[name])
         if source.adapter is None:
-            return self._profile(None, self._defaults)
+            return self._make_profile(None, self._defaults)
         has_chosen_tokenizer = source.settings.tokenizer and source.tokenizer != source.weights
         if has_chosen_tokenizer or source.tokenizer == source.adapter:  # which then has the template too
-            return self._profile(None, self._defaults.of_adapter(source.adapter, source.settings))
-        return self.of_adapter(source.adapter)
+            return self._make_profile(None, self._defaults.of_adapter(source.adapter, source.settings))
+        return self.for_adapter(source.adapter)
 
-    def of_adapter(self, folder: Path) -> Profile:
-        """For an adapter on the loaded tokenizer. What it lacks is the base's. Raises LoadError."""
+    def for_adapter(self, folder: Path) -> Profile:
+        """Returns the profile of the adapter in a folder. What it lacks is the base's. Raises LoadError."""
         source = self._source
         template = read_chat_template(folder)
         if template is None and source.tokenizer == source.adapter:
             template = read_chat_template(source.weights)
         tokenizer = self._vocabulary.tokenizer
-        named = {
+        named_tokens = {
             name: text for name, text in read_named_tokens(folder).items() if text != getattr(tokenizer, name)
         }
-        written = {text for text in read_added_tokens(folder) if text in str(template or "")}
-        ids = {text: self._token(text, folder) for text in sorted({*named.values(), *written})}
+        tokens_in_template = {text for text in read_added_tokens(folder) if text in str(template or "")}
+        needed_tokens = sorted({*named_tokens.values(), *tokens_in_template})
+        ids = {text: self._token_id(text, folder) for text in needed_tokens}
 
         defaults = self._defaults.of_adapter(folder, source.settings)
-        if "eos_token" in named:  # what it was trained to end with
-            ends = [*(defaults.parameters.eos_token_id or []), ids[named["eos_token"]]]
+        if "eos_token" in named_tokens:  # what it was trained to end with
+            ends = [*(defaults.parameters.eos_token_id or []), ids[named_tokens["eos_token"]]]
             parameters = defaults.parameters.model_copy(update={"eos_token_id": list(dict.fromkeys(ends))})
             defaults = replace(defaults, parameters=parameters)
-        if named and (template or tokenizer.chat_template):
-            template = _with_variables(template or tokenizer.chat_template, named)
-        return self._profile(template, defaults)
+        if named_tokens and (template or tokenizer.chat_template):
+            template = _with_variables(template or tokenizer.chat_template, named_tokens)
+        return self._make_profile(template, defaults)
 
-    def _token(self, text: str, folder: Path) -> int:
-        """The id of a token that the adapter's template or tokenizer names. Raises LoadError."""
+    def _token_id(self, text: str, folder: Path) -> int:
+        """Returns the id of a token that the adapter's template or tokenizer names. Raises LoadError."""
         tokenizer = self._vocabulary.tokenizer
         token: int | None = tokenizer.convert_tokens_to_ids(text)
         if token is None or tokenizer.convert_ids_to_tokens(token) != text:
@@ -83,8 +86,8 @@ class Profiles:
             )
         return token
 
-    def _profile(self, template: ChatTemplate | None, defaults: Defaults) -> Profile:
-        """A `template` of None is the tokenizer's."""
+    def _make_profile(self, template: ChatTemplate | None, defaults: Defaults) -> Profile:
+        """Returns the profile with this template, or for None the tokenizer's, and these defaults."""
         tokenizer = self._vocabulary.tokenizer
         template = template or tokenizer.chat_template
         key = json.dumps(template, sort_keys=True)
@@ -101,7 +104,7 @@ class Profiles:
 
 
 def _with_variables(template: ChatTemplate, variables: Mapping[str, str]) -> ChatTemplate:
-    """The template with its own values for some of the variables that transformers gives it."""
+    """Returns the template with its own values for some of the variables that transformers gives it."""
     start = "".join(f"{{% set {name} = {json.dumps(text)} %}}" for name, text in variables.items())
     start += "{{ '' }}"  # or else Jinja would trim a line end that the template starts with
     if isinstance(template, str):

@@ -2,13 +2,12 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from itertools import count, islice
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from sagegen.errors import GenerationError, OverloadedError, SagegenError
 from sagegen.protocol.limits import check_details
-from sagegen.protocol.parsed import ParsedBody
+from sagegen.protocol.responses.base import Responder
 from sagegen.service.call import CANCELLED, Call, Usage
 from sagegen.service.job import Job
 from sagegen.settings import Settings
@@ -17,21 +16,15 @@ from sagegen.types import Completion, Event, Failure, Piece
 logger = logging.getLogger(__name__)
 
 
-def accounted(job: Job, call: Call, settings: Settings) -> Iterator[Event | None]:
-    """The job's events, each added to the call's usage and the log."""
-    details = 0
+def counted_events(job: Job, call: Call, settings: Settings) -> Iterator[Event | None]:
+    """Yields the job's events, and adds each finished sequence to the call's usage and the log."""
+    num_logprobs = 0
     for event in job:
         if isinstance(event, Completion):
-            details += event.num_logprobs  # only now is it known how long the answers are
+            num_logprobs += event.num_logprobs  # only now is it known how long the answers are
             if call.hosted:
-                check_details(details)
-            prompt_tokens = event.prompt_tokens if event.index == 0 else 0
-            seconds = event.queue_seconds, event.first_token_seconds
-            tokens, adapter = len(event.tokens), job.adapters[event.task]
-            adapters = {adapter: tokens} if adapter else {}
-            call.usage.add(
-                Usage(prompt_tokens, tokens, *seconds, {event.finish_reason: 1}, adapters=adapters)
-            )
+                check_details(num_logprobs)
+            call.usage.add(_usage_of(event, job.adapters[event.task]))
             if settings.log_text:
                 for warning in event.warnings:  # they may quote the prompt
                     logger.warning("Request %s: %s", call.id, warning)
@@ -41,26 +34,49 @@ def accounted(job: Job, call: Call, settings: Settings) -> Iterator[Event | None
         raise GenerationError(CANCELLED)
 
 
-def all_or_nothing(events: Iterable[Event | None], job: Job) -> Iterator[Piece | Completion | None]:
-    """For a single body, which fails as a whole. But a time-out keeps the text that some prompts have."""
-    late: list[int] = []
+def _usage_of(completion: Completion, adapter: str | None) -> Usage:
+    """Returns what one sequence cost. Its prompt counts only with the first of its sequences."""
+    usage = Usage(
+        generated_tokens=len(completion.tokens),
+        queue_seconds=completion.queue_seconds,
+        first_token_seconds=completion.first_token_seconds,
+        finish_reasons={completion.finish_reason: 1},
+    )
+    if completion.index == 0:
+        usage.prompt_tokens = completion.prompt_tokens
+    if adapter:
+        usage.adapters[adapter] = usage.generated_tokens
+    return usage
+
+
+def raising_failures(events: Iterable[Event | None], job: Job) -> Iterator[Piece | Completion | None]:
+    """Yields the events of a single body, and raises its first failure, since it fails as a whole.
+
+    But a time-out keeps the text that some prompts have: the others end as empty sequences.
+    """
+    timed_out: list[int] = []
     try:
         for event in events:
             if not isinstance(event, Failure):
                 yield event
-            elif isinstance(event.error, OverloadedError) and len(late) + 1 < len(job.sequences):
-                late.append(event.task)
+            elif isinstance(event.error, OverloadedError) and len(timed_out) + 1 < len(job.sequences):
+                timed_out.append(event.task)
             else:
                 raise event.error
-        for task in late:
+        for task in timed_out:
             for index in range(job.sequences[task]):
-                yield Completion(task, index, "", (), "timeout", 0)
+                yield Completion(task, index, text="", tokens=(), finish_reason="timeout", prompt_tokens=0)
     finally:
         job.cancel()
 
 
-def results_of(bodies: Iterable[ParsedBody | SagegenError], events: Iterable[Event | None]) -> list[Any]:
-    """Each body's result, or its first error. Their tasks are numbered in one run."""
+def collect_results(
+    responders: Iterable[Responder | SagegenError], events: Iterable[Event | None]
+) -> list[Any]:
+    """Waits for all events, and returns each body's result or first error.
+
+    An error in a responder's place stays there. The other bodies' prompts are numbered in one run.
+    """
     completions: defaultdict[int, list[Completion]] = defaultdict(list)
     errors: dict[int, SagegenError] = {}
     for event in events:
@@ -68,15 +84,31 @@ def results_of(bodies: Iterable[ParsedBody | SagegenError], events: Iterable[Eve
             completions[event.task].append(event)
         elif isinstance(event, Failure):
             errors[event.task] = event.error
-    numbers = count()
 
-    def result(body: ParsedBody) -> Any:
-        tasks = list(islice(numbers, len(body.tasks)))
-        error = next((errors[task] for task in tasks if task in errors), None)
-        ends = [sorted(completions[task], key=lambda end: end.index) for task in tasks]
-        try:
-            return error or body.result(ends)
-        except OverloadedError as late:
-            return late
+    results: list[Any] = []
+    first_task = 0
+    for responder in responders:
+        if isinstance(responder, SagegenError):
+            results.append(responder)
+            continue
+        tasks = range(first_task, first_task + len(responder.body.prompts))
+        results.append(_result_or_error(responder, tasks, completions, errors))
+        first_task = tasks.stop
+    return results
 
-    return [result(body) if isinstance(body, ParsedBody) else body for body in bodies]
+
+def _result_or_error(
+    responder: Responder,
+    tasks: range,
+    completions: Mapping[int, list[Completion]],
+    errors: Mapping[int, SagegenError],
+) -> Any:
+    """Returns the result of the body whose prompts are `tasks`, or the error of the first that failed."""
+    for task in tasks:
+        if task in errors:
+            return errors[task]
+    groups = [sorted(completions[task], key=lambda completion: completion.index) for task in tasks]
+    try:
+        return responder.result(groups)
+    except OverloadedError as error:
+        return error

@@ -45,13 +45,17 @@ def check_keys(body: Json) -> None:
         ignored = f"{key[:60]}: vLLM would ignore it beside messages or prompt."
         if key in _SAGEGENS_ALONE:
             raise RequestError(f"{ignored} {_remedy(key)}")
-        if meant := near_miss(key.lower(), _KNOWN):
+        meant = near_miss(key.lower(), _KNOWN)
+        if meant:
             raise RequestError(f"{ignored} Did you mean {meant!r}?")
-        if meant := near_miss(key.lower(), frozenset(_SAGEGENS_ALONE)):
+        meant = near_miss(key.lower(), frozenset(_SAGEGENS_ALONE))
+        if meant:
             raise RequestError(f"{ignored} {_remedy(meant)}")
 
 
 def _remedy(key: str) -> str:
-    if name := NAMES.get(ALIASES.get(key, key)):
+    """Returns what to send in place of one of sagegen's keys that vLLM lacks."""
+    name = NAMES.get(ALIASES.get(key, key))
+    if name:
         return f"Write {name}."
     return "Use vLLM's own keys, or send the prompt as inputs."

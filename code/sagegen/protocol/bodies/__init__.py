@@ -1,0 +1,1 @@
+"""What a request asks for, as pydantic models. They also give the OpenAPI page its schemas."""

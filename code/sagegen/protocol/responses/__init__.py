@@ -1,0 +1,1 @@
+"""How the answer to each shape of body is written, whole or as a stream of events."""
