@@ -12,6 +12,7 @@ from pydantic import (
     Field,
     TypeAdapter,
     ValidationError,
+    WithJsonSchema,
 )
 from pydantic_core import from_json
 
@@ -76,48 +77,59 @@ _ALWAYS_INERT = ("use_cache", "pad_token_id")
 
 
 def normalize_key(key: object) -> str:
-    """`Max new tokens ` and `max-new-tokens` as `max_new_tokens`."""
+    """Returns a key in one spelling: `Max new tokens ` and `max-new-tokens` as `max_new_tokens`."""
     return "_".join(str(key)[:100].lower().replace("-", " ").split())
 
 
 def normalize_keys(*tables: Mapping[str, Any]) -> dict[str, Any]:
-    """The tables as one, with one spelling for each key and no nulls. Raises RequestError."""
+    """Returns the tables as one, with one spelling for each key and no nulls. Raises RequestError."""
     merged: dict[str, Any] = {}
     for table in tables:
         for key, value in table.items():
+            if value is None:
+                continue
             name = normalize_key(key)
-            if value is not None and merged.setdefault(name, value) is not value and merged[name] != value:
+            earlier = merged.setdefault(name, value)
+            if earlier is not value and earlier != value:
                 raise RequestError(f"{quote(name)} is given twice, with different values; keep one.")
     return merged
 
 
 def refuse_flag(value: object) -> object:
+    """Refuses true and false in a number's place, which pydantic would read as 1 and 0."""
     if isinstance(value, bool):
         raise ValueError("must be a number")
     return value
 
 
 def _as_list(value: object) -> object:
+    """Returns a single text or number as a list of one."""
     return [value] if isinstance(value, str | int) else value
 
 
 def encodable(text: str, field: str = "") -> str:
-    """Raises RequestError for what JSON can spell but UTF-8 cannot. pydantic names the field itself."""
+    """Returns the text, or raises RequestError if JSON can spell it but UTF-8 cannot.
+
+    Inside a validator `field` is left out, since pydantic names it.
+    """
     try:
         text.encode()
     except UnicodeEncodeError as error:
         fault = f"character {error.start} is half of a surrogate pair, not text"
-        raise RequestError(f"{field}: {fault}." if field else fault) from None
+        message = f"{field}: {fault}." if field else fault
+        raise RequestError(message) from None
     return text
 
 
-def _early_stopping(value: object) -> object:
-    flags: dict[str, object] = {"true": True, "false": False}
-    return flags.get(value.lower(), value) if isinstance(value, str) else value
+def _read_early_stopping(value: object) -> object:
+    """Returns "true" and "false" as flags, and any other value as it is."""
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    return value
 
 
-def _truncation(value: object) -> object:
-    """Also by a strategy's name. A prompt is one text, so only_second finds nothing to cut."""
+def _read_truncation(value: object) -> object:
+    """Returns a flag, also for a strategy's name. A prompt is one text, so only_second cuts nothing."""
     names = {"longest_first": True, "only_first": True, "only_second": False, "do_not_truncate": False}
     try:
         return FLAG.validate_python(names.get(str(value).lower(), value))
@@ -125,16 +137,19 @@ def _truncation(value: object) -> object:
         raise ValueError(f"must be true, false or one of {', '.join(names)}") from None
 
 
-def _biases(value: object) -> object:
-    """Keyed by text, as JSON and TOML have them."""
-    value = from_json(encodable(value)) if isinstance(value, str) else value
-    if isinstance(value, Mapping) and len(value) > MAX_LISTED_TOKENS:
+def _read_biases(value: object) -> object:
+    """Returns `logit_bias` keyed by text, as JSON and TOML have it. It may come as JSON text itself."""
+    if isinstance(value, str):
+        value = from_json(encodable(value))
+    if not isinstance(value, Mapping):
+        return value
+    if len(value) > MAX_LISTED_TOKENS:
         raise ValueError(f"may have at most {MAX_LISTED_TOKENS:,} tokens")
-    return {str(token): bias for token, bias in value.items()} if isinstance(value, Mapping) else value
+    return {str(token): bias for token, bias in value.items()}
 
 
-def _phrase_biases(value: object) -> object:
-    """transformers also takes them as a dict with tuples for keys."""
+def _read_phrase_biases(value: object) -> object:
+    """Returns `sequence_bias` as pairs. transformers also takes it as a dict with tuples for keys."""
     return list(value.items()) if isinstance(value, Mapping) else value
 
 
@@ -150,13 +165,13 @@ _Phrase = Annotated[list[_Count], Field(min_length=1, max_length=64, fail_fast=T
 _Phrases = Annotated[list[_Phrase], Field(max_length=MAX_LISTED_TOKENS, fail_fast=True)]
 _Biases = Annotated[
     dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[_Number, Field(ge=-100, le=100)]],
-    BeforeValidator(_biases),
+    BeforeValidator(_read_biases),
 ]
 _PhraseBias = Annotated[float, Field(le=1e9), BeforeValidator(refuse_flag)]  # minus infinity is a ban
 _PhraseBiases = Annotated[
     list[tuple[_Phrase, _PhraseBias]],
     Field(max_length=MAX_LISTED_TOKENS, fail_fast=True),
-    BeforeValidator(_phrase_biases),
+    BeforeValidator(_read_phrase_biases),
 ]
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH), AfterValidator(encodable)]
 
@@ -180,31 +195,47 @@ _GRAMMAR_KEYS = {
 }
 
 
-def _grammar(given: object) -> object:
-    """Reads TGI's `grammar` and OpenAI's `response_format`."""
+def _read_grammar(given: object) -> object:
+    """Returns TGI's `grammar` or OpenAI's `response_format` as the fields of a Grammar, or None for text."""
     if not isinstance(given, Mapping):
         return given
-    kind, value = given.get("type"), given.get("value")
+    kind = given.get("type")
     if not isinstance(kind, str) or kind not in _GRAMMAR_KEYS:
         raise ValueError("its type must be json, json_schema, json_object, regex or text")
-    for key in given.keys() - {"type", *_GRAMMAR_KEYS[kind]}:
-        if given[key] is not None:
+    for key, value in given.items():
+        if value is not None and key != "type" and key not in _GRAMMAR_KEYS[kind]:
             raise ValueError(f"{quote(key)} would have no effect with the type {kind}")
     if kind == "text":
         return None
-    if kind == "json_object":
-        value = value or given.get("schema") or {"type": "object"}
-    elif kind == "json_schema":
-        value = given.get("json_schema", value)
-        if isinstance(value, Mapping) and ("schema" in value or "name" in value):
-            value = value.get("schema")
-    if kind != "regex" and isinstance(value, Mapping):
-        value = json.dumps(value)
-    if not isinstance(value, str):
+    source = given.get("value") if kind == "regex" else _schema_text(kind, given)
+    if not isinstance(source, str):
         raise ValueError("needs a JSON schema or a regular expression as its value")
-    if len(value) > MAX_GRAMMAR_LENGTH:
-        raise ValueError(f"has {len(value):,} characters, over the limit of {MAX_GRAMMAR_LENGTH:,}")
-    return {"type": "regex" if kind == "regex" else "json", "value": value}
+    if len(source) > MAX_GRAMMAR_LENGTH:
+        raise ValueError(f"has {len(source):,} characters, over the limit of {MAX_GRAMMAR_LENGTH:,}")
+    if kind == "regex":
+        return {"type": "regex", "value": source}
+    return {"type": "json", "value": source}
+
+
+def _schema_text(kind: str, given: Mapping[str, Any]) -> object:
+    """Returns a grammar's JSON schema as text, from wherever its type keeps it, or else the wrong value."""
+    schema = given.get("value")
+    if kind == "json_object":
+        schema = schema or given.get("schema") or {"type": "object"}
+    elif kind == "json_schema":
+        schema = given.get("json_schema", schema)
+        if isinstance(schema, Mapping) and ("schema" in schema or "name" in schema):
+            schema = schema.get("schema")
+    if isinstance(schema, Mapping):
+        return json.dumps(schema)
+    return schema
+
+
+_AnyGrammar = Annotated[
+    Grammar | None,
+    BeforeValidator(_read_grammar),
+    WithJsonSchema({"type": "object", "description": "TGI's grammar, or OpenAI's response_format."}),
+]
 
 
 class Parameters(BaseModel):
@@ -213,15 +244,15 @@ class Parameters(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     max_new_tokens: _Count | None = Field(default=None, ge=1)
-    max_length: _Count | None = Field(default=None, ge=1)
+    max_length: _Count | None = Field(default=None, ge=1, description="Counts a causal model's prompt too.")
     min_new_tokens: _Count | None = None
     min_length: _Count | None = None
-    max_time: _Number | None = Field(default=None, gt=0)
+    max_time: _Number | None = Field(default=None, gt=0, description="In seconds. The text so far returns.")
 
-    do_sample: bool | None = None
-    temperature: _Number | None = Field(default=None, ge=0, le=1e6)
+    do_sample: bool | None = Field(default=None, description="A temperature or a filter implies it.")
+    temperature: _Number | None = Field(default=None, ge=0, le=1e6, description="0 is greedy.")
     top_p: _Number | None = Field(default=None, ge=0, le=1)
-    top_k: _Integer | None = Field(default=None, ge=-1)
+    top_k: _Integer | None = Field(default=None, ge=-1, description="0 and -1 are off.")
     min_p: _Number | None = Field(default=None, ge=0, le=1)
     typical_p: _Number | None = Field(default=None, gt=0, le=1)
     seed: _Integer | None = Field(default=None, ge=-(2**63), lt=2**64)
@@ -238,11 +269,13 @@ class Parameters(BaseModel):
     begin_suppress_tokens: _TokenIds | None = None
     forced_bos_token_id: _Count | None = None
     forced_eos_token_id: _TokenIds | None = None
-    grammar: Annotated[Grammar | None, BeforeValidator(_grammar)] = None
+    grammar: _AnyGrammar = None
 
     num_beams: _Count | None = Field(default=None, ge=1, le=MAX_BEAMS)
     length_penalty: _Number | None = Field(default=None, ge=-10, le=10)
-    early_stopping: Annotated[Literal[True, False, "never"] | None, BeforeValidator(_early_stopping)] = None
+    early_stopping: Annotated[Literal[True, False, "never"] | None, BeforeValidator(_read_early_stopping)] = (
+        None
+    )
     renormalize_logits: bool | None = None
     num_return_sequences: _Count | None = Field(default=None, ge=1, le=MAX_SEQUENCES)
 
@@ -250,14 +283,14 @@ class Parameters(BaseModel):
     eos_token_id: _TokenIds | None = None
     ignore_eos: bool | None = None
 
-    truncate: _Count | None = Field(default=None, ge=1)
-    truncation: Annotated[bool, BeforeValidator(_truncation)] | None = None
+    truncate: _Count | None = Field(default=None, ge=1, description="Keeps the prompt's last tokens.")
+    truncation: Annotated[bool, BeforeValidator(_read_truncation)] | None = None
     return_full_text: bool | None = None
     clean_up_tokenization_spaces: bool | None = None
     skip_special_tokens: bool | None = None
-    split_special_tokens: bool | None = None
-    details: bool | None = None
-    decoder_input_details: bool | None = None
+    split_special_tokens: bool | None = Field(default=None, description="A prompt spells no control token.")
+    details: bool | None = Field(default=None, description="Lists the tokens, with log-probabilities.")
+    decoder_input_details: bool | None = Field(default=None, description="Scores the prompt too.")
     top_n_tokens: _Count | None = Field(default=None, le=MAX_TOP_TOKENS)
     adapter_id: Text | None = None
     src_lang: Text | None = None
@@ -267,7 +300,7 @@ class Parameters(BaseModel):
     def parse(cls, given: Mapping[str, Any]) -> Self:
         """Validates parameters in any of their spellings. Raises RequestError."""
         values: dict[str, Any] = {}
-        spelled: dict[str, str] = {}
+        spellings: dict[str, str] = {}
         for key, value in given.items():
             if key not in PARAMETER_NAMES:
                 raise RequestError(f"{quote(key)} is not a parameter.{suggest(str(key), PARAMETER_NAMES)}")
@@ -278,28 +311,31 @@ class Parameters(BaseModel):
                 continue
             name = ALIASES.get(key, key)
             if name in values and values[name] != value:
-                raise RequestError(f"{spelled[name]} and {key} are one parameter but differ; send only one.")
-            values[name], spelled[name] = value, key
+                raise RequestError(
+                    f"{spellings[name]} and {key} are one parameter but differ; send only one."
+                )
+            values[name] = value
+            spellings[name] = key
         try:
             return cls.model_validate(values)
         except ValidationError as error:
             message = explain(error)
-            for name, key in spelled.items():
-                message = message if key == name else message.replace(f"{name}:", f"{key}:")
+            for name, key in spellings.items():
+                message = message.replace(f"{name}:", f"{key}:")
             raise RequestError(message) from None
 
     def given(self) -> dict[str, Any]:
-        """The parameters that this layer sets."""
+        """Returns the parameters that this layer sets, by name."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
 def is_inert(key: str, value: object) -> bool:
-    """False for a value that asks for a feature that sagegen lacks."""
+    """Returns False for a value that asks for a feature that sagegen lacks, and True for any other."""
     return key not in _INERT_VALUES or _is_among(value, _INERT_VALUES[key])
 
 
 def require_inert(key: str, value: object, inert: Sequence[object]) -> None:
-    """For a feature that sagegen lacks: only null and the values that ask for nothing pass."""
+    """Refuses a feature that sagegen lacks. Only null and the `inert` values, which ask for none, pass."""
     if value is not None and not _is_among(value, inert):
         raise RequestError(
             f"{key}: {quote(value)} is not supported; leave it out or send {json.dumps(inert[0])}."
@@ -307,7 +343,7 @@ def require_inert(key: str, value: object, inert: Sequence[object]) -> None:
 
 
 def _is_among(value: object, options: Sequence[object]) -> bool:
-    """A table's cell or a variable spells the value as text."""
+    """Returns whether the value is one of the options, also as the text of a table's cell or a variable."""
     return value in options or (isinstance(value, str) and value.lower() in map(json.dumps, options))
 
 

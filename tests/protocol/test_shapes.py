@@ -126,6 +126,11 @@ def test_parameters_count_wherever_and_however_they_are_written(body):
         ({"inputs": ["Q"] * 4097}, "4,096 prompts"),
         ({"inputs": "\ud83d"}, "half of a surrogate pair"),
         ({"inputs": "Q", "max_new_token": 3}, "Did you mean 'max_new_tokens'"),
+        ({"inputs": "Q", "ignored_keys": []}, "'ignored_keys' is not a known key"),
+        (
+            {"inputs": ["Q", [{"role": "user", "content": 5}]]},
+            r"^inputs\[1\]\[0\]\.content: must be text; got 5",
+        ),
         ({"inputs": "Q", "paramters": {}}, "Did you mean 'parameters'"),
         ({"inputs": "Q", "parameters": "x"}, "parameters: must be an object"),
         ({"inputs": "Q", "seed": 1, "parameters": {"seed": 2}}, "'seed' is given twice"),
@@ -253,6 +258,12 @@ def test_chat_completion():
     ]
     assert [top.token for top in result.choices[0].logprobs.content[0].top_logprobs] == [" a", "c"]
     assert (result.model, result.usage.prompt_tokens, result.usage.total_tokens) == ("sql", 3, 7)
+
+
+def test_a_function_keeps_its_keys_in_their_order_since_a_template_writes_them():
+    function = {"strict": True, "parameters": {"type": "object"}, "name": "a"}
+    [tool] = request({"messages": CHAT, "tools": [{"function": function}]}).offered_tools.definitions
+    assert dumps(tool) == dumps({"type": "function", "function": function | {"description": ""}})
 
 
 def test_messages_as_openais_clients_write_them():

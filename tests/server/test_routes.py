@@ -2,11 +2,13 @@
 
 import json
 import math
+import re
 import socket
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 import httpx
+import jsonschema
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -231,6 +233,19 @@ def test_the_openapi_page_has_every_route_and_its_examples_work(http):
         for example in operation["requestBody"]["content"]["application/json"]["examples"].values():
             route = path.format(name="demo", component="base")
             assert http.post(route, json=example["value"]).status_code == 200
+
+
+def test_the_openapi_page_has_the_bodies_own_fields_and_limits(http):
+    page = http.get("/openapi.json")
+    for name in re.findall(r'"\$ref": "([^"]*)"', page.text):
+        assert name.removeprefix("#/components/schemas/") in page.json()["components"]["schemas"]
+    content = page.json()["paths"]["/invocations"]["post"]["requestBody"]["content"]["application/json"]
+    valid = jsonschema.Draft202012Validator(content["schema"]).is_valid
+    assert all(valid(example["value"]) for example in content["examples"].values())
+    assert all(map(valid, [{"inputs": [CHAT, "Hi"]}, {"prompt": [[1], "Hi"]}, {"prompt": [1, 2]}]))
+    assert valid({"messages": CHAT, "tools": [{"function": {"name": "a"}}], "tool_choice": "required"})
+    for wrong in ({"top_logprobs": 21}, {"num_beams": 33}, {"tools": [{"function": {"name": "a b"}}]}):
+        assert not valid({"messages": CHAT, **wrong})
 
 
 def test_a_request_shows_in_the_log_and_the_metrics_without_its_text(http, url):

@@ -34,7 +34,7 @@ def decode(body: bytes | bytearray | str | None, content_type: str | None = None
         data = data.encode(errors="replace")
     check_body_size(len(data))
     if not in_batch_transform():
-        return _with_chats(_decode_request(read_text(body, given.charset), given), given)
+        return _with_chats(_decode_whole_body(read_text(body, given.charset), given), given)
     try:
         decoded = decode_batch_part(read_text(body, given.charset), given)
     except UnreadableBodyError as error:
@@ -61,17 +61,17 @@ def decode_batch_part(text: str, given: media.ContentType) -> Any:
             return Records()
         return Records([{"inputs": text.rstrip("\n")}])
     if given.kind == media.JSON:
-        return _decode_request(text, given)
+        return _decode_whole_body(text, given)
     if given.kind == media.JSON_LINES:
-        return _records(text, given)
+        return _read_records(text, given)
 
     first_line, _, other_lines = text.partition("\n")
     first_key = line_key(first_line)
     if first_key == given.skip:
-        return _records(f"\n{other_lines}", given)
+        return _read_records(f"\n{other_lines}", given)
     # Nothing shows which part is a file's first, so no part loses a row that could be a prompt.
     if given.header == "absent" or (given.header is None and first_key not in ("ask", "prompt")):
-        records = _records(text, given)
+        records = _read_records(text, given)
         if records or given.header or first_key in ("", "inputs"):
             return records
     raise UnreadableBodyError(
@@ -89,7 +89,8 @@ def line_key(line: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
-def _decode_request(text: str, given: media.ContentType) -> Any:
+def _decode_whole_body(text: str, given: media.ContentType) -> Any:
+    """Returns the data in a body that is no part of a file. JSON of several lines is read as records."""
     if given.kind == media.TEXT:
         return {"inputs": text.rstrip("\n")}
     if given.kind == media.JSON:
@@ -98,13 +99,14 @@ def _decode_request(text: str, given: media.ContentType) -> Any:
             return loads(text)
         except SeveralValuesError:
             given = media.ContentType(media.JSON_LINES)
-    records = _records(text, given)
+    records = _read_records(text, given)
     if not records:
         raise UnreadableBodyError("The body holds no records. Send at least one line with a prompt.")
     return records
 
 
-def _records(text: str, given: media.ContentType) -> Records:
+def _read_records(text: str, given: media.ContentType) -> Records:
+    """Returns the records in JSON Lines, CSV or TSV. It stops reading when there are too many."""
     chunks = _in_chunks(text)
     if given.kind == media.JSON_LINES:
         found = json_records(chunks)
@@ -128,6 +130,7 @@ def _in_chunks(text: str) -> Iterator[str]:
 
 
 def _check_looks_like_json(text: str) -> None:
+    """Refuses an empty body, and plain text that came as JSON, with the content type to send."""
     start = text.lstrip()[:40]
     if not start:
         raise UnreadableBodyError('The body is empty. Send JSON such as {"inputs": "Hello"}.')

@@ -32,14 +32,16 @@ def read_table(chunks: Iterator[str], usual: str, options: TableOptions) -> Tabl
     """Returns the table in a text. `usual` is the separator that its type suggests; its header decides."""
     lines = lines_with_ends(chunks)
     top = list(islice(lines, options.lookahead))
-    sought = [line.rstrip("\r\n") for line in top]
-    if top and _PREAMBLE.fullmatch(sought[0]) and options.header != "absent":
-        sought[0] = ""
-    readings = {separator: first_rows(sought, separator, options) for separator in ONE_COLUMN + SEPARATORS}
+    header_lines = [line.rstrip("\r\n") for line in top]
+    if top and _PREAMBLE.fullmatch(header_lines[0]) and options.header != "absent":
+        header_lines[0] = ""
+    readings = {
+        separator: first_rows(header_lines, separator, options) for separator in ONE_COLUMN + SEPARATORS
+    }
     header = find_header(readings, usual, options)
 
     lines_above = max(header.number - 1, 0)
-    padding = Padding(header, "".join(sought[lines_above : lines_above + 1]), options)
+    padding = Padding(header, "".join(header_lines[lines_above : lines_above + 1]), options)
     data_lines = chain(top[lines_above:], lines)
     rows = _split_rows(data_lines, header.separator, lines_above + 1, padding, options)
     rows = (row for row in rows if row.number > header.number)
@@ -79,7 +81,7 @@ def _quote_mark(options: TableOptions) -> str | None:
 
 
 def _within_limit(cells: list[str], options: TableOptions) -> list[str]:
-    """Past the last column that can have a name, one filled cell is enough to report."""
+    """Returns the cells of the columns that can have a name, and the first filled one beyond, to report."""
     first_beyond = islice(filter(None, islice(cells, options.max_columns, None)), 1)
     return [*cells[: options.max_columns], *first_beyond]
 
@@ -91,6 +93,7 @@ def _split_rows(
     row_lines: list[str] = []
 
     def feed() -> Iterator[str]:
+        """Yields the lines for the csv module, and keeps those of the current row in `row_lines`."""
         quote_count = 0
         for line in lines:
             if not row_lines:
@@ -131,6 +134,7 @@ def _split_rows(
 
 
 def _without_closing_fence(rows: Iterator[TableRow]) -> Iterator[TableRow]:
+    """Yields the rows, but not a last one that closes Markdown's code fence."""
     previous = None
     for row in rows:
         if previous is not None:
@@ -141,7 +145,10 @@ def _without_closing_fence(rows: Iterator[TableRow]) -> Iterator[TableRow]:
 
 
 def _refusing_joined_rows(rows: Iterator[TableRow], width: int) -> Iterator[TableRow]:
-    """Many programs write TSV with no quoting, and there two stray quotes would join all between them."""
+    """Yields the rows, and refuses one that two stray quotes may have joined from several cells.
+
+    Many programs write TSV with no quoting.
+    """
     for row in rows:
         if _may_be_joined(row.texts, width):
             raise UnreadableBodyError(
@@ -153,6 +160,7 @@ def _refusing_joined_rows(rows: Iterator[TableRow], width: int) -> Iterator[Tabl
 
 
 def _may_be_joined(texts: list[str], width: int) -> bool:
+    """Returns whether a cell's tabs or line ends may be separators, in a table `width` columns wide."""
     is_short = len(texts) < width
     has_odd_width = width == 1 or is_short or any(texts[width:])
     for text in texts:

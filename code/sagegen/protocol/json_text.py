@@ -13,7 +13,7 @@ from sagegen.protocol.records import peek, split_lines, unreadable
 
 # Skips strings, and never backtracks. The bracket is empty at the end of the text.
 _TO_NEXT_BRACKET = re.compile(r'(?:"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++)*+([\[\]{}]?)', re.DOTALL)
-_STEP = {"[": 1, "{": 1, "]": -1, "}": -1, "": 0}
+_DEPTH_CHANGE = {"[": 1, "{": 1, "]": -1, "}": -1, "": 0}
 # A list, or an object whose first line is followed by one of its own keys.
 _DOCUMENT = re.compile(r'\s*(\[|\{(.*[,\[{])?[ \t]*\n\s*"[^"\n]*"\s*:|\{[ \t]*\n)')
 _VALUE_START = re.compile(r"[^\s,]")
@@ -26,17 +26,19 @@ class SeveralValuesError(UnreadableBodyError):
 
 
 def loads(text: str, first_line: int = 1) -> Any:
-    """Raises UnreadableBodyError with the place, counting lines from `first_line`."""
+    """Returns the text's JSON value. Raises UnreadableBodyError with the place, counted from `first_line`."""
     _check_structure(text)
     try:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         on_new_line = not text[: error.pos].rpartition("\n")[2].strip()
-        several = error.msg == "Extra data" and on_new_line
-        raise (SeveralValuesError if several else UnreadableBodyError)(
+        message = (
             f"Invalid JSON at line {first_line + error.lineno - 1}, column {error.colno}: "
             f"{error.msg.removesuffix(' at').lower()}, at {quote(text[error.pos : error.pos + 20])}."
-        ) from None
+        )
+        if error.msg == "Extra data" and on_new_line:
+            raise SeveralValuesError(message) from None
+        raise UnreadableBodyError(message) from None
     except UnreadableBodyError:
         raise
     except ValueError:
@@ -44,23 +46,27 @@ def loads(text: str, first_line: int = 1) -> Any:
 
 
 def dumps(value: Any) -> str:
-    """One line of JSON, with text in other scripts left readable."""
+    """Returns one line of JSON, with text in other scripts left readable."""
     return "".join(dump_in_parts(value))
 
 
 def dump_in_parts(value: Any) -> Iterator[str]:
-    """`dumps`, a little at a time. Work on all of a large result would hold the GIL, and so /ping."""
+    """Yields `dumps` a little at a time. Work on all of a large result would hold the GIL, and so /ping."""
     pieces = _ENCODER.iterencode(value)
-    while part := "".join(islice(pieces, _PIECES_A_PART)):
-        yield _sendable(part)
+    while True:
+        part = "".join(islice(pieces, _PIECES_A_PART))
+        if not part:
+            return
+        yield _escape_unsendable(part)
 
 
 def dumps_small(value: Any) -> str:
-    """`dumps` for a small value of sagegen's own. It is several times as fast, but keeps the GIL."""
-    return _sendable(_EVENT_ENCODER.encode(value))
+    """Returns `dumps` of a small value of sagegen's own. It is several times as fast, but keeps the GIL."""
+    return _escape_unsendable(_EVENT_ENCODER.encode(value))
 
 
-def _sendable(text: str) -> str:
+def _escape_unsendable(text: str) -> str:
+    """Returns JSON text with escapes for what clients take as line ends, and for lone surrogates."""
     if text.isascii():
         return text
     for mark in "\x85\u2028\u2029":  # clients that split with str.splitlines() break a line at these
@@ -69,42 +75,61 @@ def _sendable(text: str) -> str:
 
 
 def json_records(chunks: Iterator[str]) -> Iterator[Any]:
-    """Records from JSON Lines, from a JSON list, or from indented objects one after another."""
+    """Yields the records in JSON Lines, in a JSON list, or in indented objects one after another."""
     start, chunks = peek(chunks)
-    return _values(chunks) if _DOCUMENT.match(start) else _lines(chunks)
+    if _DOCUMENT.match(start):
+        return _records_across_lines(chunks)
+    return _records_by_line(chunks)
 
 
-def _lines(chunks: Iterator[str]) -> Iterator[Any]:
+def _records_by_line(chunks: Iterator[str]) -> Iterator[Any]:
+    """Yields each filled line's value. A broken line gives an unreadable record, and the reading goes on."""
     for number, line in enumerate(split_lines(chunks), start=1):
-        if text := line.rstrip().removesuffix(","):
-            try:
-                yield loads(text, number)
-            except RequestError as error:
-                named = str(error).startswith("Invalid JSON at line")
-                yield unreadable(error if named else f"Line {number}: {error}")
+        text = line.rstrip().removesuffix(",")
+        if not text:
+            continue
+        try:
+            yield loads(text, number)
+        except RequestError as error:
+            message = str(error)
+            if not message.startswith("Invalid JSON at line"):
+                message = f"Line {number}: {message}"
+            yield unreadable(message)
 
 
-def _values(chunks: Iterator[str]) -> Iterator[Any]:
-    """Values may span lines here, so nothing after a broken one can be trusted: it ends the reading."""
-    text, place, line, in_list = "", 0, 1, False
+def _records_across_lines(chunks: Iterator[str]) -> Iterator[Any]:
+    """Yields values that may span lines, and the items of lists, holding one value's text at a time.
+
+    Nothing after a broken value can be trusted, so it raises UnreadableBodyError.
+    """
+    text = ""
+    position = 0  # in `text`, up to which it has been read
+    line = 1  # of that position
+    in_list = False
     for chunk in chain(chunks, [None]):
-        text, place = text[place:] + (chunk or ""), 0
-        while found := _VALUE_START.search(text, place):
-            line, place = line + text.count("\n", place, found.start()), found.start()
-            if text[place] == ("]" if in_list else "["):
-                in_list, place = not in_list, place + 1
+        text = text[position:] + (chunk or "")
+        position = 0
+        while found := _VALUE_START.search(text, position):
+            line += text.count("\n", position, found.start())
+            position = found.start()
+            list_bracket = "]" if in_list else "["
+            if text[position] == list_bracket:
+                in_list = not in_list
+                position += 1
                 continue
-            end = _end_of_value(text, place)
-            if end == len(text) and chunk is not None and end - place <= max_body_bytes():
+            end = _end_of_value(text, position)
+            may_go_on = end == len(text) and chunk is not None
+            if may_go_on and end - position <= max_body_bytes():
                 break
-            yield loads(text[place:end], line)
-            line, place = line + text.count("\n", place, end), end
+            yield loads(text[position:end], line)
+            line += text.count("\n", position, end)
+            position = end
     if in_list:
         raise UnreadableBodyError(f"The JSON list is cut short at line {line}: its ']' is missing.")
 
 
 def _end_of_value(text: str, start: int) -> int:
-    """The end of the text when the value is unfinished or broken."""
+    """Returns where the value at `start` ends, or the text's length if it is unfinished or broken."""
     try:
         return _SCANNER.raw_decode(text, start)[1]
     except (ValueError, RecursionError):
@@ -112,20 +137,23 @@ def _end_of_value(text: str, start: int) -> int:
 
 
 def _check_structure(text: str) -> None:
-    """Refuses before anything is built: `json` has no such limits, and 6 MB of `[],` would take 150 MB."""
+    """Refuses JSON that is too deep or has too many containers, before anything is built.
+
+    `json` has no such limits, and 6 MB of `[],` would take 150 MB.
+    """
     if text.count("[") + text.count("{") <= MAX_DEPTH:
         return
-    most = 2 * MAX_CONTAINERS + 2
-    steps = [_STEP[found[1]] for found in islice(_TO_NEXT_BRACKET.finditer(text), most + 1)]
+    max_brackets = 2 * MAX_CONTAINERS + 2
+    steps = [_DEPTH_CHANGE[found[1]] for found in islice(_TO_NEXT_BRACKET.finditer(text), max_brackets + 1)]
     if max(accumulate(steps)) > MAX_DEPTH:
         raise UnreadableBodyError(f"The JSON is nested deeper than the limit of {MAX_DEPTH} levels.")
-    if len(steps) > most:
+    if len(steps) > max_brackets:
         raise TooLargeError(
             f"The JSON has more than the limit of {MAX_CONTAINERS:,} objects and lists. Split it."
         )
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object_with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
@@ -133,17 +161,20 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _constant(name: str) -> NoReturn:
+def _refuse_constant(name: str) -> NoReturn:
+    """Refuses NaN and Infinity, which `json` would read."""
     raise UnreadableBodyError(f"{name} is not JSON; send a number or null.")
 
 
-def _plain(value: Any) -> Any:
-    """Lets a script return arrays and tensors, as the toolkits' own encoders do."""
+def _array_as_list(value: Any) -> Any:
+    """Returns an array or a tensor as a list, so that a script may return one, as under the toolkits."""
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_constant=_constant, strict=False)
-_ENCODER = json.JSONEncoder(ensure_ascii=False, default=_plain)
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_object_with_unique_keys, parse_constant=_refuse_constant, strict=False
+)
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=_array_as_list)
 _EVENT_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False)

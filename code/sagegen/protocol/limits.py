@@ -32,7 +32,7 @@ def in_batch_transform() -> bool:
 
 
 def max_body_bytes() -> int:
-    """6 MB, or the figure that a Batch Transform job or an async endpoint sets. 0 means the most."""
+    """Returns 6 MB, or the limit that a Batch Transform job or an async endpoint sets, where 0 is 100 MB."""
     megabytes = os.environ.get("SAGEMAKER_MAX_PAYLOAD_IN_MB", "")
     if megabytes.isdecimal():
         return int(megabytes) * MEGABYTE or MAX_BATCH_BYTES
@@ -40,13 +40,16 @@ def max_body_bytes() -> int:
 
 
 def check_body_size(size: int) -> None:
-    if size > (limit := max_body_bytes()):
+    """Refuses a body of this many bytes, if that is over the limit."""
+    limit = max_body_bytes()
+    if size > limit:
         raise TooLargeError(
             f"The body has at least {size:,} bytes, over the limit of {limit:,}. Send it in several requests."
         )
 
 
 def check_count(count: int, what: str) -> None:
+    """Refuses more than MAX_WORK of `what`, such as records or prompts, in one request."""
     if count > MAX_WORK:
         raise RequestError(
             f"The request has more than the limit of {MAX_WORK:,} {what}. Send them in several requests."
@@ -54,7 +57,9 @@ def check_count(count: int, what: str) -> None:
 
 
 def check_echo(characters: int) -> None:
-    if characters > (limit := ECHO_A_BYTE * max_body_bytes()):
+    """Refuses a response that would repeat too many characters of its request."""
+    limit = ECHO_A_BYTE * max_body_bytes()
+    if characters > limit:
         raise RequestError(
             f"The response would repeat {characters:,} characters of prompts and ids, over the limit of "
             f"{limit:,}. Send return_full_text: false, or ask for fewer sequences."
@@ -62,7 +67,9 @@ def check_echo(characters: int) -> None:
 
 
 def check_details(count: int) -> None:
-    if count > (limit := max_body_bytes() // BYTES_A_DETAIL):
+    """Refuses a response that would list too many log-probabilities."""
+    limit = max_body_bytes() // BYTES_A_DETAIL
+    if count > limit:
         raise RequestError(
             f"The response would list over {limit:,} log-probabilities, which is the limit. Send fewer "
             "prompts, or lower top_n_tokens or max_new_tokens."

@@ -29,6 +29,8 @@ _ALSO_ACCEPTED = {"application/*": JSON, EVENT_STREAM: JSON, "application/vnd.am
 
 
 class ContentType(NamedTuple):
+    """A request's media type, with the options that say how to read its body."""
+
     kind: str
     charset: str | None = None
     header: str | None = None  # "present" or "absent", as in RFC 4180, or the number of its row
@@ -39,7 +41,8 @@ class ContentType(NamedTuple):
 
 @lru_cache(maxsize=64)
 def content_type(header: str | None) -> ContentType:
-    name, options = _split(header or "")
+    """Reads a `Content-Type` header. Raises ContentTypeError for a type or an option that is wrong."""
+    name, options = _name_and_options(header or "")
     kind = JSON if name.endswith("+json") else _SPELLINGS.get(name)
     if kind is None:
         raise ContentTypeError(
@@ -53,13 +56,18 @@ def content_type(header: str | None) -> ContentType:
         charset = codec_name(options["charset"])
     if options.get("chat", "false") not in ("true", "false"):
         raise ContentTypeError(f"chat in Content-Type is true or false; got {quote(options['chat'])}.")
-    chat = options.get("chat") == "true"
     return ContentType(
-        kind, charset, options.get("header"), options.get("quoting"), options.get("skip"), chat
+        kind,
+        charset=charset,
+        header=options.get("header"),
+        quoting=options.get("quoting"),
+        skip=options.get("skip"),
+        chat=options.get("chat") == "true",
     )
 
 
 def _check_table_options(options: dict[str, str]) -> None:
+    """Refuses a wrong value of the options `header` and `quoting`."""
     if not is_header_option(options.get("header", "absent")):
         raise ContentTypeError(
             f"header in Content-Type is a row's number, present or absent; got {quote(options['header'])}."
@@ -72,19 +80,22 @@ def _check_table_options(options: dict[str, str]) -> None:
 
 @lru_cache(maxsize=64)
 def response_type(accept: str | None) -> str:
-    """JSON or JSON Lines, whichever `Accept` prefers. A stream is server-sent events either way."""
+    """Returns JSON or JSON Lines, whichever `Accept` prefers. A stream is server-sent events either way."""
     ranked = []
     for choice in (accept or "").split(",")[:64]:
-        name, options = _split(choice)
+        name, options = _name_and_options(choice)
         kind = _SPELLINGS.get(name) or _ALSO_ACCEPTED.get(name)
-        if kind in (JSON, JSON_LINES) and (quality := _quality(options)) > 0:
-            ranked.append(((quality, "*" not in name), kind))
+        quality = _quality(options)
+        if kind in (JSON, JSON_LINES) and quality > 0:
+            is_specific = "*" not in name
+            ranked.append(((quality, is_specific), kind))
     if not ranked:
         raise NotAcceptableError(f"Accept {quote(accept)} cannot be served. Accept {JSON} or {JSON_LINES}.")
     return max(ranked, key=lambda entry: entry[0])[1]
 
 
-def _split(header: str) -> tuple[str, dict[str, str]]:
+def _name_and_options(header: str) -> tuple[str, dict[str, str]]:
+    """Returns a media type's name, and the options after its semicolon, in lower case."""
     name, _, options = header[:1024].lower().partition(";")
     message = Message()
     # HTTP has no use for mail's starred parameters, whose parser raises on malformed ones.
@@ -93,6 +104,7 @@ def _split(header: str) -> tuple[str, dict[str, str]]:
 
 
 def _quality(options: dict[str, str]) -> float:
+    """Returns the weight `q` of a choice in `Accept`, which is 1 if it is missing or no number."""
     try:
         return float(options.get("q", 1))
     except ValueError:

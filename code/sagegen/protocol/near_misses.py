@@ -36,29 +36,32 @@ class _Spellings:
 
     def __init__(self, names: frozenset[str]) -> None:
         self._names = {_letters(name): name for name in names if len(name) > 2}  # `n` is no sign
-        self._whole: dict[str, str] = {}  # a key, without its underscores, and the name that it means
-        self._less_one: dict[str, str] = {}  # each name less one letter
-        for letters, name in sorted(
-            self._names.items(), key=lambda pair: (-len(pair[0]), pair)
-        ):  # shortest last
-            self._less_one.update(dict.fromkeys(_less_one(letters), name))
-            self._whole.update({letters[:end]: name for end in range(_LONG, len(letters))})
-            self._whole.update({_letters(other): name for other in _OTHER_NAMES.get(name, ())})
-            self._whole[letters + "s"] = name
+        # Each has a key's letters, and the name that they mean.
+        self._other_forms: dict[str, str] = {}  # beginnings, plurals and other servers' names
+        self._missing_a_letter: dict[str, str] = {}
+        # The shortest comes last, so it wins a spelling that several share.
+        longest_first = sorted(self._names, key=lambda letters: (-len(letters), letters))
+        for letters in longest_first:
+            name = self._names[letters]
+            self._missing_a_letter.update(dict.fromkeys(_without_each_letter(letters), name))
+            self._other_forms.update({letters[:end]: name for end in range(_LONG, len(letters))})
+            self._other_forms.update({_letters(other): name for other in _OTHER_NAMES.get(name, ())})
+            self._other_forms[letters + "s"] = name
 
-    def meant(self, key: str) -> str | None:
-        """The name that `key` spells, shortens, or misses by one letter, if any."""
+    def intended_name(self, key: str) -> str | None:
+        """Returns the name that `key` spells, shortens, or misses by one letter, if any."""
         letters = _letters(key)
         if len(letters) > _LONGEST:
             return None
-        if name := self._names.get(letters) or self._whole.get(letters):
+        name = self._names.get(letters) or self._other_forms.get(letters)
+        if name:
             return name
-        if len(letters) >= _LONG and letters in self._less_one:  # a letter is missing
-            return self._less_one[letters]
-        for shorter in _less_one(letters):
+        if len(letters) >= _LONG and letters in self._missing_a_letter:
+            return self._missing_a_letter[letters]
+        for shorter in _without_each_letter(letters):
             if len(shorter) >= _LONG and shorter in self._names:  # one too many
                 return self._names[shorter]
-            name = self._less_one.get(shorter)  # a wrong one, or two swapped
+            name = self._missing_a_letter.get(shorter)  # a wrong one, or two swapped
             if name and (len(letters) >= _LONG or "_" in name):
                 return name
         return None
@@ -68,13 +71,15 @@ _spellings_of = functools.lru_cache(16)(_Spellings)  # each shape of body has it
 
 
 def near_miss(key: str, names: frozenset[str]) -> str | None:
-    """The one of `names` that `key` was meant as, if any."""
-    return _spellings_of(names).meant(key)
+    """Returns the one of `names` that `key` was meant as, if any."""
+    return _spellings_of(names).intended_name(key)
 
 
 def _letters(name: str) -> str:
+    """Returns a name without its underscores."""
     return name.replace("_", "")
 
 
-def _less_one(letters: str) -> list[str]:
+def _without_each_letter(letters: str) -> list[str]:
+    """Returns every text that leaving one of the letters out gives."""
     return [letters[:place] + letters[place + 1 :] for place in range(len(letters))]

@@ -11,7 +11,10 @@ _QUOTED = re.compile(r' *+"((?:[^"]++|"")*+)" *')
 
 
 class Padding:
-    """A column is padded if its heading is, as in `id, inputs`. Blanks inside quotes are never padding."""
+    """Takes the padding off a table's cells.
+
+    A column is padded if its heading is, as in `id, inputs`. Blanks inside quotes are never padding.
+    """
 
     def __init__(self, header: Header, header_text: str, options: TableOptions) -> None:
         self._header = header
@@ -21,7 +24,7 @@ class Padding:
         self._blank_edge = re.compile(rf"\r|(?:^|{separator})\s|\s(?:{separator}|$)")
         self._padded: set[int] = set()
         if not header.is_absent:
-            headings = self._written(header_text, has_quotes=options.quoting != "absent")
+            headings = self._cells_as_written(header_text, has_quotes=options.quoting != "absent")
             for place, (heading, is_quoted) in enumerate(islice(headings, len(header.keys))):
                 if not is_quoted and heading[:1].isspace():
                     self._padded.add(place)
@@ -36,7 +39,9 @@ class Padding:
         texts = [cell.strip() for cell in cells]
         originals = list(texts)
         count = min(len(cells), self._options.max_columns)
-        for place, (cell, is_quoted) in enumerate(islice(self._written(row, has_quotes=has_quotes), count)):
+        for place, (cell, is_quoted) in enumerate(
+            islice(self._cells_as_written(row, has_quotes=has_quotes), count)
+        ):
             if is_quoted:
                 texts[place] = plain_line_ends(cell)
                 originals[place] = cell
@@ -46,7 +51,7 @@ class Padding:
                     texts[place] = cell.rstrip()
         return texts, originals
 
-    def _written(self, row: str, *, has_quotes: bool) -> Iterator[tuple[str, bool]]:
+    def _cells_as_written(self, row: str, *, has_quotes: bool) -> Iterator[tuple[str, bool]]:
         """Yields each cell as it is written, and whether quotes held it."""
         position = 0
         while position <= len(row):

@@ -20,7 +20,7 @@ class Records(list[Any]):
 
 
 def peek(chunks: Iterator[str]) -> tuple[str, Iterator[str]]:
-    """The start of the text, and all of it again."""
+    """Returns the start of a text, and all of its chunks again."""
     start = ""
     for chunk in chunks:
         start += chunk
@@ -57,15 +57,17 @@ def lines_with_ends(chunks: Iterator[str]) -> Iterator[str]:
 
 
 def error_body(error: SagegenError) -> dict[str, Any]:
+    """Returns an error as the JSON object that a client gets."""
     return {"error": str(error), "error_type": error.error_type}
 
 
 def unreadable(message: object) -> dict[str, Any]:
-    """What a reader puts in the place of a record that it cannot read."""
+    """Returns what a reader puts in the place of a record that it cannot read."""
     return error_body(UnreadableBodyError(message))
 
 
 def is_unreadable(record: Any) -> bool:
+    """Returns whether a record is what `unreadable` put in the place of one."""
     return (
         isinstance(record, dict)
         and record.get("error_type") == UnreadableBodyError.error_type
@@ -74,6 +76,7 @@ def is_unreadable(record: Any) -> bool:
 
 
 def is_id(value: object) -> bool:
+    """Returns whether a value can be a request's `id`: text, or a number that JSON can spell."""
     return isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
 
 
@@ -95,6 +98,7 @@ def line_for(record: Any, outcome: Any) -> dict[str, Any]:
 
 
 def with_id(result: dict[str, Any], identifier: object) -> dict[str, Any]:
+    """Returns the result led by `id`, or as it is if the identifier is no valid id."""
     if not is_id(identifier):
         return result
     return {"id": identifier} | {key: value for key, value in result.items() if key != "id"}

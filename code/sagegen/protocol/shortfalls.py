@@ -12,7 +12,7 @@ _TIMED_OUT = (
 
 
 def is_truncated(result: Any) -> bool:
-    """Whether a limit that the user did not ask for cut any text of a result, or of a stream's event."""
+    """Returns whether a limit that the user did not ask for cut any text of a result or an event."""
     for part in _parts(result):
         if part.get("truncated") is True or part.get("finish_reason") == "timeout":
             return True
@@ -20,7 +20,7 @@ def is_truncated(result: Any) -> bool:
 
 
 def tells_of_timeout(message: str) -> bool:
-    """Whether a warning or an error is about a time-out. Only its words say so, through an endpoint too."""
+    """Returns whether a warning or an error is about a time-out. Through an endpoint only words say so."""
     return "time ran out" in message or "timed out" in message
 
 

@@ -25,6 +25,8 @@ _ORDINARY_WORDS = ("prompt", "ask")  # alone in a row, these could be prompts th
 
 
 class TableRow(NamedTuple):
+    """One filled row of a table."""
+
     number: int  # its first line, or its row in a sheet
     texts: list[str]
     problem: str | None = None  # why it cannot be read
@@ -43,18 +45,21 @@ class TableOptions:
 
     @property
     def header_row(self) -> int | None:
+        """Returns the number of the header's row, if the user gave one."""
         if self.header is None or not self.header.isdecimal():
             return None
         return int(self.header)
 
     @property
     def lookahead(self) -> int:
-        """How many of the first rows `find_header` needs."""
+        """Returns how many of the first rows `find_header` needs."""
         return _LOOKAHEAD + (self.header_row or 0)
 
 
 @dataclass(frozen=True)
 class Header:
+    """A table's header: where it is, and what it calls the columns."""
+
     number: int  # of its row; 0 when the data starts at the first
     separator: str
     headings: list[str]  # as the table spells them, blank ones included
@@ -64,6 +69,7 @@ class Header:
 
     @property
     def named_count(self) -> int:
+        """Returns how many columns have a heading."""
         return sum(map(bool, self.keys))
 
 
@@ -127,7 +133,7 @@ def _candidates(readings: Mapping[str, Sequence[TableRow]], options: TableOption
         for place, row in enumerate(rows):
             if options.header_row not in (None, row.number):
                 continue
-            keys = [text and normalize_key(text) for text in row.texts]
+            keys = [normalize_key(text) if text else "" for text in row.texts]
             if not has_prompt_columns(keys, wanted):
                 continue
             headings = [text.strip() for text in row.texts]
@@ -201,6 +207,7 @@ def _is_header(header: Header, rows: Sequence[TableRow], options: TableOptions) 
 
 
 def _has_only_titles_above(header: Header, rows: Sequence[TableRow]) -> bool:
+    """Returns whether the rows above the header look like titles and notes, and not like data."""
     set_apart = header.titles[-1].number < header.number - 1
     if header.named_count > 1:
         # A title is one text, which a merged cell repeats. Notes such as `Saved:,1 May` stand apart.
@@ -216,6 +223,7 @@ def _has_only_titles_above(header: Header, rows: Sequence[TableRow]) -> bool:
 
 
 def _check_width(headings: Sequence[str], options: TableOptions) -> None:
+    """Refuses a header with more columns than the limit."""
     if any(headings[options.max_columns :]):
         raise UnreadableBodyError(f"The table has more than {options.max_columns:,} columns. Remove some.")
 
@@ -230,12 +238,12 @@ def _single_column(readings: Mapping[str, Sequence[TableRow]], usual: str, optio
     rows = readings[usual][len(titles) :]
     filled_places = {place for row in rows for place, text in enumerate(row.texts) if text}
     if len(filled_places) > 1:
-        raise _several_columns(usual, rows)
+        raise _no_prompt_column_error(usual, rows)
     if options.header != "absent":
         for separator, other_rows in readings.items():
             other_rows = [row for row in other_rows if row.number >= first_number]
             if separator != usual and _are_mostly_split(other_rows):
-                raise _several_columns(separator, other_rows)
+                raise _no_prompt_column_error(separator, other_rows)
 
     keys = [""] * max(filled_places, default=0) + ["inputs"]
     if options.header in (None, "absent") or not rows:
@@ -253,11 +261,13 @@ def _is_one_cell(readings: Mapping[str, Sequence[TableRow]], first_number: int) 
 
 
 def _are_mostly_split(rows: Sequence[TableRow]) -> bool:
+    """Returns whether there are several rows, and most have more than one cell."""
     split_count = sum(len(row.texts) > 1 for row in rows)
     return len(rows) > 1 and 2 * split_count > len(rows)
 
 
-def _several_columns(separator: str, rows: Sequence[TableRow]) -> UnreadableBodyError:
+def _no_prompt_column_error(separator: str, rows: Sequence[TableRow]) -> UnreadableBodyError:
+    """Returns the error for a table of several columns, none of which is headed as the prompt."""
     first_row = quote(", ".join(without_last_blanks(rows[0].texts)))
     found = f"none is headed 'inputs' or 'ask'; it begins {first_row}."
     remedy = 'Add that header, or for a file give --column NAME or --template "Summarize: {NAME}".'

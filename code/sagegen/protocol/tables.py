@@ -40,6 +40,7 @@ class Table:
             _check_unique(self.request_keys, header.number)
 
     def __iter__(self) -> Iterator[TableRow]:
+        """Yields the rows of data, without a rule under the header and without repeats of the header."""
         if self.header.is_absent:
             yield from self._without_header()
             return
@@ -88,7 +89,10 @@ class Table:
         return record
 
     def _without_header(self) -> Iterator[TableRow]:
-        """Nothing in a text tells `Customer feedback` from a prompt, so only a row on its own is clear."""
+        """Yields all rows of a table with no known header. Refuses several, unless the user said it has none.
+
+        Nothing in a text tells `Customer feedback` from a prompt, so only a row on its own is clear.
+        """
         first_rows = list(islice(self._rows, 2))
         if len(first_rows) > 1 and self._options.header != "absent":
             first_text = "".join(first_rows[0].texts)
@@ -119,12 +123,14 @@ class Table:
             )
 
     def _is_rule(self, row: TableRow) -> bool:
+        """Returns whether the row is the line of dashes under a header, as in Markdown."""
         if self.header.separator != "|" or row.number != self.header.number + 1:
             return False
         return all(_RULE.fullmatch(text) for text in row.texts if text)
 
 
 def _check_unique(keys: Sequence[str], line: int) -> None:
+    """Refuses a header, in this line, that has a key twice."""
     for key, count in Counter(keys).items():
         if key and count > 1:
             raise UnreadableBodyError(f"The header in line {line} has two {quote(key)} columns; keep one.")

@@ -26,19 +26,19 @@ def as_chat(record: Any) -> Any:
     prompt = record[key]
     rest = {name: value for name, value in record.items() if name != key}
     if normalize_key(key) == "prompt":  # a request in OpenAI's form keeps that form's defaults
-        return {"messages": _chat(prompt), **rest}
+        return {"messages": _one_message_chat(prompt), **rest}
 
     parameters = dict(record.get("parameters", {}))
     parameters.pop("split_special_tokens", None)  # a message is text already
     if "return_full_text" not in _parameters_of(record):
         parameters["return_full_text"] = False
     if isinstance(prompt, str):
-        return {"inputs": _chat(prompt), **rest, "parameters": parameters}
-    return {"inputs": list(map(_chat, prompt)), **rest, "parameters": parameters}
+        return {"inputs": _one_message_chat(prompt), **rest, "parameters": parameters}
+    return {"inputs": list(map(_one_message_chat, prompt)), **rest, "parameters": parameters}
 
 
 def as_chat_if_plain(record: Any) -> Any:
-    """Like `as_chat`, but spares a prompt that is written in a chat's format or asks to be continued."""
+    """Returns `as_chat` of a record, unless its prompt has a chat's format or asks to be continued."""
     if isinstance(record, str):
         record = {"inputs": record}
     key = prompt_key(record)
@@ -85,7 +85,7 @@ def prompt_key(record: Any) -> str | None:
     return None
 
 
-def _chat(prompt: str) -> list[dict[str, str]]:
+def _one_message_chat(prompt: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": prompt}]
 
 

@@ -17,6 +17,7 @@ from sagegen.protocol.shapes import SHAPES
 
 _EXAMPLE_QUESTION = "What is the capital of France?"
 _OPENAI_SPELLINGS = ("max_tokens", "n")
+_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 _ERRORS = {
     400: "The body cannot be read.",
     401: "The API key is missing or wrong.",
@@ -32,12 +33,22 @@ _ERRORS = {
 
 
 class _ShortSchema(GenerateJsonSchema):
-    """Leaves out what every field would repeat: its name as a title, and that null is the same as absent."""
+    """Writes JSON schemas without what every field would repeat."""
+
+    def generate_inner(self, schema: Any) -> JsonSchemaValue:
+        """Gives bounds JSON Schema's names. pydantic keeps its own for a number that has a validator."""
+        generated = super().generate_inner(schema)
+        for pydantic_name, name in _BOUNDS.items():
+            if pydantic_name in generated:
+                generated[name] = generated.pop(pydantic_name)
+        return generated
 
     def field_title_should_be_set(self, schema: object) -> bool:
+        """Returns False, since a field's title would only repeat its name."""
         return False
 
     def nullable_schema(self, schema: core_schema.NullableSchema) -> JsonSchemaValue:
+        """Leaves null out, since everywhere it is the same as absent."""
         return self.generate_inner(schema["schema"])
 
     def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:

@@ -39,6 +39,7 @@ class Destination(NamedTuple):
 
 
 def _check_id(value: object) -> object:
+    """Returns the value, if it is text or a number that JSON can spell."""
     if not is_id(value):
         raise wrong_value("text or a number", value)
     return value

@@ -35,15 +35,19 @@ def validate(model: type[Model], values: dict[str, Any]) -> Model:
     try:
         return model.model_validate(values)
     except ValidationError as error:
-        finding = error.errors(include_url=False)[0]
-        cause = _worded_cause(finding)
-        if cause is None:
-            message = explain(error)
-        elif isinstance(cause, FieldError):
-            message = f"{_field_path(finding)}: {cause}."
-        else:
-            message = str(cause)
+        message = _describe_fault(error)
     raise RequestError(message)
+
+
+def _describe_fault(error: ValidationError) -> str:
+    """Returns the message for the first of pydantic's findings."""
+    finding = error.errors(include_url=False)[0]
+    cause = _worded_cause(finding)
+    if cause is None:
+        return explain(error)
+    if isinstance(cause, FieldError):
+        return f"{_field_path(finding)}: {cause}."
+    return str(cause)
 
 
 def _worded_cause(finding: ErrorDetails) -> FieldError | RequestError | None:
@@ -108,6 +112,7 @@ def check_text(value: object) -> str:
 
 
 def _check_prompt_text(value: object) -> str:
+    """Returns the value, if it is text and not empty."""
     text = check_text(value)
     if not text:
         raise FieldError("must not be empty; send the prompt there")
@@ -125,6 +130,7 @@ def check_json_size(value: object, field: str) -> None:
 
 
 def _read_template_variables(given: object) -> dict[str, Any]:
+    """Returns `chat_template_kwargs` as a dict, if it is an object within the limits."""
     variables = dict(check_object(given or {}, "chat_template_kwargs"))
     check_json_size(variables, "chat_template_kwargs")
     return {str(name): value for name, value in variables.items()}

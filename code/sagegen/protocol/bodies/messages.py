@@ -27,10 +27,13 @@ def _read_content(given: object) -> str:
     for part in given:
         if not isinstance(part, Mapping) or part.get("type") != "text":
             raise FieldError(f"only parts of type 'text' are supported; got {quote(part)}")
-    return "\n".join(check_text(part.get("text")) for part in given)
+        if not isinstance(part.get("text"), str):
+            raise FieldError(f"a part's text must be text; got {quote(part.get('text'))}")
+    return "\n".join(check_text(part["text"]) for part in given)
 
 
 def _check_name(given: object) -> str:
+    """Returns the name of a message's author, if it is one short line."""
     name = check_text(given)
     if len(name) > MAX_NAME_LENGTH or name.splitlines() != [name]:
         raise wrong_value(f"one line of at most {MAX_NAME_LENGTH} characters", name)

@@ -72,6 +72,7 @@ class OpenAIBody(Body):
         """Returns how many alternatives come with each log-probability, or None if neither is asked for."""
 
     def _read_parameters(self, given: Mapping[str, Any], destination: Destination) -> Parameters:
+        """Returns the parameters, with `logprobs` as details and with sampling if `n` needs it."""
         parameters = super()._read_parameters(given, destination)
         num_alternatives = self._num_alternatives()
         if num_alternatives is None and (parameters.details or parameters.top_n_tokens):
@@ -134,6 +135,7 @@ class ChatBody(OpenAIBody):
         return 0 if self.logprobs else None
 
     def _read_parameters(self, given: Mapping[str, Any], destination: Destination) -> Parameters:
+        """Returns the parameters, and refuses `return_full_text`."""
         parameters = super()._read_parameters(given, destination)
         if parameters.return_full_text:
             raise RequestError(
@@ -157,6 +159,7 @@ def _kind_of_prompts(given: object) -> str:
 
 
 def _check_prompt_count(given: list[object]) -> list[object]:
+    """Refuses too long a list before any of its prompts is read."""
     check_count(len(given), "prompts")
     return given
 
@@ -206,6 +209,7 @@ class CompletionBody(OpenAIBody):
         return self.logprobs
 
     def _read_parameters(self, given: Mapping[str, Any], destination: Destination) -> Parameters:
+        """Returns the parameters, which have the prompt scored if it is echoed with scores or as ids."""
         # The engine always gives a token, which the response then leaves out.
         max_tokens = 1 if self.wants_prompt_alone else self.max_tokens
         parameters = super()._read_parameters({"max_tokens": max_tokens, **given}, destination)

@@ -18,6 +18,7 @@ _INERT_IN_PIPELINES = ("return_text", "batch_size", "num_workers")
 
 
 def _check_hub_options(given: object) -> Mapping[str, Any]:
+    """Returns the Hub API's `options`. Refuses a parameter there, where it would have no effect."""
     options = check_object(given or {}, "options")
     refuse_parameters_in("options", options)
     return options
@@ -40,6 +41,7 @@ def _kind_of_inputs(given: object) -> str:
 
 
 def _check_prompt_count(given: list[object]) -> list[object]:
+    """Refuses too long a list before any of its prompts is read."""
     check_count(len(given), "prompts in inputs")
     return given
 

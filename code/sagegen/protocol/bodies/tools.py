@@ -104,6 +104,7 @@ class ToolCall(TypedDict):
 
 
 def _kind_of_choice(given: object) -> str:
+    """Returns the tag of a named function for an object, and that of a word for anything else."""
     return "<function>" if isinstance(given, Mapping) else "<word>"
 
 
