@@ -91,6 +91,11 @@ def must_be(expected: str) -> WrapValidator:
     return WrapValidator(word_faults)
 
 
+def sent_as(given_type: object) -> GetPydanticSchema:
+    """Returns an annotation that validates a field as the type that clients send. A later one converts it."""
+    return GetPydanticSchema(lambda _, handler: handler.generate_schema(given_type))
+
+
 def only(*inert_values: object) -> AfterValidator:
     """Returns an annotation for a feature that sagegen lacks. Only these values pass, which ask for none."""
 
@@ -150,7 +155,7 @@ TemplateVariables = Annotated[
 _IntegerList = Annotated[list[Annotated[StrictInt, Field(ge=0, lt=2**31)]], Field(fail_fast=True)]
 TokenIdList = Annotated[
     TokenIds,
-    GetPydanticSchema(lambda _, handler: handler.generate_schema(_IntegerList)),
+    sent_as(_IntegerList),
     must_be("a list of token ids"),
     AfterValidator(lambda ids: TokenIds(ids)),
 ]

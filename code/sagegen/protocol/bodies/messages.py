@@ -3,11 +3,19 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, ValidationInfo
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Discriminator, Field, Tag, ValidationInfo
 from typing_extensions import TypedDict  # pydantic cannot read typing's before Python 3.12
 
 from sagegen.errors import quote
-from sagegen.protocol.bodies.fields import FieldError, Text, check_json_size, check_text, must_be, wrong_value
+from sagegen.protocol.bodies.fields import (
+    FieldError,
+    Text,
+    check_json_size,
+    check_text,
+    must_be,
+    sent_as,
+    wrong_value,
+)
 from sagegen.protocol.bodies.tools import ToolCalls
 from sagegen.protocol.limits import MAX_MESSAGES, MAX_NAME_LENGTH
 
@@ -17,19 +25,32 @@ _KEYS_BY_ROLE = {"assistant": ("tool_calls", "reasoning_content", "reasoning"), 
 
 class TextPart(TypedDict):
     type: Literal["text"]
-    text: str
+    text: Text
 
 
-def _read_content(given: object) -> str:
-    """Returns a message's content as one text. A list of parts gives a line for each."""
-    if not isinstance(given, list):
-        return check_text(given)
-    for part in given:
-        if not isinstance(part, Mapping) or part.get("type") != "text":
-            raise FieldError(f"only parts of type 'text' are supported; got {quote(part)}")
-        if not isinstance(part.get("text"), str):
-            raise FieldError(f"a part's text must be text; got {quote(part.get('text'))}")
-    return "\n".join(check_text(part["text"]) for part in given)
+def _check_part_type(part: object) -> object:
+    if not isinstance(part, Mapping) or part.get("type") != "text":
+        raise FieldError(f"only parts of type 'text' are supported; got {quote(part)}")
+    return part
+
+
+def _kind_of_content(given: object) -> str:
+    """Returns the tag of parts for a list, and that of a text for anything else."""
+    return "<parts>" if isinstance(given, list) else "<text>"
+
+
+def _join_parts(content: str | list[TextPart]) -> str:
+    """Returns a message's content as one text, with a line for each part."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content)
+
+
+_Part = Annotated[TextPart, BeforeValidator(_check_part_type), must_be("an object with type and text")]
+_TextOrParts = Annotated[
+    Annotated[Text, Tag("<text>")] | Annotated[list[_Part], Field(fail_fast=True), Tag("<parts>")],
+    Discriminator(_kind_of_content),
+]
 
 
 def _check_name(given: object) -> str:
@@ -42,7 +63,7 @@ def _check_name(given: object) -> str:
 
 class ChatMessage(TypedDict):
     role: Annotated[Text, Field(description="system, user, assistant, tool, or one that the template names.")]
-    content: Annotated[str, BeforeValidator(_read_content, json_schema_input_type=str | list[TextPart])]
+    content: Annotated[str, sent_as(_TextOrParts), AfterValidator(_join_parts)]
     tool_calls: NotRequired[Annotated[ToolCalls, Field(description="Only from the assistant.")]]
     tool_call_id: NotRequired[Annotated[Text, Field(description="Only from a tool: the call it answers.")]]
     reasoning_content: NotRequired[
