@@ -6,12 +6,13 @@ FastAPI cannot derive it, since a body reaches the hooks as bytes.
 import functools
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from sagegen.parameters import ALIASES
 from sagegen.protocol import media
+from sagegen.protocol.bodies.fields import build_model
 from sagegen.protocol.responses.base import Notices
 from sagegen.protocol.shapes import SHAPES
 
@@ -61,6 +62,8 @@ class _ShortSchema(GenerateJsonSchema):
 @functools.cache
 def schema_of(model: type) -> dict[str, Any]:
     """Returns a model's JSON schema without references, since a route cannot add to the page's components."""
+    if issubclass(model, BaseModel):
+        build_model(model)
     schema = TypeAdapter(model).json_schema(schema_generator=_ShortSchema)
     definitions = schema.pop("$defs", {})
     inlined: dict[str, Any] = _inline_references(schema, definitions)

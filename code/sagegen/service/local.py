@@ -23,6 +23,7 @@ from sagegen.errors import (
 from sagegen.models.loader import load_model
 from sagegen.parameters import Parameters
 from sagegen.protocol.bodies.base import Body
+from sagegen.protocol.bodies.fields import validate
 from sagegen.protocol.bodies.keys import flatten
 from sagegen.protocol.bodies.tgi import AskBody
 from sagegen.protocol.bodies.tokenizer import DetokenizeBody, TokenizeBody
@@ -284,8 +285,9 @@ class LocalService(Service):
         # Any word will do, but one that the tokenizer loses would be refused.
         spellings = map(self._vocabulary.spell, range(len(self._vocabulary)))
         word = next((text.strip() for text in spellings if text.strip().isalnum()), "Hello")
+        body = validate(AskBody, {"ask": word, "parameters": parameters})
         try:
-            for event in self.submit([AskBody(ask=word, parameters=parameters)]):
+            for event in self.submit([body]):
                 if isinstance(event, Failure):
                     raise event.error
         except Exception as error:

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
-from pydantic import AfterValidator, BaseModel, Field, SkipValidation, StrictStr
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SkipValidation, StrictStr
 from pydantic.json_schema import SkipJsonSchema
 
 from sagegen.errors import NotFoundError, RequestError, quote, suggest
@@ -53,6 +53,8 @@ _EndUser = Annotated[
 
 class Body(BaseModel):
     """A validated request. Each shape adds its prompt and its own fields."""
+
+    model_config = ConfigDict(defer_build=True)  # every command imports the shapes, and few read one
 
     key: ClassVar[str]  # the field with the prompt, which tells this shape from the others
     default_top_k: ClassVar[int]  # the last fallback when sampling; 0 is off

@@ -1,6 +1,7 @@
 """The types that the bodies' fields share, and how a field's fault is put into words."""
 
 import json
+import threading
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
@@ -25,13 +26,23 @@ from sagegen.types import TokenIds
 
 Model = TypeVar("Model", bound=BaseModel)
 
+_BUILDING = threading.Lock()
+
 
 class FieldError(ValueError):
     """A validator's words for a fault. `validate` puts the field's name before them."""
 
 
+def build_model(model: type[BaseModel]) -> None:
+    """Builds a model that has `defer_build`, once. pydantic's own building at first use has no lock."""
+    if not model.__pydantic_complete__:
+        with _BUILDING:
+            model.model_rebuild()
+
+
 def validate(model: type[Model], values: dict[str, Any]) -> Model:
     """Returns the model with these values. Raises RequestError, which names the first fault."""
+    build_model(model)
     try:
         return model.model_validate(values)
     except ValidationError as error:
