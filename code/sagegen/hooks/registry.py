@@ -16,7 +16,7 @@ from sagegen.hooks.hosts import host_of
 from sagegen.hooks.script_errors import mapping_errors
 from sagegen.hooks.signatures import HOOK_NAMES, STEP_NAMES, Hook, with_context_keyword
 from sagegen.protocol import attributes, media, sse
-from sagegen.protocol.parsed import ADAPTER_HEADER
+from sagegen.protocol.attributes import ADAPTER_HEADER
 from sagegen.protocol.records import Records
 from sagegen.service.base import Service
 from sagegen.service.call import current_call

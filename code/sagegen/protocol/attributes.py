@@ -1,4 +1,7 @@
-"""How a caller asks what runs the model: in the one header that SageMaker passes on in both directions."""
+"""SageMaker's headers: the one that names an adapter, and the custom attributes.
+
+SageMaker passes the custom attributes on in both directions, so a caller asks in them what runs the model.
+"""
 
 import re
 from collections.abc import MutableMapping
@@ -8,6 +11,7 @@ from sagegen.types import ModelInfo
 
 Server = Literal["sagegen", "toolkit"]
 
+ADAPTER_HEADER = "X-Amzn-SageMaker-Adapter-Identifier"
 HEADER = "x-amzn-sagemaker-custom-attributes"
 QUESTION = "sagegen=info"
 ANSWER = "sagegen: "  # tells ours from a value that a script sets

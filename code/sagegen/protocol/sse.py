@@ -12,7 +12,7 @@ from typing import Any
 from sagegen.errors import GenerationError, quote
 from sagegen.protocol.json_text import dumps_small
 
-_DONE = "[DONE]"  # the data of the event that ends a stream in OpenAI's shape
+DONE = "[DONE]"  # the data of the event that ends a stream in OpenAI's shape
 _IGNORED_FIELDS = ("event", "id", "retry", "")  # the one with no name is a comment
 _EVENT_STARTS = ("data:", "event:")
 
@@ -44,7 +44,7 @@ def write_engine_events(events: Iterable[dict[str, Any] | None]) -> Generator[by
 def write_ending(last_event: Any) -> str:
     """Returns the `[DONE]` event if a stream's last event is in OpenAI's shape, and otherwise no text."""
     if isinstance(last_event, dict) and "choices" in last_event:
-        return write_event(_DONE)
+        return write_event(DONE)
     return ""
 
 
@@ -71,7 +71,7 @@ def read_event_data(parts: Iterable[bytes], sender: str, *, strict: bool = True)
         elif not line and data_lines:
             data = "\n".join(data_lines)
             data_lines.clear()
-            if data.strip() != _DONE:
+            if data.strip() != DONE:
                 yield data
 
 

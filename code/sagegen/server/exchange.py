@@ -17,8 +17,8 @@ from starlette.types import Message, Receive, Scope, Send
 from sagegen.errors import NotFoundError, NotReadyError, SagegenError, quote
 from sagegen.hooks.context import Context
 from sagegen.hooks.pipeline import HookedModel
+from sagegen.protocol.attributes import ADAPTER_HEADER
 from sagegen.protocol.limits import max_body_bytes
-from sagegen.protocol.parsed import ADAPTER_HEADER
 from sagegen.server.app_state import AppState
 from sagegen.server.bodies import read_body
 from sagegen.server.dialects import Dialect, Reply

@@ -18,6 +18,7 @@ from sagegen.errors import NotFoundError, SagegenError, quote
 from sagegen.hooks.fingerprint import digest_of
 from sagegen.protocol import limits, media
 from sagegen.protocol.encode import encode
+from sagegen.protocol.shapes import SHAPES
 from sagegen.server.adapter_routes import adapter_routes
 from sagegen.server.app_state import AppState
 from sagegen.server.dialects import Dialect, Runtime, RuntimeStream
@@ -36,7 +37,7 @@ class _GenerationRoute(NamedTuple):
     path: str
     dialect: Dialect
     summary: str
-    shapes: tuple[str, ...] = ("inputs", "ask", "messages", "prompt")  # those that its OpenAPI page shows
+    shapes: tuple[str, ...] = tuple(SHAPES)  # those that its OpenAPI page shows
 
 
 _OPENAI = Dialect(openai_errors=True)

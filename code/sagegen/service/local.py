@@ -22,13 +22,13 @@ from sagegen.errors import (
 )
 from sagegen.models.loader import load_model
 from sagegen.parameters import Parameters
+from sagegen.protocol.attributes import ADAPTER_HEADER
 from sagegen.protocol.bodies.base import Body
 from sagegen.protocol.bodies.fields import validate
 from sagegen.protocol.bodies.keys import flatten
 from sagegen.protocol.bodies.tgi import AskBody
 from sagegen.protocol.bodies.tokenizer import DetokenizeBody, TokenizeBody
 from sagegen.protocol.limits import MAX_BODY_BYTES, MAX_WORK, check_count
-from sagegen.protocol.parsed import ADAPTER_HEADER
 from sagegen.protocol.records import STREAMING_RECORD, Records, line_for
 from sagegen.protocol.responses.base import Responder
 from sagegen.protocol.shapes import check_response_size, log_ignored_keys, parse, responder_for

@@ -7,8 +7,8 @@ from http import HTTPStatus
 from typing import Any
 
 from sagegen.errors import GenerationError, RequestError, SagegenError
+from sagegen.protocol.attributes import ADAPTER_HEADER
 from sagegen.protocol.encode import as_bytes, encode_error, error_headers
-from sagegen.protocol.parsed import ADAPTER_HEADER
 from sagegen.service.api_key import check_key
 from sagegen.service.base import Service
 from sagegen.service.call import Call

@@ -11,6 +11,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from sagegen.errors import NotFoundError, RequestError, quote, suggest
 from sagegen.parameters import PARAMETER_NAMES, Parameters
+from sagegen.protocol.attributes import ADAPTER_HEADER
 from sagegen.protocol.bodies.fields import Flag, Ignored, must_be, validate, wrong_value
 from sagegen.protocol.bodies.keys import (
     PARAMETER_TABLES,
@@ -19,7 +20,6 @@ from sagegen.protocol.bodies.keys import (
     refuse_unknown_key,
 )
 from sagegen.protocol.limits import MAX_STREAMED_ID
-from sagegen.protocol.parsed import ADAPTER_HEADER
 from sagegen.protocol.records import is_id
 from sagegen.settings import Settings
 from sagegen.types import Ending, Message, ModelInfo, TokenIds, Tools

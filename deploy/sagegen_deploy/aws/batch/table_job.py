@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, model_validator
 
 from sagegen import disk
 from sagegen.errors import RequestError
-from sagegen.hooks.pipeline import as_data
+from sagegen.hooks.events import as_data
 from sagegen.protocol import dumps, media
 from sagegen.protocol.limits import MEGABYTE
 from sagegen.protocol.records import is_unreadable, line_for, unreadable

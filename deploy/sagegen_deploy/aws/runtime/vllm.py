@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from sagegen.errors import GenerationError, RequestError, quote
 from sagegen.parameters import SAMPLING_NAMES, Parameters
-from sagegen.protocol import shapes
+from sagegen.protocol import shapes, sse
 from sagegen.protocol.bodies.base import END_USER_KEYS, Body, end_user_digest
 from sagegen.protocol.bodies.tgi import TgiBody
 from sagegen.protocol.responses.base import Responder
@@ -93,7 +93,7 @@ class Translation:
         events = read_events(parts, "vLLM")
         if self._responder is None:
             yield from (_encode_event(self._mark_cut_choices(event)) for event in events)
-            yield b"data: [DONE]\n\n"
+            yield sse.write_event(sse.DONE).encode()
             return
         counts = [self._sequences_per_prompt] * len(self._responder.body.prompts)
         outputs = self._pieces(events, sum(counts))
@@ -181,7 +181,7 @@ class Translation:
 
 
 def _encode_event(event: object) -> bytes:
-    return f"data: {json.dumps(event)}\n\n".encode()
+    return sse.write_event(json.dumps(event)).encode()
 
 
 def _openai_request(body: Json) -> Json:
