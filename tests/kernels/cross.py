@@ -19,8 +19,9 @@ from sagegen.kernels.cpu.intrinsics import I64
 from sagegen.kernels.cpu.machine import HAS_AMX, PAGES_AHEAD, PANEL
 from sagegen.kernels.cpu.memory import Arena
 from sagegen.kernels.cpu.packing import _HADAMARD, _int16_words, pack
-from sagegen.kernels.cpu.tiles import SIGNATURE, Format, write_tile
+from sagegen.kernels.cpu.tiles import SIGNATURE, write_tile
 from sagegen.kernels.cpu.tiles.check import trial_rows
+from sagegen.kernels.cpu.tiles.formats import Format
 from sagegen.kernels.interface import Quantized
 from sagegen.models.quantization.rounding import quantize
 
@@ -79,10 +80,10 @@ def pages():
 def activations(rows, format):
     if format.kind == "pairs":
         return torch.from_numpy(rows).view(torch.bfloat16).float().numpy()
-    if not format.bits:
+    if not format.integer_bits:
         return rows.view(np.float32)
     groups = rows.reshape(len(rows), INPUTS // 64, -1)
-    levels = groups[..., :-16].view(np.int16 if format.bits == 16 else np.int8)
+    levels = groups[..., :-16].view(np.int16 if format.integer_bits == 16 else np.int8)
     return (levels * groups[..., -16:-12].view(np.float32)).reshape(len(rows), -1)
 
 
@@ -109,7 +110,7 @@ def main(triple, folder):
             for page in range(len(panel)):
                 place = start.inttoptr(start.add(weights, I64(8 * page)), I64.as_pointer())
                 start.store(start.add(first, I64(page * panel[0].nbytes)), place, align=1)
-        if format.paged and format.bits:
+        if format.paged and format.integer_bits:
             laid_out = rows.reshape(len(rows), INPUTS // 64, -1).swapaxes(0, 1)
         x, depth = stored(laid_out.tobytes()), format.depth(INPUTS)
         for count, panels in format.shapes:

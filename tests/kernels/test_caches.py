@@ -26,11 +26,11 @@ kernels.close()
 # A small function under the real one's file name, since the real one takes seconds to compile.
 SMALL = """
 import numba
-from sagegen.kernels.cpu.replay import _OptionalCache
+from sagegen.kernels.cpu.numba_cache import OptionalCache
 @numba.njit
 def release():
     return {}
-release._cache = _OptionalCache(release.py_func)
+release._cache = OptionalCache(release.py_func)
 print(release(), "cached" if release.stats.cache_hits else "compiled")
 """
 KERNEL = """module {

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from sagegen.kernels.cpu import tiles
+from sagegen.kernels import step
+from sagegen.kernels.cpu import tape, tiles
 from sagegen.kernels.cpu.kernels import CpuKernels
 from sagegen.kernels.cpu.machine import HAS_FLOAT16, PANEL
 from sagegen.kernels.cpu.tiles import choice, integers
@@ -314,6 +315,10 @@ def test_a_row_gets_the_same_bits_in_streams_wide_tiles_and_bands(kind, outputs,
         span = Span(0, list(range(150 - rows, 150)), 0, list(range(30)), rows)
         assert torch.equal(run(Step.of([span], PANEL)), whole[-rows:])
     kernels.close()
+
+
+def test_the_tape_s_rows_have_the_columns_of_a_step():
+    assert [getattr(step, name.upper()) for name in tape.ROW.names] == list(range(step.COLUMNS))
 
 
 def test_a_step_past_the_compiled_sizes_is_stopped_before_the_kernels():

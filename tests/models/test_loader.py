@@ -211,8 +211,8 @@ def test_closing_frees_the_tensors_while_the_model_is_still_held(tiny_llama, set
 
 
 def test_closing_waits_for_threads_that_end_late(tiny_llama, monkeypatch):
-    help_out = replay._help
-    monkeypatch.setattr(replay, "_help", lambda *arguments: (help_out(*arguments), time.sleep(1)))
+    help_out = replay._run_helper
+    monkeypatch.setattr(replay, "_run_helper", lambda *arguments: (help_out(*arguments), time.sleep(1)))
     before = set(threading.enumerate())
     with sagegen.load(tiny_llama, threads=3):
         ours = [one for one in set(threading.enumerate()) - before if one.name.startswith("sagegen")]

@@ -7,20 +7,33 @@ _PEAK_LEVELS = (7.0, 7.6, 8.2, 8.8)  # past 8 the peak is clipped, and the other
 
 
 def round_to_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """float32 [..., group] to levels 0 to 15, which stand for -8 to 7, and bfloat16 values as scales.
+    """Rounds float32 [..., group] to levels and a scale for each group, and returns both.
 
-    The largest weight takes the side that has a level more. Of a few scales, the best is kept.
+    The levels are 0 to 15, and stand for -8 to 7. The scales are float32 that bfloat16 holds exactly.
     """
-    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    peaks = torch.where(-low > high, low, high)
-    peaks = peaks.where(peaks.abs() > 1e-30, 1)
-    units, fits, steps = groups / peaks, [], []
-    for peak_level in _PEAK_LEVELS:
-        levels = (units * -peak_level).round_().clamp_(-8, 7)
-        overlap = torch.linalg.vecdot(levels, units)
-        steps.append(overlap / torch.linalg.vecdot(levels, levels).clamp_min(1))  # by least squares
-        fits.append(overlap * steps[-1])
-    best = torch.stack(steps, -1).gather(-1, torch.stack(fits, -1).argmax(-1, keepdim=True))
-    scales = (best * peaks).bfloat16().float()
-    levels = torch.div(groups, scales.where(scales != 0, 1), out=units).round_().clamp_(-8, 7).add_(8)
+    scales = _best_scales(groups).bfloat16().float()
+    levels = (groups / scales.where(scales != 0, 1)).round_().clamp_(-8, 7).add_(8)
     return levels.to(torch.uint8), scales
+
+
+def _best_scales(groups: Tensor) -> Tensor:
+    """Returns [..., 1]: of a few scales for each group, the one with the least squared error.
+
+    Its sign puts the group's largest weight on the negative side, which has a level more.
+    """
+    lowest = groups.amin(-1, keepdim=True)
+    highest = groups.amax(-1, keepdim=True)
+    peaks = torch.where(-lowest > highest, lowest, highest)
+    peaks = peaks.where(peaks.abs() > 1e-30, 1)
+    relative = groups / peaks
+
+    candidates = []
+    fits = []  # how much of the group's squared norm each candidate keeps
+    for peak_level in _PEAK_LEVELS:
+        levels = (relative * -peak_level).round_().clamp_(-8, 7)
+        overlap = torch.linalg.vecdot(levels, relative)
+        scale = overlap / torch.linalg.vecdot(levels, levels).clamp_min(1)  # by least squares
+        candidates.append(scale)
+        fits.append(overlap * scale)
+    best = torch.stack(fits, -1).argmax(-1, keepdim=True)
+    return torch.stack(candidates, -1).gather(-1, best) * peaks

@@ -25,6 +25,8 @@ class Heads:
 
 @dataclass(frozen=True)
 class Norm:
+    """A layer norm or an RMS norm, with its weights."""
+
     weight: Tensor
     eps: float
     centered: bool = False  # layer norm subtracts the mean; RMS norm does not
@@ -34,12 +36,16 @@ class Norm:
 
 @dataclass(frozen=True)
 class Rotary:
+    """Rotary position embeddings, which turn each pair of numbers that lie half a head apart."""
+
     angles: Tensor  # [positions, size]: cosines, then sines
     norm: Norm | None = None  # an RMS norm of each head comes first; its weight is [queries + keys, size]
 
 
 @dataclass(frozen=True, eq=False)
 class Attention:
+    """How a layer attends: its heads, which keys a query sees, and what is done to the scores."""
+
     heads: Heads
     scale: float
     # A token attends to its sequence up to itself, to all of it, or to its encoder's output.
@@ -53,7 +59,10 @@ class Attention:
 
 @dataclass(frozen=True)
 class Quantized:
-    """Each value is its level's code, less its group's zero point, times its group's scale."""
+    """A matrix of weights in 4 or 8 bits.
+
+    Each value is its level's code, less its group's zero point, times its group's scale.
+    """
 
     format: Literal["int8", "fp8", "int4", "nf4", "fp4"]
     # int8 [outputs, inputs], which for fp8 holds the bits of float8_e4m3fn numbers.
@@ -66,17 +75,21 @@ class Quantized:
 
     @property
     def bits(self) -> int:
+        """Returns the bits of one level."""
         return 8 if self.format in ("int8", "fp8") else 4
 
     @property
     def shape(self) -> tuple[int, int]:
+        """Returns the numbers of outputs and of inputs."""
         return len(self.levels), self.levels.shape[1] * 8 // self.bits
 
     @property
     def group(self) -> int:
+        """Returns how many consecutive inputs share a scale."""
         return self.shape[1] // self.scales.shape[1]
 
     def __getitem__(self, outputs: Tensor | slice) -> "Quantized":
+        """Returns the matrix of just those outputs."""
         zeros = None if self.zeros is None else self.zeros[outputs]
         return replace(self, levels=self.levels[outputs], scales=self.scales[outputs], zeros=zeros)
 
@@ -94,20 +107,25 @@ class Ops(Protocol[Rows]):
     """The operations of one forward pass, over the spans of the current step."""
 
     def embed(self, table: Tensor, scale: float = 1.0, positions: Tensor | None = None) -> Rows:
-        """The residual stream: each token's row times `scale`, plus its position's.
+        """Starts the residual stream: each token's row of `table` times `scale`, plus its position's row.
 
         Only `norm`, `outputs` and an `add_to` take it.
         """
 
     def norm(self, x: Rows, norm: Norm | None, add_to: Rows | None = None) -> Rows:
-        """With no `norm`, the residual stream as a layer's input. With `add_to`, `x` is a product, whose norm
-        is added to that in place."""
+        """Returns a layer's input: the norm of the residual stream `x`, or with no `norm` the stream.
+
+        With `add_to`, `x` is a product instead, and its norm is added to that stream in place.
+        """
 
     def linear(self, x: Rows, matrix: Matrix, add_to: Rows | None = None) -> Rows:
-        """With `add_to`, adds the product to it in place and returns it."""
+        """Returns x @ weight.T + bias, with each row's adapter. With `add_to`, adds that to it in place."""
 
     def activate(self, x: Rows, activation: Activation, gated: bool, wide: bool = False) -> Rows:
-        """When gated, activation(first half) * second half. It is `wide` when it feeds such a matrix."""
+        """Returns activation(x), or when gated, activation(first half) * second half.
+
+        It is `wide` when it feeds a matrix that is.
+        """
 
     def store(self, x: Rows, layer: int, rotary: Rotary | None = None, clip: float = 0.0) -> None:
         """Writes the keys and values that end each row to the KV cache. Queries may come before them.
@@ -116,13 +134,13 @@ class Ops(Protocol[Rows]):
         """
 
     def attend(self, x: Rows, layer: int, attention: Attention) -> Rows:
-        """Paged attention of the queries that start each row."""
+        """Returns the attention of the queries that start each row, over that layer's KV cache."""
 
     def outputs(self, x: Rows) -> Rows:
-        """The rows that need logits. Every later operation works on those."""
+        """Returns the rows that need logits. Every later operation works on those."""
 
     def softcap(self, x: Rows, limit: float) -> Rows:
-        """limit * tanh(x / limit)"""
+        """Returns limit * tanh(x / limit)."""
 
 
 Forward = Callable[[Ops[Any]], Any]
@@ -141,39 +159,42 @@ class Kernels(Protocol):
     packs_weights: bool  # `matrix` copies a weight into its own layout, and rounds its own int8 and int4
 
     def constant(self, tensor: Tensor) -> Tensor:
-        """A norm's weight or a position table, in float32 on the device."""
+        """Returns a norm's weight or a position table, in float32 on the device."""
 
     def table(self, tensor: Tensor) -> Tensor:
-        """An embedding table."""
+        """Returns an embedding table in the form that `embed` takes."""
 
     def matrix(
         self, weight: Tensor | Quantized, bias: Tensor | None, wide: bool = False, head: bool = False
     ) -> Matrix:
-        """`weight` is [outputs, inputs]. A `wide` layer's results would overflow float16.
+        """Returns a linear layer in the form that `linear` takes. `weight` is [outputs, inputs].
 
-        Neither that nor the `head` is rounded to four bits.
+        A `wide` layer's results would overflow float16. Neither that nor the `head` is rounded to four bits.
         """
 
     def set_updates(self, matrix: Matrix, updates: Sequence[LowRank]) -> None:
         """Replaces the matrix's adapters. Passes hold addresses, so they must be compiled again."""
 
     def updates(self, matrix: Matrix) -> Sequence[LowRank]:
-        """Views of what was set, in the kernels' own precision and perhaps padded to a higher rank."""
+        """Returns views of the matrix's adapters, in the kernels' precision and perhaps padded in rank."""
 
-    def block_bytes(self, layers: int, heads: Heads) -> int: ...
+    def block_bytes(self, layers: int, heads: Heads) -> int:
+        """Returns the bytes that one block of the KV cache takes, in all layers together."""
 
-    def allocate(self, layers: int, heads: Heads, blocks: int) -> None: ...
+    def allocate(self, layers: int, heads: Heads, blocks: int) -> None:
+        """Makes a new KV cache of that many blocks. Passes must then be compiled again."""
 
     def log_softmax(self, logits: Tensor) -> Tensor:
-        """Of rows of a pass's result, and perhaps in place."""
+        """Returns the log probabilities for rows of a pass's result. It may overwrite those rows."""
 
     def top_scores(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """As `topk` of float32 rows."""
+        """Returns each float32 row's `count` highest scores and their tokens, as `topk` does."""
 
     def compile(self, forward: Forward, max_rows: int, max_keys: int, decodes: bool) -> Pass:
-        """Prepares `forward` to run on any step, and leaves the cache as it is.
+        """Returns a pass that runs `forward` on any step within these sizes. It leaves the cache as it is.
 
         A pass that `decodes` is the one run for every token, and is compiled last.
         """
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Releases what the kernels hold, such as threads. No pass may run afterwards."""

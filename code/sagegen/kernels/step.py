@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +11,16 @@ Ints = NDArray[np.int64]
 NOT_PENDING = -1
 NO_COPIES: Ints = np.zeros((0, 2), np.int64)
 
-# The columns of `Step.rows`. SLOT is the token's place in the KV cache. The tables are offsets into the
-# step's blocks, and the lengths count the tokens that they hold.
-TOKEN, POSITION, SLOT, ADAPTER, TABLE, LENGTH, ENCODER_TABLE, ENCODER_LENGTH, COLUMNS = range(9)
+# The columns of `Step.rows`.
+TOKEN = 0
+POSITION = 1
+SLOT = 2  # the token's place in the KV cache
+ADAPTER = 3
+TABLE = 4  # where its sequence's block table starts in the step's blocks
+LENGTH = 5  # the tokens that this table holds, the step's included
+ENCODER_TABLE = 6  # likewise, for its encoder's output
+ENCODER_LENGTH = 7
+COLUMNS = 8  # how many there are
 
 
 @dataclass(slots=True)
@@ -34,7 +40,7 @@ class Span:
 
 @dataclass(frozen=True, slots=True)
 class Pending:
-    """What the last step chose. It is on the device, and the host has not seen it yet.
+    """The tokens that the last step chose. They are on the device, and the host has not seen them yet.
 
     The places from `first_beam` on are beams. The beams of one search are neighbouring spans of one token, at
     the same position. A beam whose parent is another one takes over that one's history: in this step it reads
@@ -75,48 +81,60 @@ class Step:
     def of(
         cls, spans: Sequence[Span], block_size: int, pending: Pending | None = None, copies: Ints = NO_COPIES
     ) -> "Step":
-        """Gathers spans that were written by hand. The scheduler takes its steps from arrays instead."""
-        offsets = accumulate((len(span.encoder_table) + len(span.block_table) for span in spans), initial=0)
-        facts = [
-            (
-                span.sequence, span.start, len(span.tokens), span.outputs, span.adapter,
-                offset + len(span.encoder_table), offset, span.encoder_length, span.pending,
-            )
-            for span, offset in zip(spans, offsets, strict=False)
-        ]  # fmt: skip
-        tokens = np.array([token for span in spans for token in span.tokens], np.int64)
-        blocks = np.array(
-            [block for span in spans for block in span.encoder_table + span.block_table], np.int64
+        """Returns the step that has these spans. The scheduler takes its steps from arrays instead."""
+        blocks: list[int] = []
+        tables = []
+        encoder_tables = []
+        for span in spans:
+            encoder_tables.append(len(blocks))
+            blocks += span.encoder_table
+            tables.append(len(blocks))
+            blocks += span.block_table
+        return cls(
+            block_size=block_size,
+            tokens=np.array([token for span in spans for token in span.tokens], np.int64),
+            blocks=np.array(blocks, np.int64),
+            sequences=np.array([span.sequence for span in spans], np.int64),
+            starts=np.array([span.start for span in spans], np.int64),
+            counts=np.array([len(span.tokens) for span in spans], np.int64),
+            outputs=np.array([span.outputs for span in spans], np.int64),
+            adapters=np.array([span.adapter for span in spans], np.int64),
+            tables=np.array(tables, np.int64),
+            encoder_tables=np.array(encoder_tables, np.int64),
+            encoder_lengths=np.array([span.encoder_length for span in spans], np.int64),
+            pending_places=np.array([span.pending for span in spans], np.int64),
+            pending=pending,
+            copies=copies,
         )
-        columns = np.array(facts, np.int64).reshape(-1, 9).T
-        return cls(block_size, tokens, blocks, *columns, pending=pending, copies=copies)  # type: ignore[misc]
 
     def __len__(self) -> int:
+        """Returns the number of spans."""
         return len(self.counts)
 
     def __iter__(self) -> Iterator[Span]:
+        """Yields each span, with its tokens and its tables as lists."""
         table_ends = [*self.encoder_tables[1:], len(self.blocks)]
         for number, first_row in enumerate(self.first_rows()):
             table = self.tables[number]
             yield Span(
-                int(self.sequences[number]),
-                self.tokens[first_row : first_row + self.counts[number]].tolist(),
-                int(self.starts[number]),
-                self.blocks[table : table_ends[number]].tolist(),
-                int(self.outputs[number]),
-                int(self.adapters[number]),
-                self.blocks[self.encoder_tables[number] : table].tolist(),
-                int(self.encoder_lengths[number]),
-                int(self.pending_places[number]),
+                sequence=int(self.sequences[number]),
+                tokens=self.tokens[first_row : first_row + self.counts[number]].tolist(),
+                start=int(self.starts[number]),
+                block_table=self.blocks[table : table_ends[number]].tolist(),
+                outputs=int(self.outputs[number]),
+                adapter=int(self.adapters[number]),
+                encoder_table=self.blocks[self.encoder_tables[number] : table].tolist(),
+                encoder_length=int(self.encoder_lengths[number]),
+                pending=int(self.pending_places[number]),
             )
 
     def first_rows(self) -> Ints:
-        """The row of each span's first token."""
+        """Returns the row of each span's first token."""
         first_rows: Ints = self.counts.cumsum() - self.counts
         return first_rows
 
     def rows(self) -> Ints:
-        """[tokens, COLUMNS]: all that a kernel needs to know about each token."""
+        """Returns [tokens, COLUMNS]: all that a kernel needs to know about each token."""
         rows = np.empty((len(self), COLUMNS), np.int64)
         rows[:, POSITION] = self.starts
         rows[:, ADAPTER] = self.adapters
@@ -133,15 +151,18 @@ class Step:
         return rows
 
     def output_rows(self) -> Ints:
-        """The rows that need logits."""
+        """Returns the numbers of the rows that need logits."""
         return ranges(self.counts.cumsum() - self.outputs, self.outputs)
 
     def runs(self, longest: int) -> Ints:
-        """[runs, 2]: the first row and the length of each run of rows that attend to the same sequence."""
+        """Returns [runs, 2]: each span's first row and length, cut into runs of at most `longest`."""
         return cut_runs(self.first_rows(), self.counts, longest)
 
     def encoder_runs(self, longest: int) -> Ints:
-        """As `runs`, for cross attention. Neighbours with one encoder output, such as beams, are joined."""
+        """Returns [runs, 2] for cross attention: the first row and the length, of at most `longest`.
+
+        Neighbouring spans with one encoder output, such as beams, share a run.
+        """
         if not self.encoder_lengths.any():
             return np.zeros((0, 2), np.int64)
         first_blocks = self.blocks[self.encoder_tables]
@@ -152,14 +173,14 @@ class Step:
 
 
 def ranges(starts: Ints, counts: Ints) -> Ints:
-    """The numbers from each start on, as many as its count, in one array."""
+    """Returns range(start, start + count) for each start and its count, joined in one array."""
     numbers: Ints = (starts + counts - counts.cumsum()).repeat(counts)
     numbers += np.arange(len(numbers))
     return numbers
 
 
 def cut_runs(first_rows: Ints, counts: Ints, longest: int) -> Ints:
-    """[runs, 2]: these runs of rows, with each that is longer than `longest` cut into several."""
+    """Returns [runs, 2]: these first rows and counts, with any run over `longest` cut into several."""
     if counts.max(initial=0) > longest:
         pieces = -(-counts // longest)
         rows_before = ranges(np.zeros_like(pieces), pieces) * longest

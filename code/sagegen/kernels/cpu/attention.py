@@ -4,159 +4,267 @@ A block holds PANEL tokens. For each head it has keys as [size, PANEL] and then 
 [size / PANEL, PANEL, PANEL], with the size rounded up. So both products of attention are paged tiles, whose
 pages are those squares of PANEL by PANEL.
 
-In int16, two rows of a page are interleaved, as the processor multiplies pairs. Each key and value is scaled
-to a fixed length, and the head ends with their own lengths, as float32 [2, PANEL].
+In int16, two lines of a page are interleaved, as the processor multiplies pairs. Each key and value is scaled
+to a fixed Euclidean norm, and the head ends with their true norms, as float32 [2, PANEL].
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sagegen.kernels.cpu.activations import LENGTH, TINY, to_int16
-from sagegen.kernels.cpu.intrinsics import addresses, copy_panel, floats, kernel, prefetch, shorts, store_half
+from sagegen.kernels.cpu.activations import INT16_NORM, TINY, round_to_int16
+from sagegen.kernels.cpu.intrinsics import (
+    addresses,
+    copy_panel,
+    floats,
+    inlined_kernel,
+    kernel,
+    prefetch,
+    shorts,
+    store_half,
+)
 from sagegen.kernels.cpu.machine import CACHE_LINE, GROUP, INPUT_GROUP_BYTES, PAGES_AHEAD, PANEL, TILE_ROWS
-from sagegen.kernels.cpu.rowwise import copy, exp_in_range, largest, softcap
+from sagegen.kernels.cpu.rowwise import copy_scaled, exp_in_range, largest, softcap
 from sagegen.kernels.cpu.tape import CAUSAL, CROSS, Record
 from sagegen.kernels.cpu.tiles import run_tile
 
 f32 = np.float32
 _NEGLIGIBLE = f32(-30)  # ALiBi leaves most keys below this, and subnormal products are slow
 _GROUP_BYTES = INPUT_GROUP_BYTES[16]
-_VALUE_LENGTH = 8191  # values are summed across tokens, and so GROUP of them must fit within 2 * LENGTH
+_VALUE_NORM = 8191  # values are summed across tokens, and so GROUP of them must fit within 2 * INT16_NORM
+
+
+class _Workspace(NamedTuple):
+    """The sizes of one call of `attend`, and the addresses of its arrays in the thread's scratch memory."""
+
+    num_keys: int
+    num_blocks: int
+    pages_per_block: int  # of one head's keys. Its values have as many
+    head_stride: int  # of `queries` and `results`
+    score_stride: int
+    queries: int  # float32 [TILE_ROWS, head size]
+    results: int  # likewise
+    scores: int  # float32 [TILE_ROWS, keys], which softmax turns into weights
+    value_norms: int  # float32 [keys]. They are 1 in a cache of floats
+    pages: int  # the addresses of the pages, in the order that they are read
+    rounded: int  # the queries, and later the weights, as int16 [groups, TILE_ROWS, group]
 
 
 def head_bytes(size: int, kind: str) -> int:
-    """Of one head in a block."""
-    return 2 * PANEL * (np.dtype(kind).itemsize * (size + -size % PANEL) + 4 * (kind == "int16"))
+    """Returns the bytes that one head takes in a block of a cache whose dtype is `kind`."""
+    vector_bytes = np.dtype(kind).itemsize * (size + -size % PANEL)
+    if kind == "int16":
+        vector_bytes += 4  # its norm
+    return 2 * PANEL * vector_bytes
 
 
 def scratch_floats(head_size: int, max_keys: int) -> int:
-    """What one thread needs: a tile's queries, results and scores, a rounded copy, lengths and pages."""
-    size, keys = head_size + GROUP, max_keys + 2 * GROUP
-    return 3 * TILE_ROWS * size + (2 * TILE_ROWS + 1) * keys + 4 * (size * keys // PANEL**2 + PAGES_AHEAD)
-
-
-@kernel
-def _head_at(op: Record, block: int, head: int) -> int:
-    address: int = op.weight + (block * op.key_heads + head) * op.head_bytes
-    return address
+    """Returns the size of one thread's largest workspace, in float32 numbers."""
+    size = head_size + GROUP
+    keys = max_keys + 2 * GROUP
+    for_heads = 3 * TILE_ROWS * size  # queries, results, and the rounded queries
+    for_keys = (2 * TILE_ROWS + 1) * keys  # scores, the rounded weights, and the values' norms
+    for_pages = 4 * (size * keys // PANEL**2 + PAGES_AHEAD)
+    return for_heads + for_keys + for_pages
 
 
 @kernel
 def store(op: Record, row: int, slot: int, key_head: int) -> None:
-    size, token, odd = op.head_size, slot % PANEL, op.integers
-    padded, head = (size + PANEL - 1) // PANEL * PANEL, _head_at(op, slot // PANEL, key_head)
+    """Writes one head of a row's key and value to that slot of the cache."""
+    size = op.head_size
+    padded_size = (size + PANEL - 1) // PANEL * PANEL
+    is_int16 = op.cache_is_int16
+    head = op.cache + (slot // PANEL * op.key_heads + key_head) * op.cache_head_bytes
+    token = slot % PANEL
     for is_value in range(2):
         x = floats(op.new_keys + row * op.x_stride + 4 * (is_value * op.key_heads + key_head) * size)
         squares = f32(TINY)
-        if odd:
+        if is_int16:
             for i in range(size):
                 squares += x[i] * x[i]
-            floats(head + 4 * PANEL * padded)[is_value * PANEL + token] = np.sqrt(squares)
-        scale = f32(_VALUE_LENGTH if is_value else LENGTH) / np.sqrt(squares)
+            floats(head + 4 * PANEL * padded_size)[is_value * PANEL + token] = np.sqrt(squares)
+        fixed_norm = _VALUE_NORM if is_value else INT16_NORM
+        scale = f32(fixed_norm) / np.sqrt(squares)
         for i in range(size):
-            line, column = (padded + (i & -PANEL) + token, i & PANEL - 1) if is_value else (i, token)
-            at = (line & ~odd) * PANEL + (column << odd) + (line & odd)
-            if odd:
-                shorts(head)[at] = np.rint(x[i] * scale)
-            elif op.cache_width == 2:
-                store_half(head + 2 * at, x[i])
+            if is_value:  # a token's value has a line in each page
+                line = padded_size + (i & -PANEL) + token
+                column = i & (PANEL - 1)
+            else:  # and its key has a column
+                line = i
+                column = token
+            if is_int16:
+                shorts(head)[(line & ~1) * PANEL + 2 * column + (line & 1)] = np.rint(x[i] * scale)
+            elif op.cache_number_bytes == 2:
+                store_half(head + 2 * (line * PANEL + column), x[i])
             else:
-                floats(head)[at] = x[i]
+                floats(head)[line * PANEL + column] = x[i]
 
 
 @kernel
-def _softmax(op: Record, address: int, head: int, offset: int, count: int, lengths: int) -> f32:
-    """Turns scores into weights, and returns their sum. The first key lies `offset` from the query.
+def attend(op: Record, run: Record, key_head: int, first_token: Record, blocks: Any, scratch: int) -> None:
+    """Computes attention for a run's queries that share one head of keys.
 
-    Each weight takes on its value's length, which is 1 in a cache of floats.
+    `first_token` is the ROW that the run starts with. The queries go token by token, TILE_ROWS at a time.
     """
-    scores = floats(address)
-    if op.softcap:
-        softcap(address, count, op.softcap)
-    if op.extra:
-        reach = op.size
-        bias = floats(op.extra + 4 * head * (2 * reach + 1))
+    table = first_token.table
+    end_key = first_token.length
+    if op.attention_kind == CROSS:
+        table = first_token.encoder_table
+        end_key = first_token.encoder_length
+    elif op.attention_kind == CAUSAL:
+        end_key = first_token.position + run.num_rows
+    first_key = 0
+    if op.window:  # whole groups of keys are skipped, so that the rest are rounded alike in any run
+        first_key = max(0, first_token.position + 1 - op.window) // GROUP * GROUP
+    work = _prepare_workspace(op, blocks, table + first_key // PANEL, key_head, end_key - first_key, scratch)
+
+    size = op.head_size
+    heads_per_key = op.query_heads // op.key_heads
+    first_head = key_head * heads_per_key
+    num_queries = run.num_rows * heads_per_key
+    for first_query in range(0, num_queries, TILE_ROWS):
+        count = min(TILE_ROWS, num_queries - first_query)
+
+        for i in range(count):  # gather the queries, scaled
+            row = run.first_row + (first_query + i) // heads_per_key
+            head = first_head + (first_query + i) % heads_per_key
+            query = work.queries + i * work.head_stride
+            divisor = INT16_NORM if op.cache_is_int16 else 1
+            copy_scaled(
+                op.x + row * op.x_stride + 4 * head * size, query, size, op.score_scale / f32(divisor)
+            )
+            if op.cache_is_int16:
+                round_to_int16(query, work.rounded + i * _GROUP_BYTES, size, _GROUP_BYTES * TILE_ROWS)
+
+        _multiply_by_keys(op, work, count)
+        for i in range(count):
+            position = first_token.position + (first_query + i) // heads_per_key - first_key
+            head = first_head + (first_query + i) % heads_per_key
+            # The query is spent, so its place is free for the sum of its weights.
+            floats(work.queries + i * work.head_stride)[0] = _softmax(op, work, i, head, position)
+        _multiply_by_values(op, work, count)
+
+        for i in range(count):  # scatter the results, each divided by that sum
+            row = run.first_row + (first_query + i) // heads_per_key
+            head = first_head + (first_query + i) % heads_per_key
+            divisor = _VALUE_NORM if op.cache_is_int16 else 1
+            total = floats(work.queries + i * work.head_stride)[0] * f32(divisor)
+            out = op.out + row * op.out_stride + 4 * head * size
+            copy_scaled(work.results + i * work.head_stride, out, size, f32(1) / total)
+
+
+@inlined_kernel
+def _prepare_workspace(
+    op: Record, blocks: Any, table: int, key_head: int, num_keys: int, scratch: int
+) -> _Workspace:
+    """Divides up the scratch memory, and lists in it the pages of a head in the blocks from `table` on."""
+    num_blocks = (num_keys + PANEL - 1) // PANEL
+    pages_per_block = (op.head_size + PANEL - 1) // PANEL
+    num_pages = 2 * pages_per_block * num_blocks
+    head_stride = 4 * (op.head_size + -op.head_size % GROUP)
+    score_stride = 4 * (num_keys + -num_keys % GROUP + 16)
+    queries = scratch
+    results = queries + TILE_ROWS * head_stride
+    scores = results + TILE_ROWS * head_stride
+    value_norms = scores + TILE_ROWS * score_stride
+    pages = value_norms + score_stride
+    rounded = pages + 8 * (num_pages + PAGES_AHEAD)
+
+    # The keys go by block and the values by column. The next head's pages follow, to be prefetched.
+    page_list = addresses(pages)
+    page_bytes = op.cache_number_bytes * PANEL * PANEL
+    for block in range(num_blocks):
+        head = op.cache + (blocks[table + block] * op.key_heads + key_head) * op.cache_head_bytes
+        for i in range(pages_per_block):
+            page_list[block * pages_per_block + i] = head + i * page_bytes
+            page_list[(pages_per_block + i) * num_blocks + block] = head + (pages_per_block + i) * page_bytes
+        if op.cache_is_int16:  # the norms of its keys and values
+            for line in range(0, 8 * PANEL, CACHE_LINE):
+                prefetch(head + 2 * pages_per_block * page_bytes + line)
+    for i in range(PAGES_AHEAD):
+        page_list[num_pages + i] = page_list[0] + op.cache_head_bytes + i * page_bytes
+
+    if not op.cache_is_int16:
+        for key in range(num_keys):
+            floats(value_norms)[key] = 1
+    return _Workspace(
+        num_keys, num_blocks, pages_per_block, head_stride, score_stride,
+        queries, results, scores, value_norms, pages, rounded,
+    )  # fmt: skip
+
+
+@inlined_kernel
+def _multiply_by_keys(op: Record, work: _Workspace, num_queries: int) -> None:
+    """Fills the workspace's scores, a block of keys at a time. It also gathers the values' norms."""
+    queries = work.rounded if op.cache_is_int16 else work.queries
+    norms_offset = 2 * work.pages_per_block * op.cache_number_bytes * PANEL * PANEL  # within a head
+    for block in range(work.num_blocks):
+        keys = work.pages + 8 * work.pages_per_block * block
+        key_norms = addresses(keys)[0] + norms_offset
+        scores = work.scores + 4 * PANEL * block
+        run_tile(
+            op.paged_tile, num_queries, 1, 0, queries, work.head_stride, keys, op.head_size,
+            scores, work.score_stride, 0, 0, key_norms, 0,
+        )  # fmt: skip
+        if op.cache_is_int16:
+            copy_panel(key_norms + 4 * PANEL, work.value_norms + 4 * PANEL * block)
+
+
+@inlined_kernel
+def _softmax(op: Record, work: _Workspace, query: int, head: int, position: int) -> f32:
+    """Turns one query's scores into weights, and returns the sum that they are yet to be divided by.
+
+    `position` counts from the workspace's first key. Each weight is multiplied by its value's norm, and a key
+    that the query may not see gets 0.
+    """
+    first = max(0, position + 1 - op.window) if op.window else 0
+    end = position + 1 if op.attention_kind == CAUSAL else work.num_keys
+    count = end - first
+    offset = first - position  # of the first visible key from the query
+    all_scores = work.scores + query * work.score_stride
+    visible = all_scores + 4 * first
+    scores = floats(visible)
+
+    if op.score_softcap:
+        softcap(visible, count, op.score_softcap)
+    if op.position_bias:
+        reach = op.position_bias_reach
+        bias = floats(op.position_bias + 4 * head * (2 * reach + 1))
         for i in range(count):
             scores[i] += bias[min(max(offset + i + reach, 0), 2 * reach)]
-    if op.slopes:
-        slope = floats(op.slopes)[head]
+    if op.alibi_slopes:
+        slope = floats(op.alibi_slopes)[head]
         for i in range(count):
             scores[i] += slope * f32(np.int32(offset + i))
-    peak, total = largest(address, count), f32(0)
+
+    value_norms = floats(work.value_norms + 4 * first)
+    peak = largest(visible, count)
+    total = f32(0)
     for i in range(count):
-        weight = exp_in_range(_NEGLIGIBLE if scores[i] - peak < _NEGLIGIBLE else scores[i] - peak)
-        scores[i] = weight * floats(lengths)[i]
+        exponent = scores[i] - peak
+        exponent = _NEGLIGIBLE if exponent < _NEGLIGIBLE else exponent
+        weight = exp_in_range(exponent)
+        scores[i] = weight * value_norms[i]
         total += weight
+
+    for key in range(first):
+        floats(all_scores)[key] = 0
+    for key in range(end, work.num_keys):
+        floats(all_scores)[key] = 0
+    if op.cache_is_int16:
+        rounded = work.rounded + query * _GROUP_BYTES
+        round_to_int16(all_scores, rounded, work.num_keys, _GROUP_BYTES * TILE_ROWS)
     return total
 
 
-@kernel
-def attend(op: Record, run: Record, key_head: int, facts: Record, blocks: Any, scratch: int) -> None:
-    """The queries of one run of tokens that share one head of keys. `facts` is the run's first row."""
-    start, table, num_keys = facts.position, facts.table, facts.length
-    if op.variant == CROSS:
-        table, num_keys = facts.encoder_table, facts.encoder_length
-    size, group, causal = op.head_size, op.query_heads // op.key_heads, op.variant == CAUSAL
-    # Whole groups of keys are skipped, so that the rest are rounded alike in any run.
-    skipped = max(0, start + 1 - op.window) // GROUP * GROUP if op.window else 0
-    length = (start + run.count if causal else num_keys) - skipped
-    used, squares = (length + PANEL - 1) // PANEL, (size + PANEL - 1) // PANEL
-    square = op.cache_width * PANEL * PANEL
-    stride, score_stride = 4 * (size + -size % GROUP), 4 * (length + -length % GROUP + 16)
-    queries, results, scores = scratch, scratch + TILE_ROWS * stride, scratch + 2 * TILE_ROWS * stride
-    lengths = scores + TILE_ROWS * score_stride
-    pages = lengths + score_stride
-    rounded = pages + 8 * (2 * squares * used + PAGES_AHEAD)  # int16 [groups, TILE_ROWS, group]
-
-    # The pages in the order that they are read: keys by block, values by column, then the next head's.
-    for block in range(used):
-        address = _head_at(op, blocks[table + skipped // PANEL + block], key_head)
-        for i in range(squares):
-            addresses(pages)[block * squares + i] = address + i * square
-            addresses(pages)[(squares + i) * used + block] = address + (squares + i) * square
-        for i in range(0, 8 * PANEL * op.integers, CACHE_LINE):
-            prefetch(address + 2 * squares * square + i)
-    for i in range(0 if op.integers else length):
-        floats(lengths)[i] = 1
-    for i in range(PAGES_AHEAD):
-        addresses(pages)[2 * squares * used + i] = addresses(pages)[0] + op.head_bytes + i * square
-
-    for base in range(0, run.count * group, TILE_ROWS):  # over (token, head of the group) pairs
-        count = min(TILE_ROWS, run.count * group - base)
-        for i in range(count):
-            token, head = (base + i) // group, key_head * group + (base + i) % group
-            query, own = op.x + (run.row + token) * op.x_stride + 4 * head * size, queries + i * stride
-            copy(query, own, size, op.scalar / f32(LENGTH if op.integers else 1))
-            to_int16(own, rounded + i * _GROUP_BYTES, size * op.integers, TILE_ROWS)
-
-        for block in range(used):
-            keys, out = pages + 8 * squares * block, scores + 4 * PANEL * block
-            x, scales = rounded if op.integers else queries, addresses(keys)[0] + 2 * squares * square
-            run_tile(op.tile, count, 1, 0, x, stride, keys, size, out, score_stride, 0, 0, scales, 0)
-            if op.integers:
-                copy_panel(scales + 4 * PANEL, lengths + 4 * PANEL * block)
-
-        for i in range(count):
-            position = start + (base + i) // group - skipped
-            first = max(0, position + 1 - op.window) if op.window else 0
-            end, own = position + 1 if causal else length, scores + i * score_stride
-            head = key_head * group + (base + i) % group
-            total = _softmax(op, own + 4 * first, head, first - position, end - first, lengths + 4 * first)
-            floats(queries + i * stride)[0] = total  # the query is spent, so its place is free
-            for key in range(first):
-                floats(own)[key] = 0
-            for key in range(end, length):
-                floats(own)[key] = 0
-            to_int16(own, rounded + i * _GROUP_BYTES, length * op.integers, TILE_ROWS)
-
-        for i in range(squares):
-            values, out = pages + 8 * (squares + i) * used, results + 4 * PANEL * i
-            x = rounded if op.integers else scores
-            run_tile(op.tile, count, 1, 0, x, score_stride, values, length, out, stride, 0, 0, 0, 0)
-
-        for i in range(count):
-            token, head = (base + i) // group, key_head * group + (base + i) % group
-            target = op.out + (run.row + token) * op.out_stride + 4 * head * size
-            total = floats(queries + i * stride)[0] * f32(_VALUE_LENGTH if op.integers else 1)
-            copy(results + i * stride, target, size, f32(1) / total)
+@inlined_kernel
+def _multiply_by_values(op: Record, work: _Workspace, num_queries: int) -> None:
+    """Fills the workspace's results with the weighted sums of the values, PANEL numbers at a time."""
+    weights = work.rounded if op.cache_is_int16 else work.scores
+    for column in range(work.pages_per_block):
+        values = work.pages + 8 * (work.pages_per_block + column) * work.num_blocks
+        results = work.results + 4 * PANEL * column
+        run_tile(
+            op.paged_tile, num_queries, 1, 0, weights, work.score_stride, values, work.num_keys,
+            results, work.head_stride, 0, 0, 0, 0,
+        )  # fmt: skip

@@ -1,4 +1,7 @@
-"""Kernels that work on one row at a time. LLVM vectorizes their plain loops."""
+"""Kernels that work on one row at a time. LLVM vectorizes their plain loops.
+
+A row is passed as the address of its float32 numbers.
+"""
 
 import numpy as np
 
@@ -15,14 +18,19 @@ from sagegen.kernels.cpu.machine import CACHE_LINE
 from sagegen.kernels.cpu.tape import GELU, GELU_TANH, RELU, Record
 
 f32 = np.float32
-_ZERO, _ONE = f32(0), f32(1)
-_CHUNK = 256
-_LOG2_E, _ROUNDER = f32(1.4426950408889634), f32(1.5 * 2**23 + 127)
+_ZERO = f32(0)
+_ONE = f32(1)
+_CHUNK = 256  # the logits that are prefetched, or skipped, together
+_LOG2_E = f32(1.4426950408889634)
+_ROUNDER = f32(1.5 * 2**23 + 127)  # adding it leaves the nearest integer, plus 127, in a float's low bits
 
 
 @ordered_kernel
 def exp_in_range(x: f32) -> f32:
-    """From -87 to 88, within 2e-7 + 5e-8 * |x| of libm's, which cannot be vectorized."""
+    """Returns e ** x, for x from -87 to 88.
+
+    It is within 2e-7 + 5e-8 * |x| of libm's, which cannot be vectorized.
+    """
     biased = x * _LOG2_E + _ROUNDER  # its low bits are now the exponent of the nearest power of two
     rest = x * _LOG2_E - (biased - _ROUNDER)
     # The minimax polynomial for 2 ** rest.
@@ -33,22 +41,29 @@ def exp_in_range(x: f32) -> f32:
 
 @kernel
 def exp(x: f32) -> f32:
+    """Returns e ** x, with x clamped to the range of `exp_in_range`. A NaN stays one."""
     x = f32(-87) if x < f32(-87) else x
-    return exp_in_range(f32(88) if x > f32(88) else x)
+    x = f32(88) if x > f32(88) else x
+    return exp_in_range(x)
 
 
 @kernel
-def norm(op: Record, source: int, weight: int, bias: int, target: int, width: int) -> None:
-    x, gain, out = floats(source), floats(weight), floats(target)
-    mean = squares = _ZERO
-    if op.variant:
+def norm(op: Record, source: int, weight: int, target: int, width: int) -> None:
+    """Writes or adds the layer norm or RMS norm of `source` to `target`, which may be the same row."""
+    x = floats(source)
+    gain = floats(weight)
+    out = floats(target)
+    mean = _ZERO
+    if op.norm_centered:
         for i in range(width):
             mean += x[i]
         mean /= f32(width)
+    squares = _ZERO
     for i in range(width):
         squares += (x[i] - mean) * (x[i] - mean)
-    scale = _ONE / np.sqrt(squares / f32(width) + op.scalar)
-    if op.flag:
+    scale = _ONE / np.sqrt(squares / f32(width) + op.norm_eps)
+
+    if op.adds_to_out:
         for i in range(width):
             out[i] += (x[i] - mean) * scale * gain[i]
     elif source == target:  # LLVM would not vectorize the loop below for these
@@ -57,12 +72,15 @@ def norm(op: Record, source: int, weight: int, bias: int, target: int, width: in
     else:
         for i in range(width):
             out[i] = (x[i] - mean) * scale * gain[i]
-    for i in range(width if bias else 0):
-        out[i] += floats(bias)[i]
+    if op.norm_bias:
+        bias = floats(op.norm_bias)
+        for i in range(width):
+            out[i] += bias[i]
 
 
 @kernel
 def softcap(address: int, width: int, limit: f32) -> None:
+    """Replaces each number x with limit * tanh(x / limit)."""
     x = floats(address)
     for i in range(width):
         x[i] = limit - f32(2) * limit / (_ONE + exp(f32(2) / limit * x[i]))
@@ -70,7 +88,7 @@ def softcap(address: int, width: int, limit: f32) -> None:
 
 @kernel
 def _normal_tail(x: f32) -> f32:
-    """The normal distribution's mass beyond |x|, within 1e-7: Abramowitz and Stegun's formula 26.2.17."""
+    """Returns the normal distribution's mass beyond |x|, within 1e-7: Abramowitz and Stegun's 26.2.17."""
     t = _ONE / (_ONE + f32(0.2316419) * abs(x))
     series = f32(1.781477937) + t * (f32(-1.821255978) + t * f32(1.330274429))
     series = t * (f32(0.319381530) + t * (f32(-0.356563782) + t * series))
@@ -78,72 +96,97 @@ def _normal_tail(x: f32) -> f32:
 
 
 @kernel
-def activate(op: Record, row: int) -> None:
-    x, out, width = floats(op.x + row * op.x_stride), floats(op.out + row * op.out_stride), op.out_width
-    if op.variant == RELU:
+def activate(op: Record, source: int, target: int) -> None:
+    """Writes the activation function of `source` to `target`, times the second half of `source` if gated."""
+    x = floats(source)
+    out = floats(target)
+    width = op.out_width
+    if op.activation == RELU:
         for i in range(width):
             out[i] = _ZERO if x[i] < _ZERO else x[i]
-    elif op.variant == GELU:
+    elif op.activation == GELU:
         for i in range(width):
             tail = _normal_tail(x[i])
-            out[i] = x[i] * (tail if x[i] < _ZERO else _ONE - tail)
-    else:
-        # Both are x * sigmoid(linear * x + cubic * x^3).
-        linear = f32(1.5957691216057308) if op.variant == GELU_TANH else _ONE
-        cubic = f32(0.07135481627260025) if op.variant == GELU_TANH else _ZERO
+            mass_below = tail if x[i] < _ZERO else _ONE - tail
+            out[i] = x[i] * mass_below
+    else:  # SILU and GELU_TANH are both x * sigmoid(linear * x + cubic * x^3)
+        linear = _ONE
+        cubic = _ZERO
+        if op.activation == GELU_TANH:
+            linear = f32(1.5957691216057308)
+            cubic = f32(0.07135481627260025)
         for i in range(width):
             out[i] = x[i] / (_ONE + exp(-x[i] * (linear + cubic * x[i] * x[i])))
-    if op.flag:
+    if op.gated:
         for i in range(width):
             out[i] *= x[width + i]
 
 
 @kernel
 def clamp(address: int, width: int, limit: f32) -> None:
+    """Clamps each number to ±limit, in place. A NaN stays one."""
     x = floats(address)
     for i in range(width):
-        x[i] = limit if x[i] > limit else -limit if x[i] < -limit else x[i]
+        value = x[i]
+        if value > limit:
+            value = limit
+        elif value < -limit:
+            value = -limit
+        x[i] = value
 
 
 @kernel
-def rotate(op: Record, row: int, position: int) -> None:
-    size, half = op.head_size, op.head_size // 2
-    angles = floats(op.weight + 4 * position * size)
+def rotate(op: Record, address: int, position: int) -> None:
+    """Rotates each head of a row's queries and keys by its position's angles, after any norm of heads."""
+    size = op.head_size
+    half = size // 2
+    angles = floats(op.angles + 4 * position * size)
     for head in range(op.query_heads + op.key_heads):
-        address = op.x + row * op.x_stride + 4 * head * size
-        if op.extra:
-            norm(op, address, op.extra + 4 * head * size, op.slopes, address, size)  # `slopes` is 0: no bias
-        x = floats(address)
+        head_address = address + 4 * head * size
+        if op.norm_weight:
+            norm(op, head_address, op.norm_weight + 4 * head * size, head_address, size)
+        x = floats(head_address)
         for i in range(half):
-            first, second, cos, sin = x[i], x[half + i], angles[i], angles[half + i]
+            first = x[i]
+            second = x[half + i]
+            cos = angles[i]
+            sin = angles[half + i]
             x[i] = first * cos - second * sin
             x[half + i] = second * cos + first * sin
 
 
 @kernel
-def low_rank(op: Record, row: int, adapter: int) -> None:
+def add_low_rank(op: Record, source: int, target: int, adapter: int) -> None:
+    """Adds the adapter's update, source @ down.T @ up, to `target`. Adapter 0 is the base model."""
     if adapter == 0:
         return
-    x, out = floats(op.x + row * op.x_stride), floats(op.out + row * op.out_stride)
-    inputs, outputs = op.x_width, op.out_width
-    for rank in range(adapter * op.size, (adapter + 1) * op.size):
-        down, up = floats(op.weight + 4 * rank * inputs), floats(op.extra + 4 * rank * outputs)
+    x = floats(source)
+    out = floats(target)
+    num_inputs = op.x_width
+    num_outputs = op.out_width
+    for component in range(adapter * op.lora_rank, (adapter + 1) * op.lora_rank):
+        down = floats(op.lora_down + 4 * component * num_inputs)
+        up = floats(op.lora_up + 4 * component * num_outputs)
         amount = _ZERO
-        for i in range(inputs):
+        for i in range(num_inputs):
             amount += x[i] * down[i]
-        for i in range(outputs):
+        for i in range(num_outputs):
             out[i] += amount * up[i]
 
 
 @kernel
 def reorder(source: int, target: int, order: int, width: int) -> None:
-    x, out, places = floats(source), floats(target), floats(order)
+    """Sets target[i] to source[order[i]]. The indices in `order` are float32."""
+    x = floats(source)
+    out = floats(target)
+    indices = floats(order)
     for i in range(width):
-        out[i] = x[np.int32(places[i])]
+        out[i] = x[np.int32(indices[i])]
 
 
 @kernel
 def largest(address: int, count: int) -> f32:
+    """Returns the largest of `count` numbers. There must be at least one."""
     x = floats(address)
     best: f32 = x[0]
     for i in range(count):
@@ -153,49 +196,63 @@ def largest(address: int, count: int) -> f32:
 
 @kernel
 def _prefetch_chunk(address: int) -> None:
+    """Prefetches the _CHUNK numbers from `address` on."""
     for line in range(0, 4 * _CHUNK, CACHE_LINE):
         prefetch(address + line)
 
 
 @kernel
 def log_softmax(address: int, width: int, next_row: int) -> None:
-    x, peak, total = floats(address), largest(address, width), _ZERO
+    """Turns logits into log probabilities, in place. Meanwhile it prefetches `next_row`."""
+    x = floats(address)
+    peak = largest(address, width)
+    total = _ZERO
     for first in range(0, width, _CHUNK):
         _prefetch_chunk(next_row + 4 * first)
+        chunk = floats(address + 4 * first)
         for i in range(min(_CHUNK, width - first)):
-            total += exp(floats(address + 4 * first)[i] - peak)
+            total += exp(chunk[i] - peak)
     shift = peak + np.log(total)
     for i in range(width):
         x[i] -= shift
 
 
 @kernel
-def top(address: int, width: int, scores: int, tokens: int, count: int) -> None:
-    """An insertion sort, which skips each chunk that has nothing above the last score kept."""
-    x, best, places = floats(address), floats(scores), floats(tokens)
+def top_scores(address: int, width: int, out_scores: int, out_tokens: int, count: int) -> None:
+    """Writes a row's `count` highest scores, the best first, and their tokens as float32.
+
+    It is an insertion sort, which skips each chunk that has nothing above the last score kept.
+    """
+    x = floats(address)
+    scores = floats(out_scores)
+    tokens = floats(out_tokens)
     for first in range(0, width, _CHUNK):
         end = min(first + _CHUNK, width)
         _prefetch_chunk(address + 4 * (first + 4 * _CHUNK))
-        if first >= count and not largest(address + 4 * first, end - first) > best[count - 1]:
+        if first >= count and not largest(address + 4 * first, end - first) > scores[count - 1]:
             continue
         for token in range(first, end):
-            if token < count or x[token] > best[count - 1]:
+            if token < count or x[token] > scores[count - 1]:
                 place = min(token, count - 1)
-                while place and x[token] > best[place - 1]:
-                    best[place], places[place] = best[place - 1], places[place - 1]
+                while place and x[token] > scores[place - 1]:
+                    scores[place] = scores[place - 1]
+                    tokens[place] = tokens[place - 1]
                     place -= 1
-                best[place], places[place] = x[token], token
+                scores[place] = x[token]
+                tokens[place] = token
 
 
 @kernel
 def copy_bits(source: int, target: int, width: int) -> None:
-    """In pairs of floats. Rows have room for one more."""
+    """Copies `width` numbers bit for bit. It goes two at a time, since rows have room for one more."""
     for i in range((width + 1) // 2):
         addresses(target)[i] = addresses(source)[i]
 
 
 @kernel
-def copy(source: int, target: int, width: int, scale: f32) -> None:
-    x, out = floats(source), floats(target)
+def copy_scaled(source: int, target: int, width: int, scale: f32) -> None:
+    """Sets target[i] to source[i] * scale."""
+    x = floats(source)
+    out = floats(target)
     for i in range(width):
         out[i] = x[i] * scale

@@ -1,59 +1,137 @@
-"""The records that Python hands to the kernels: a tape of operations, and one step's rows."""
+"""The records that Python hands to the kernels: a tape of operations, and one step's rows.
+
+`recorder.py` writes a tape, and `replay.py` runs it.
+"""
 
 from typing import Any
 
 import numpy as np
 
-NORM, QUANTIZE, REORDER, LINEAR, LOW_RANK, ACTIVATE, CLAMP = range(7)
-ROTATE, STORE, ATTEND, COPY, SOFTCAP, LOG_SOFTMAX, TOP = range(7, 14)
-RELU, SILU, GELU, GELU_TANH = range(4)  # the interface's names, in upper case
-CAUSAL, FULL, CROSS = range(3)  # likewise
+# The kinds of operation.
+NORM = 0  # layer norm or RMS norm
+QUANTIZE = 1  # rounds activations for a tile that does not multiply in float32
+REORDER = 2  # puts a row's numbers in the order of a matrix's columns
+LINEAR = 3  # multiplies by a matrix, or by one part of its depth
+LOW_RANK = 4  # adds the update of each row's adapter
+ACTIVATE = 5  # applies an activation function
+CLAMP = 6  # clamps to ±limit, in place
+ROTATE = 7  # applies rotary position embeddings to queries and keys, in place
+STORE = 8  # writes keys and values to the KV cache
+ATTEND = 9  # paged attention
+COPY = 10  # copies rows, bit for bit
+SOFTCAP = 11  # limit * tanh(x / limit), in place
+LOG_SOFTMAX = 12  # in place
+TOP = 13  # finds each row's highest scores, and their tokens
+
+# The activation functions.
+RELU = 0
+SILU = 1
+GELU = 2
+GELU_TANH = 3
+
+# The kinds of attention.
+CAUSAL = 0
+FULL = 1
+CROSS = 2
 
 Record = Any  # one element of an array of the types below
 
+_Address = np.int64  # of float32 numbers, unless its comment says otherwise. 0 is none
+_Bytes = np.int64
+_Flag = np.int64  # 0 or 1
+_Int = np.int64
+_Float = np.float32
 
-def _record(*integers: str, **others: type) -> np.dtype[Any]:
-    return np.dtype([*((name, np.int64) for name in integers), *others.items()], align=True)
-
-
-# Addresses and strides are in bytes. An operation uses the fields that it needs.
-OPERATION = _record(
-    "kind",
-    # The activation, kind of attention or weights' bits; a norm is centered; one row takes several panels.
-    "variant",
-    "selected",  # it runs on the rows that need logits, not on all
-    "x",
-    "x_stride",
-    "x_width",  # for LINEAR, in its tile's steps
-    "out",
-    "out_stride",
-    "out_width",
-    "weight",
-    "tile",  # the function that multiplies
-    # For LINEAR: from `many_rows` on, this function runs instead, on tiles of this shape.
-    "many_rows",
-    "many_tile",
-    "tile_rows",
-    "paired",  # they take two panels
-    "widens",  # unless 0, `tile` first writes the panels as float32, with this many inputs a step
-    "band_rows",
-    "next_weight",  # the next LINEAR's, and its bytes
-    "next_bytes",
-    "extra",  # a bias, a head norm, or an adapter's second matrix; 0 for none
-    "slopes",  # ALiBi's; 0 for none
-    "flag",  # LINEAR and NORM add to `out`; ACTIVATE is gated; in a decode step, ATTEND does STORE's work
-    "new_keys",  # STORE's, in `x`
-    "size",  # a panel's bytes, an adapter's rank, a bias table's reach, or from TOP's scores to its tokens
-    "query_heads",
-    "key_heads",
-    "head_size",
-    "window",
-    "head_bytes",  # in a block of the cache
-    "cache_width",  # bytes a number
-    "integers",  # the cache holds int16
-    scalar=np.float32,  # epsilon, a limit, or attention's scale
-    softcap=np.float32,  # attention's
+# An operation reads the common fields and those of its kind. All others are 0.
+OPERATION = np.dtype(
+    [
+        # Common
+        ("kind", _Int),
+        ("on_output_rows", _Flag),  # it runs on the rows that need logits, not on all
+        ("x", _Address),  # the first row of the input
+        ("x_stride", _Bytes),
+        ("x_width", _Int),  # the numbers in a row
+        ("out", _Address),  # the first row of the result
+        ("out_stride", _Bytes),
+        ("out_width", _Int),
+        ("adds_to_out", _Flag),  # a NORM or a LINEAR adds its result to `out`
+        # LINEAR
+        ("panels", _Address),  # the packed weights
+        ("panel_bytes", _Bytes),
+        ("depth", _Int),  # of a panel, in its tile's steps
+        ("bias", _Address),
+        ("band_rows", _Int),  # about how many rows are multiplied by all panels before the next rows are
+        ("next_panels", _Address),  # the next LINEAR's weights, to prefetch
+        ("next_panels_bytes", _Bytes),  # of them all
+        # LINEAR's tiles. `LinearTiles` in tiles/choice.py explains each.
+        ("tile", _Address),
+        ("has_streams", _Flag),
+        ("batch_min_rows", _Int),
+        ("batch_tile", _Address),
+        ("batch_tile_rows", _Int),
+        ("batch_takes_two_panels", _Flag),
+        ("widened_step_inputs", _Int),
+        # QUANTIZE
+        ("weight_bits", _Int),  # of the integer weights that the result meets. 0 is AMX's bfloat16
+        ("gains", _Address),  # [x_width]: a factor for each input, with int8 and int4 weights
+        # REORDER
+        ("order", _Address),  # [x_width]: the input that each place takes
+        # LOW_RANK
+        ("lora_down", _Address),  # [adapters, rank, x_width]
+        ("lora_up", _Address),  # [adapters, rank, out_width]
+        ("lora_rank", _Int),
+        # ACTIVATE
+        ("activation", _Int),
+        ("gated", _Flag),  # the result is multiplied by the second half of the input
+        # CLAMP and SOFTCAP
+        ("limit", _Float),
+        # NORM, and the norm of each head that a ROTATE may start with
+        ("norm_eps", _Float),
+        ("norm_weight", _Address),
+        ("norm_bias", _Address),
+        ("norm_centered", _Flag),  # it subtracts the mean
+        # ROTATE
+        ("angles", _Address),  # [positions, head_size]: cosines, then sines
+        # ROTATE, STORE and ATTEND
+        ("query_heads", _Int),
+        ("key_heads", _Int),
+        ("head_size", _Int),
+        # STORE and ATTEND
+        ("new_keys", _Address),  # the first row's keys, which its values follow. Rows are `x_stride` apart
+        ("cache", _Address),  # this layer's blocks, as attention.py lays them out
+        ("cache_head_bytes", _Bytes),  # of one head in a block
+        ("cache_number_bytes", _Bytes),
+        ("cache_is_int16", _Flag),
+        ("can_fuse", _Flag),  # set on a STORE and its ATTEND: in a decode step, the ATTEND does both
+        # ATTEND
+        ("attention_kind", _Int),
+        ("paged_tile", _Address),  # the function that multiplies by the cache
+        ("score_scale", _Float),
+        ("score_softcap", _Float),  # 0 is none
+        ("window", _Int),  # 0 is no sliding window
+        ("position_bias", _Address),  # [query_heads, 2 * position_bias_reach + 1]
+        ("position_bias_reach", _Int),
+        ("alibi_slopes", _Address),  # [query_heads]
+        # TOP
+        ("out_tokens", _Address),  # the tokens of the scores in `out`, laid out as those are
+    ],
+    align=True,
 )
-# The columns of `Step.rows`, in their order.
-ROW = _record("token", "position", "slot", "adapter", "table", "length", "encoder_table", "encoder_length")
-RUN = _record("row", "count")  # up to TILE_ROWS consecutive rows that attend to the same keys
+
+# The columns of `Step.rows`, in their order. step.py imports torch, which the compiling process must not.
+ROW = np.dtype(
+    [
+        ("token", _Int),
+        ("position", _Int),
+        ("slot", _Int),
+        ("adapter", _Int),
+        ("table", _Int),
+        ("length", _Int),
+        ("encoder_table", _Int),
+        ("encoder_length", _Int),
+    ],
+    align=True,
+)
+
+# A run is up to TILE_ROWS consecutive rows that attend to the same keys.
+RUN = np.dtype([("first_row", _Int), ("num_rows", _Int)], align=True)
