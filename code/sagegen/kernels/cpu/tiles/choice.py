@@ -42,7 +42,10 @@ def amx_is_granted() -> bool:
 
     Linux ends a process that uses AMX without asking first. Before 5.16 it refuses.
     """
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _AMX_REQUEST)) == 0
+    if sys.platform != "linux":
+        return False
+    status: int = ctypes.CDLL(None).syscall(*map(ctypes.c_long, _AMX_REQUEST))
+    return status == 0
 
 
 def amx_is_usable(notes: list[str]) -> bool:
