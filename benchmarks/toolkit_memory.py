@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sagegen_deploy import bundle
-from sagegen_deploy.aws.model.environment import LAUNCHER
+from sagegen_deploy.aws.containers.variables import LAUNCHER
 from sagegen_deploy.bundle import archive
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))  # the tests know how to run a toolkit on loopback

@@ -4,7 +4,7 @@ import pytest
 
 import sagegen
 from sagegen.launcher.start import SERVER
-from sagegen_deploy.aws.model.environment import LAUNCHER
+from sagegen_deploy.aws.containers.variables import LAUNCHER
 from support.checkpoints import put
 from support.server import wait_for
 from support.toolkit import TOOLKITS, running_toolkit, unpacked_bundle

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from sagegen.settings import Settings
-from sagegen_deploy.aws.batch.table_job import TableJob, batch_job
+from sagegen_deploy.aws.batch.table_job import batch_job
 from sagegen_deploy.aws.batch.transform_job import BatchResult
 from sagegen_deploy.aws.client import DeployError, explained
 from sagegen_deploy.aws.endpoint.create_or_update import Deployment
@@ -35,10 +35,11 @@ def transform(model: str | Path, input: str | Path, output: str | Path, **option
     """Runs `model` over one table, or the files under an S3 prefix, and waits for the results in `output`."""
     given = {"model": model, "input": input, "output": output, **_with_settings(options)}
     with explained(), batch_job(given) as job:
-        return job.run()[0] if isinstance(job, TableJob) else job.run()
+        return job.run()
 
 
 def _with_settings(options: dict[str, Any]) -> dict[str, Any]:
+    """Returns `options` with the keywords that name a setting moved into their `settings`."""
     settings = {key: value for key, value in options.items() if key in Settings.model_fields}
     rest = {key: value for key, value in options.items() if key not in settings}
     return rest | {"settings": rest.get("settings", {}) | settings}

@@ -17,6 +17,7 @@ from sagegen_deploy.aws.endpoint import adapters
 from sagegen_deploy.aws.endpoint.create_or_update import Deployment
 from sagegen_deploy.aws.endpoint.delete import delete_all
 from sagegen_deploy.aws.endpoint.description import no_such_endpoint, read_endpoint, variant_of
+from sagegen_deploy.aws.endpoint.versions import recognise_container
 from sagegen_deploy.aws.runtime import openai_route
 from sagegen_deploy.aws.runtime.events import read_events
 from sagegen_deploy.aws.runtime.invoke import Route
@@ -45,6 +46,7 @@ class Endpoint:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        """Deletes the endpoint, if this handle's own deployment created it."""
         if self._created_at is None:
             return
         with explained():
@@ -53,7 +55,7 @@ class Endpoint:
             self.delete()
 
     def predict(self, inputs: str | Sequence[str] | Messages | Mapping[str, Any], **parameters: Any) -> Any:
-        """The new text for a prompt or a chat; a list for several prompts or sequences.
+        """Returns the new text for a prompt or a chat, or a list for several prompts or sequences.
 
         A dict is a whole body, in any shape that the endpoint takes, and gets its JSON answer as it is.
         Otherwise, an answer that a limit cut short, or a prompt that lost text, gives an AnswerWarning.
@@ -69,7 +71,7 @@ class Endpoint:
         return plain_answer(result, inputs)
 
     def stream(self, inputs: str | Messages, **parameters: Any) -> Iterator[str]:
-        """The new text, piece by piece. From the toolkit, serverless or async, they all come at the end."""
+        """Yields the new text piece by piece. From the toolkit, serverless or async, all come at the end."""
         return text_pieces(self.events(body_for(inputs, parameters)))
 
     @property
@@ -78,16 +80,18 @@ class Endpoint:
         if self._local_url:
             return f"{self._local_url}/v1"
         with explained():
-            route, model = self._described()
-        if reason := openai_route.obstacle(route, model):
+            route = self._described_route()
+        reason = openai_route.obstacle(route)
+        if reason:
             raise DeployError(f"OpenAI's client cannot reach {self.name}: {reason}.")
         return openai_route.base_url(route)
 
     def token(self, seconds: int = openai_route.TOKEN_SECONDS) -> str:
-        """A new bearer token. Give OpenAI's client this method itself as `api_key`, and none expires."""
+        """Returns a new bearer token. Give OpenAI's client this method as `api_key`, and none expires."""
         return openai_route.token(self._account, seconds)
 
     def status(self) -> Json:
+        """Returns the facts that `sagegen status --json` prints."""
         with explained():
             return status_of(self._account, self.name)
 
@@ -108,11 +112,12 @@ class Endpoint:
             adapters.add_adapter(self._account, self.name, name, place, test_body)
 
     def remove_adapter(self, name: str) -> None:
+        """Removes an adapter that `add_adapter` added, and its archive in S3."""
         with explained():
             adapters.remove_adapter(self._account, self.name, name)
 
     def adapters(self) -> list[Json]:
-        """Each one's name, status, and inference component unless it is in the bundle."""
+        """Returns each adapter's name and status, and its inference component unless it is in the bundle."""
         with explained():
             return adapters.list_adapters(self._account, self.name)
 
@@ -122,64 +127,68 @@ class Endpoint:
 
     @property
     def _local_url(self) -> str | None:
-        """That of `sagegen serve`, when requests go there and AWS is not to be asked."""
-        url, control = (
-            self._account.client(service).meta.endpoint_url for service in ("sagemaker-runtime", "sagemaker")
-        )
-        local = url != control and urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
-        return url.rstrip("/") if local else None
+        """The address of `sagegen serve`, when requests go there and AWS is not to be asked."""
+        url = self._account.client("sagemaker-runtime").meta.endpoint_url
+        control_url = self._account.client("sagemaker").meta.endpoint_url
+        is_local = url != control_url and urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
+        return url.rstrip("/") if is_local else None
 
-    def _described(self) -> tuple[Route, Json]:
-        """The route by the endpoint's config, and the model that serves."""
+    def _described_route(self) -> Route:
+        """Returns the route that the endpoint's config and model call for, after describing both."""
         account = self._account
         found = read_endpoint(account, self.name) or no_such_endpoint(account, self.name)
         config = account.describe("EndpointConfig", found.config)
         serving = found.version if found.has_component else variant_of(config).get("ModelName")
         model = account.describe("Model", serving) if serving else {}
-        return Route.to(account, self.name, config, model), model
+        return Route.to(account, self.name, config, recognise_container(model))
 
     def _route_for(self, body: Mapping[str, Any]) -> Route:
-        """vLLM refuses other shapes, which tells the route. In OpenAI's it would pass over our keys."""
+        """Returns the route for `body`, with its container looked up if the body has OpenAI's shape.
+
+        A container that takes no other shape gives itself away by refusing one. In OpenAI's shape it would
+        only pass over sagegen's keys.
+        """
         route = self._route
-        if body.keys() & {"messages", "prompt"} and not (route.engine_known or self._local_url):
+        if body.keys() & {"messages", "prompt"} and not (route.container_known or self._local_url):
             with explained(), ignoring(is_denied):
-                route.vllm = self._described()[0].vllm
-            route.engine_known = True
+                route.container = self._described_route().container
+            route.container_known = True
         return route
 
     @cached_property
     def _route(self) -> Route:
-        """`sagegen serve`, and the endpoint of a caller who may only invoke, are taken for real-time."""
-        account, route = self._account, Route(self._account, self.name)
+        """The route by the endpoint's mode. It is real-time for `sagegen serve`, or if AWS will not say."""
+        account = self._account
+        route = Route(account, self.name)
         if self._local_url:
             return route
         with explained(), ignoring(is_denied):
             found = account.describe("Endpoint", self.name) or no_such_endpoint(account, self.name)
             route.queue = found.get("AsyncInferenceConfig")
             serverless = any(
-                "CurrentServerlessConfig" in each for each in found.get("ProductionVariants", [])
+                "CurrentServerlessConfig" in variant for variant in found.get("ProductionVariants", [])
             )
             route.streams = not route.queue and not serverless
         return route
 
 
 def _unwrapped(sequences: object) -> object:
-    """The sequence itself, where there is only one."""
+    """Returns the only item of a list of one, and anything else as it is."""
     if isinstance(sequences, list) and len(sequences) == 1:
         return sequences[0]
     return sequences
 
 
 def handle_for(deployment: Deployment) -> Endpoint:
-    """The handle to the endpoint of a deployment that has run."""
-    options = deployment.options
-    endpoint = Endpoint(options.name, region=options.region, profile=options.profile)
+    """Returns the handle to the endpoint of a deployment that has run."""
+    account = deployment.account
+    endpoint = Endpoint(deployment.spec.name, region=account.region, profile=account.profile)
     endpoint._created_at = deployment.created_at
     return endpoint
 
 
 def plain_answer(result: Any, inputs: str | Sequence[Any]) -> Any:
-    """The texts of the result for `inputs`, or its objects where they hold more than text."""
+    """Returns the texts of the result for `inputs`, or its objects where they hold more than text."""
     sequences = [result] if isinstance(result, dict) else result  # a script may answer with one object
     if _has_only_texts(sequences):
         return texts_of(sequences, inputs, stacklevel=3)
@@ -191,7 +200,7 @@ def plain_answer(result: Any, inputs: str | Sequence[Any]) -> Any:
 
 
 def _has_only_texts(result: object) -> bool:
-    """False when the caller asked for details, or a script answers in a form of its own."""
+    """Whether a result holds nothing but texts: no details, and no form of a script's own."""
     if not isinstance(result, list) or not result:
         return False
     for item in result:

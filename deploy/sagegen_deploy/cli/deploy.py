@@ -68,7 +68,7 @@ def deploy(
         deployment = Deployment.new(given, dry_run=dry_run)
         _run_or_print(deployment, dry_run, as_json)
         if model is not None and not dry_run and not as_json:
-            print(_snippet(deployment))
+            print(deployment.snippet())
 
 
 def rollback(
@@ -117,6 +117,7 @@ def delete(
 
 
 def _export(given: dict[str, Any], path: Path, dry_run: bool, force: bool, as_json: bool) -> None:
+    """Uploads the bundle and writes the template to `path`. A dry run only prints the template."""
     from sagegen_deploy.aws.endpoint.export import Export
 
     export = Export(given, path, dry_run=dry_run, force=force)
@@ -125,21 +126,9 @@ def _export(given: dict[str, Any], path: Path, dry_run: bool, force: bool, as_js
         return
     export.run()
     if as_json:
-        options.print_json({"path": path.absolute(), "bundle": export.model.uri})
+        options.print_json({"path": path.absolute(), "bundle": export.upload.uri})
     else:
         print(path)
-
-
-def _snippet(deployment: "Deployment") -> str:
-    from sagegen_deploy.aws.runtime import openai_route
-    from sagegen_deploy.aws.runtime.invoke import Route
-    from sagegen_deploy.aws.runtime.snippet import snippet
-
-    version, model = deployment.version, deployment.model
-    route = Route.to(deployment.account, deployment.options.name, version.config, version.model)
-    reached = not deployment.fell_back and openai_route.obstacle(route, version.model) is None
-    chat = reached and model is not None and openai_route.takes_chats(model.bundle)
-    return snippet(route, deployment.options.test_body, chat=chat)
 
 
 def _run_or_print(deployment: "Deployment", dry_run: bool, as_json: bool) -> None:
@@ -147,8 +136,8 @@ def _run_or_print(deployment: "Deployment", dry_run: bool, as_json: bool) -> Non
     from sagegen_deploy.aws.status import status_of
 
     if dry_run:
-        print_calls(deployment.model, deployment.calls(), as_json)
+        print_calls(deployment.spec.model, deployment.calls(), as_json)
         return
     outcome = deployment.run()
     if as_json:
-        options.print_json({"outcome": outcome, **status_of(deployment.account, deployment.options.name)})
+        options.print_json({"outcome": outcome, **status_of(deployment.account, deployment.spec.name)})

@@ -11,18 +11,18 @@ from sagegen_deploy.terminal import console
 
 if TYPE_CHECKING:
     from sagegen_deploy.aws.client import ApiCall
-    from sagegen_deploy.aws.model.sagemaker_model import SageMakerModel
+    from sagegen_deploy.aws.spec import ModelSpec
 
 
-def print_calls(model: "SageMakerModel | None", calls: list["ApiCall"], as_json: bool) -> None:
+def print_calls(model: "ModelSpec | None", calls: list["ApiCall"], as_json: bool) -> None:
     """Prints what would be uploaded, and the calls that would be made."""
-    if model and model.uploads:
+    if model and model.upload.data:
         console.print(
-            f"The bundle, {decimal(model.bundle.size)}, would go to {model.uri} unless it is there."
+            f"The bundle, {decimal(model.bundle.size)}, would go to {model.upload.uri} unless it is there."
         )
-    if model and model.own_image:
-        console.print(f"The image would be built and pushed as {model.image} unless it is there.")
-    if model and model.access.offline:
+    if model and model.image.build:
+        console.print(f"The image would be built and pushed as {model.image.uri} unless it is there.")
+    if model and model.offline:
         console.print("With --role and --bucket given, AWS was not asked what exists already.")
     calls = [dataclasses.replace(call, params=_without_secrets(call.params)) for call in calls]
     if as_json:
@@ -35,7 +35,10 @@ def print_calls(model: "SageMakerModel | None", calls: list["ApiCall"], as_json:
 
 
 def _without_secrets(params: dict[str, Any]) -> dict[str, Any]:
-    """--env refuses a secret, but an update may carry one over that an earlier release let through."""
+    """Returns a call's parameters with any variable's value hidden that looks like a secret.
+
+    --env refuses a secret, but an update may carry one over that an earlier release let through.
+    """
     from sagegen_deploy.secret_text import looks_secret
 
     container = params.get("PrimaryContainer")

@@ -43,7 +43,7 @@ def transform(
     **flags: Any,
 ) -> None:
     """Answer every row of a table, or of some files in S3, with Batch Transform."""
-    from sagegen_deploy.aws.batch.table_job import TableJob, batch_job
+    from sagegen_deploy.aws.batch.table_job import batch_job
     from sagegen_deploy.aws.client import explained
 
     given = aws.model_options(flags) | {"format": format, "instances": instances, "vendor": vendor}
@@ -52,10 +52,9 @@ def transform(
     given |= {"sheet": sheet, "force": force}
     with explained(), batch_job(given, dry_run=dry_run) as job:
         if dry_run:
-            calls = job.job if isinstance(job, TableJob) else job
-            print_calls(calls.model, calls.calls(), as_json)
+            print_calls(job.model, job.calls(), as_json)
             return
-        result = job.run()[0] if isinstance(job, TableJob) else job.run()
+        result = job.run()
     if as_json:
         options.print_json(dataclasses.asdict(result))
     else:

@@ -7,7 +7,7 @@ import pytest
 import sagegen
 import sagegen_deploy
 from sagegen.launcher.start import METRICS
-from sagegen_deploy.aws.model.environment import ENDPOINT_NAME, WORKERS
+from sagegen_deploy.aws.containers.variables import ENDPOINT_NAME, WORKERS
 from sagegen_deploy.bundle import requirements
 from support.cloud import ACCOUNT, BUCKET, ROLE
 from support.cloud.commands import run

@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 import sagegen_deploy
-from sagegen_deploy.aws.model import environment, sagemaker_model
-from sagegen_deploy.aws.model.sagemaker_model import package
+from sagegen_deploy.aws.containers import packaging
+from sagegen_deploy.aws.containers.packaging import plan_bundle
+from sagegen_deploy.aws.containers.variables import ENDPOINT_NAME
 from sagegen_deploy.bundle.entry import Entry
 from support import checkpoints
 from support.cloud import ROLE
@@ -143,16 +144,16 @@ def test_with_no_model_counts_tags_and_variables_need_no_files(cloud, deploy):
 def test_with_no_model_settings_and_adapters_change_one_at_a_time(
     cloud, unstarted, model, sql, tmp_path, monkeypatch
 ):
-    def with_training_state(*arguments):
-        bundle, sizing = package(*arguments)
+    def with_training_state(choices, **needs):
+        bundle = plan_bundle(choices, **needs)
         entries = sorted((*bundle.entries, Entry.of("optimizer.pt", b"state")), key=lambda entry: entry.name)
-        return replace(bundle, entries=tuple(entries)), sizing
+        return replace(bundle, entries=tuple(entries))
 
     code = checkpoints.put(tmp_path / "code", {"inference.py": SCRIPT})
     flags = ("--adapter", sql, "--set", "max_queue=9", "--env", "PYTHONPATH=/opt/mine", "--code", code)
     # An earlier release packed what this one would leave out, and the script may need it.
     with monkeypatch.context() as earlier:
-        earlier.setattr(sagemaker_model, "package", with_training_state)
+        earlier.setattr(packaging, "plan_bundle", with_training_state)
         unstarted(model, "--role", ROLE, *flags, "--workers", 2, "--max-instances", 3)
     before, variables = files(cloud), serving(cloud)[0]["Environment"]
 
@@ -170,7 +171,7 @@ def test_with_no_model_settings_and_adapters_change_one_at_a_time(
 def test_with_no_model_an_earlier_releases_bundle_moves_to_a_gpu_as_it_is(cloud, unstarted, model, sql):
     unstarted(model, "--role", ROLE, "--adapter", sql, "--env", "A=b")
     before = serving(cloud)[0]
-    assert before["Environment"].pop(environment.ENDPOINT_NAME) == "demo"  # which older code would refuse
+    assert before["Environment"].pop(ENDPOINT_NAME) == "demo"  # which older code would refuse
     cloud.calls.clear()
     unstarted("--instance-type", "ml.g5.xlarge")
     container, variant = serving(cloud)
@@ -211,6 +212,7 @@ def test_with_no_model_what_cannot_be_done_is_refused(cloud, unstarted, model, m
     cloud.calls.clear()
     assert "no variable 'B'" in unstarted("--unset-env", "B", status=1).err
     assert "--unset-env SAGEGEN_MAX_QUEUE" in unstarted("--set", "max_queue=3", status=1).err
+    assert "'large' is not an instance type" in unstarted("--instance-type", "large", status=1).err
     assert "--export needs MODEL" in unstarted("--export", "cloudformation", status=1).err
     monkeypatch.setenv("SAGEGEN_DTYPE", "float16")
     assert "variable of this shell" in unstarted("--set", "threads=1", status=1).err

@@ -2,8 +2,8 @@
 
 import pytest
 
+from sagegen_deploy.aws.containers.variables import ENDPOINT_NAME, WORKERS
 from sagegen_deploy.aws.endpoint import adapters
-from sagegen_deploy.aws.model import environment
 from support import checkpoints
 from support.checkpoints import put
 from support.cloud import ROLE
@@ -80,7 +80,7 @@ def test_a_count_of_workers_that_was_given_is_kept(cloud, model):
     deploy(model, "--server", "toolkit", "--workers", 3)
     deploy("--instance-type", "ml.m5.2xlarge")
     deploy("--server", "toolkit")
-    assert container(cloud)["Environment"][environment.WORKERS] == "3"
+    assert container(cloud)["Environment"][WORKERS] == "3"
     assert "\n  --workers 3\n" in deploy(model, status=1).err
     assert "--set task=" in deploy("--unset-env", "HF_TASK", status=1).err
 
@@ -100,7 +100,7 @@ def test_an_earlier_server_gets_no_adapter_whose_defaults_it_would_ignore(
     monkeypatch.setattr(adapters, "try_adapters", lambda *_: None)
     monkeypatch.setattr(cloud.sagemaker, "_load", lambda *_: None)  # no container is there to load it
     deploy(put(model, {"chat_template.jinja": "same"}), "--component")
-    del container(cloud)["Environment"][environment.ENDPOINT_NAME]
+    del container(cloud)["Environment"][ENDPOINT_NAME]
     own = {"chat_template.jinja": "own", "generation_config.json": {"num_beams": 2}}
     said = run("adapter", "add", "demo", "a", checkpoints.adapter(tmp_path / "a", None, own), status=1).err
     assert "its own chat template, num_beams" in said

@@ -3,7 +3,8 @@
 import pytest
 
 from sagegen.protocol import attributes
-from sagegen_deploy.aws.model.environment import LAUNCHER, batching_warning, fallback_warning, server_in
+from sagegen_deploy.aws.containers import recognise
+from sagegen_deploy.aws.containers.variables import LAUNCHER
 from support.checkpoints import put
 from support.cloud import ROLE
 from support.cloud.commands import run
@@ -14,6 +15,18 @@ OWN_MODEL = {"inference.py": "def model_fn(folder): return folder"}
 METRICS = {"inference.py": "def output_fn(result, accept, context): context.metrics.add_counter('n', 1)"}
 LOADS = "import sagegen\ndef model_fn(folder):\n    model = sagegen.load(folder, threads=1)\n    return "
 OLD_FASTAPI = {"requirements.txt": "fastapi==0.100.0\n--no-index"}
+
+
+def server_in(variables):
+    return recognise("", variables).server
+
+
+def fallback_warning(variables, answer):
+    return recognise("", variables).fallback_warning(answer)
+
+
+def batching_warning(variables, answer):
+    return recognise("", variables).batching_warning(variables, answer)
 
 
 @pytest.fixture

@@ -19,7 +19,6 @@ from sagegen_deploy.aws.runtime import openai_route
 from sagegen_deploy.aws.runtime.invoke import Route
 from sagegen_deploy.aws.runtime.snippet import snippet
 from sagegen_deploy.bundle import plan
-from sagegen_deploy.cli.deploy import _snippet
 from support import checkpoints
 from support.cloud import BUCKET, REGION, ROLE
 from support.cloud import openai_route as stand_in
@@ -150,9 +149,9 @@ def test_openais_lines_are_printed_only_where_the_route_works(cloud, tmp_path, g
     model = checkpoints.model(tmp_path / "model", {"config.json": config, "chat_template.jinja": "x"})
     usual = {"model": model, "name": "demo", "role": ROLE, "bucket": BUCKET}
     planned = Deployment.new(usual | given, dry_run=True)
-    assert ("OpenAI(" in _snippet(planned)) is printed
+    assert ("OpenAI(" in planned.snippet()) is printed
     planned.fell_back = True
-    assert "OpenAI(" not in _snippet(planned)
+    assert "OpenAI(" not in planned.snippet()
 
 
 @pytest.mark.integration

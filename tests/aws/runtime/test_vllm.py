@@ -9,7 +9,7 @@ from sagegen.errors import GenerationError, RequestError
 from sagegen.protocol.shortfalls import warnings_of
 from sagegen_deploy import Endpoint
 from sagegen_deploy.aws.client import Account
-from sagegen_deploy.aws.model.vllm import runs
+from sagegen_deploy.aws.containers import Vllm
 from sagegen_deploy.aws.runtime.invoke import Route
 from sagegen_deploy.aws.runtime.vllm import Translation
 from support import adapters, checkpoints
@@ -47,7 +47,7 @@ def engine(tiny_llama, adapter):
 @pytest.fixture(autouse=True)
 def both_images(running_cloud, monkeypatch):
     def launch(folder, variables):
-        return (vllm.container if runs(variables) else own_server)(folder, variables)
+        return (vllm.container if Vllm().recognises("", variables) else own_server)(folder, variables)
 
     monkeypatch.setattr(running_cloud.containers, "_launch", launch)
 
@@ -100,7 +100,7 @@ def test_an_endpoint_moves_to_vllm_answers_as_before_and_comes_back(
     assert "nothing changed" in run(*command).err
     assert "--engine sagegen" in run(*command, "--workers", 2, status=1).err
     back = run(*command, "--engine", "sagegen", "--dry-run", "--json").planned("CreateModel")
-    assert not runs(back["PrimaryContainer"]["Environment"])
+    assert not Vllm().recognises("", back["PrimaryContainer"]["Environment"])
 
     # A caller who may only invoke learns the engine from its refusal.
     cloud.permits = lambda action: action == "sagemaker:InvokeEndpoint"
@@ -274,7 +274,7 @@ def test_a_chat_has_no_default_length_and_end_users_share_no_cache():
 )
 def test_what_vllm_would_pass_over_is_refused_before_it_is_sent(cloud, body, message):
     with pytest.raises(RequestError, match=message):
-        Route(Account(), "demo", vllm=True).send(body)
+        Route(Account(), "demo", container=Vllm()).send(body)
     assert cloud.calls == []
 
 

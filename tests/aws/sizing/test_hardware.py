@@ -6,8 +6,8 @@ import pytest
 
 from sagegen_deploy.aws.client import Account, DeployError
 from sagegen_deploy.aws.client.pricing import PriceList
+from sagegen_deploy.aws.containers import recognise
 from sagegen_deploy.aws.model import images
-from sagegen_deploy.aws.model.environment import server_in
 from sagegen_deploy.aws.sizing.instances import sagemaker_shape
 from support.cloud import BUCKET, ROLE
 from support.cloud.commands import echo, run
@@ -27,6 +27,10 @@ def variant(result):
 
 def variables(result):
     return result.planned("CreateModel")["PrimaryContainer"]["Environment"]
+
+
+def server_in(variables):
+    return recognise("", variables).server
 
 
 def running(cloud, model, **capacity):

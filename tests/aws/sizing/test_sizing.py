@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 from dataclasses import replace
 from importlib.metadata import distribution
 
@@ -13,10 +14,14 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 import sagegen
 from sagegen.sources import locate
 from sagegen_deploy.aws.client.exceptions import DeployError
+from sagegen_deploy.aws.containers import StockServer, Toolkit
+from sagegen_deploy.aws.containers.engine_memory import EngineMemory
+from sagegen_deploy.aws.containers.toolkit import ToolkitMemory
+from sagegen_deploy.aws.containers.vllm.memory import VllmMemory
 from sagegen_deploy.aws.sizing import instances
 from sagegen_deploy.aws.sizing.disk import check_disk
 from sagegen_deploy.aws.sizing.footprint import Footprint
-from sagegen_deploy.aws.sizing.sizer import Sizer, Sizing
+from sagegen_deploy.aws.sizing.sizer import Sizer
 from sagegen_deploy.bundle import plan
 from sagegen_deploy.bundle.sharing import holds_a_copy_a_worker
 from support import checkpoints, tiny
@@ -52,7 +57,16 @@ def hollow(folder, config, billions, kind="F16"):
 
 def sizes(folder, code=None, toolkit=False, **settings):
     bundle = plan(folder, overrides=settings, code=code, pinned=False)
-    return Sizer(Footprint.of(bundle.source), holds_a_copy_a_worker(bundle), toolkit=toolkit)
+    memory_model = ToolkitMemory if toolkit else EngineMemory
+    return Sizer(memory_model(Footprint.of(bundle.source), holds_a_copy_a_worker(bundle)))
+
+
+def on_vllm(sizer, gpus=0):
+    return Sizer(VllmMemory(sizer.memory_model.footprint, asked_gpus=gpus))
+
+
+def reason(sizing, container=StockServer):
+    return "\n".join(sizing.describe(container().describe_load))
 
 
 @pytest.mark.parametrize(
@@ -88,8 +102,8 @@ def sizes(folder, code=None, toolkit=False, **settings):
 )
 def test_the_smallest_instance_that_fits(tmp_path, config, billions, kind, settings, expected):
     sizing = sizes(hollow(tmp_path, config, billions, kind), **settings).place()
-    assert sizing.instance_type == expected
-    assert sizing.reason.startswith(f"{expected} is the smallest") and "of weights" in sizing.reason
+    assert sizing.instance_types == [expected]
+    assert reason(sizing).startswith(f"{expected} is the smallest") and "of weights" in reason(sizing)
 
 
 def test_float32_that_does_not_fit_is_told_the_setting_that_rounds_it(tmp_path):
@@ -145,16 +159,15 @@ def test_what_cannot_work_is_refused(tmp_path, settings, instance, workers, mess
 )
 def test_the_choice_is_among_what_the_region_offers(tmp_path, region, priced, config, billions, expected):
     sizer = sizes(hollow(tmp_path, config, billions))
-    assert (
-        replace(sizer, choices=instances.choices(region, priced, batch=False)).place().instance_type
-        == expected
-    )
+    assert replace(sizer, choices=instances.choices(region, priced, batch=False)).place().instance_types == [
+        expected
+    ]
 
 
 def test_a_type_that_is_given_is_used_and_a_small_batch_is_pointed_out(tmp_path):
     sizing = sizes(hollow(tmp_path, LLAMA_7B, 9)).place(["ml.g6e.xlarge", "ml.g5.xlarge"])
     # 20.9 GB, less 1 of runtime and 16.8 of weights, at 0.5 a request.
-    assert sizing.requests == 6 and "It runs 6 requests of 1,024 tokens at once" in sizing.reason
+    assert sizing.requests == 6 and "It runs 6 requests of 1,024 tokens at once" in reason(sizing)
     (warning,) = sizing.warnings
     assert warning.startswith("ml.g5.xlarge has room for only 6") and "ml.g6e.xlarge has more" in warning
     with pytest.raises(DeployError, match=r"does not fit ml\.g4dn\.xlarge"):
@@ -171,9 +184,9 @@ def test_the_requests_that_fit_are_those_that_the_engine_has_cache_for(tiny_llam
 def test_the_toolkit_gets_an_instance_with_workers_for_a_batch(tmp_path):
     sizer = sizes(hollow(tmp_path, FLAN_BASE, 0.25, "F32"), toolkit=True)
     sizing = sizer.place()
-    assert (sizing.instance_type, sizing.requests) == ("ml.m7i.xlarge", 13)
-    assert "through 13 toolkit workers" in sizing.reason
-    assert sizer.place(workers=40).instance_type == "ml.m7i.2xlarge"
+    assert sizing.instance_types == ["ml.m7i.xlarge"]
+    assert re.search("It runs 13 requests .* through 13 toolkit workers", reason(sizing, Toolkit))
+    assert sizer.place(workers=40).instance_types == ["ml.m7i.2xlarge"]
     assert sizer.place(["ml.g5.xlarge"], 28).workers == 28
     with pytest.raises(DeployError, match=r"32 is too many: ml\.g5\.xlarge has memory for 28"):
         sizer.place(["ml.g5.xlarge"], 32)
@@ -185,24 +198,25 @@ def test_vllm_is_recommended_for_a_model_that_needs_several_gpus_and_can_run_on_
 
     large = sizes(hollow(tmp_path / "large", LLAMA_70B, 70))
     assert recommended(large)
-    assert not recommended(replace(large, vllm=True)) and not recommended(replace(large, batch=True))
+    assert not recommended(on_vllm(large))
+    assert not recommended(Sizer(replace(large.memory_model, is_batch_job=True)))
     assert not recommended(sizes(hollow(tmp_path / "small", LLAMA_7B, 6.7)))
     assert not recommended(sizes(hollow(tmp_path / "t5", FLAN_BASE, 40)))
 
 
 def test_tensor_parallelism_takes_as_many_gpus_as_divide_the_heads(tmp_path):
-    large = replace(sizes(hollow(tmp_path / "large", LLAMA_70B, 70)), vllm=True)
-    assert (large.place().instance_type, large.place().tensor_parallel) == ("ml.g6e.12xlarge", 4)
-    assert large.place(["ml.g6e.48xlarge"]).tensor_parallel == 8
-    assert large.place(["ml.g6e.48xlarge", "ml.g6e.12xlarge"]).tensor_parallel == 4
+    large = on_vllm(sizes(hollow(tmp_path / "large", LLAMA_70B, 70)))
+    assert (large.place().instance_types, large.place().gpus) == (["ml.g6e.12xlarge"], 4)
+    assert large.place(["ml.g6e.48xlarge"]).gpus == 8
+    assert large.place(["ml.g6e.48xlarge", "ml.g6e.12xlarge"]).gpus == 4
     with pytest.raises(DeployError, match="of whose 8 GPUs vLLM can use 4"):
         large.place(["ml.g6e.12xlarge", "ml.g5.48xlarge"])
     with pytest.raises(DeployError, match=r"is to use 8 GPUs, and ml\.g6e\.12xlarge has 4"):
-        replace(large, tensor_parallel=8).place(["ml.g6e.12xlarge"])
+        on_vllm(large, gpus=8).place(["ml.g6e.12xlarge"])
 
     qwen = LLAMA_7B | {"num_attention_heads": 28, "num_key_value_heads": 4, "hidden_size": 3584}
-    sizing = replace(sizes(hollow(tmp_path / "qwen", qwen, 7.6)), vllm=True).place(["ml.g5.48xlarge"])
-    assert sizing.tensor_parallel == 4 and "4 of the 8 GPUs" in sizing.warnings[0]
+    sizing = on_vllm(sizes(hollow(tmp_path / "qwen", qwen, 7.6))).place(["ml.g5.48xlarge"])
+    assert sizing.gpus == 4 and "4 of the 8 GPUs" in sizing.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -216,7 +230,7 @@ def test_tensor_parallelism_takes_as_many_gpus_as_divide_the_heads(tmp_path):
     ],
 )
 def test_a_start_that_may_fail_for_its_disk_or_time_gets_a_warning(mode, instance, gigabytes, said):
-    warning = check_disk(mode, Sizing(instance, None, 1, ""), gigabytes << 30)
+    warning = check_disk(mode, [instance] if instance else [], gigabytes << 30)
     assert said in warning if said else warning is None
 
 

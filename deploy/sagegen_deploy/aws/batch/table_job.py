@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Self
@@ -19,9 +19,12 @@ from sagegen.protocol.shortfalls import mark_shortfalls
 from sagegen.protocol.user_message import asks_for_full_text
 from sagegen_deploy.aws.arguments import BatchOptions
 from sagegen_deploy.aws.batch import outputs
+from sagegen_deploy.aws.batch.spec import JobSpec, choose_sending, decide_files_job, decide_table_model
 from sagegen_deploy.aws.batch.transform_input import TransformInput
 from sagegen_deploy.aws.batch.transform_job import BatchResult, TransformJob
-from sagegen_deploy.aws.client import Account, DeployError, Json, naming, s3
+from sagegen_deploy.aws.choices import JobChoices
+from sagegen_deploy.aws.client import Account, ApiCall, DeployError, Json, naming, s3
+from sagegen_deploy.aws.spec import ModelSpec
 from sagegen_deploy.tables import formats
 from sagegen_deploy.tables.chat_choice import Sending, under_own_key
 from sagegen_deploy.tables.output import Output
@@ -36,16 +39,25 @@ _INPUT_FLAGS = (*_TABLE_FLAGS, "encoding", "format", "header")
 
 @contextmanager
 def batch_job(given: Json, *, dry_run: bool = False) -> Iterator["TableJob | TransformJob"]:
-    """Files that SageMaker can split by itself go to it as they are."""
+    """Decides the job that `given` asks for. Files that SageMaker can split go to it as they are."""
     if _sagemaker_can_split(given):
-        rest = {key: given[key] for key in given.keys() - _TABLE_FLAGS}
-        yield TransformJob.from_options(rest, dry_run=dry_run)
+        yield _files_job(given, dry_run)
         return
     with disk.scratch() as folder, ExitStack() as stack:
         yield TableJob.from_options(given, folder, stack, dry_run)
 
 
+def _files_job(given: Json, dry_run: bool) -> TransformJob:
+    """Decides the job over files in S3. Raises RequestError if it would replace someone else's results."""
+    options = BatchOptions.parse(**{key: given[key] for key in given.keys() - _TABLE_FLAGS})
+    account = Account(options.region, options.profile)
+    if not dry_run and not options.force:
+        outputs.check_results(account, options.input, options.output)
+    return TransformJob(account, decide_files_job(account, options, dry_run=dry_run))
+
+
 def _sagemaker_can_split(given: Json) -> bool:
+    """Whether the options ask for nothing but lines of files in S3, answered to files in S3."""
     input = str(given["input"])
     if not input.startswith("s3://") or not str(given["output"]).startswith("s3://"):
         return False
@@ -59,6 +71,7 @@ def _sagemaker_can_split(given: Json) -> bool:
 
 
 def _names_a_file(output: str) -> bool:
+    """Whether `output` looks like one file's name, and not like a folder or a prefix."""
     return not output.endswith("/") and bool(PurePosixPath(output).suffix)
 
 
@@ -68,6 +81,7 @@ class _TableOptions(BatchOptions):
 
     @model_validator(mode="after")
     def _check_places(self) -> Self:
+        """Refuses an output that is not one file, or that is the input."""
         if not _names_a_file(self.output) or Path(self.output).is_dir():
             raise ValueError("A table's answers go to one file, so --output needs a name such as answers.csv")
         if self.input == self.output:
@@ -77,17 +91,19 @@ class _TableOptions(BatchOptions):
         return self
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TableJob:
     job: TransformJob  # on the files in S3
     table: Input
     sending: Sending
     output: str
     saved: Output  # the output, or what is uploaded as it
-    folder: Path
+    force: bool  # it may replace an output that sagegen did not write
+    folder: Path  # for the table's parts and their answers
 
     @classmethod
     def from_options(cls, given: Json, folder: Path, stack: ExitStack, dry_run: bool) -> Self:
+        """Checks the table and the output, and decides the job. `stack` keeps the table open."""
         options = _TableOptions.parse(**{key: given[key] for key in given.keys() - _INPUT_FLAGS})
         output = options.output
         account = Account(options.region, options.profile)
@@ -109,17 +125,41 @@ class TableJob:
                 outputs.check_table(account, output)
 
         num_files = min(options.instances, table.count)
-        options = options.model_copy(update={"instances": num_files, "output": place})
-        job = TransformJob.of(options, lambda *_: TransformInput(media.JSON_LINES, False, num_files), dry_run)
-        sending = job.sending()
-        run = naming.fingerprint([table.digest, num_files, job.model.name, sending.value])
-        home = f"s3://{job.model.access.bucket}/{naming.tables_prefix(job.model.owner)}{run}"
-        options = options.model_copy(update={"input": f"{home}/input/", "output": f"{home}/output/"})
-        return cls(replace(job, options=options), table, sending, output, saved, folder)
+        model = decide_table_model(account, JobChoices.of(options, num_files, place), dry_run=dry_run)
+        sending = choose_sending(options, model)
+        run = naming.fingerprint([table.digest, num_files, model.name, sending.value])
+        home = f"s3://{model.upload.place.bucket}/{naming.tables_prefix(model.owner)}{run}"
+        spec = JobSpec(
+            model=model,
+            instances=num_files,
+            input=f"{home}/input/",
+            files=TransformInput(media.JSON_LINES, gzip=False, count=num_files),
+            output=f"{home}/output/",
+        )
+        return cls(
+            job=TransformJob(account, spec),
+            table=table,
+            sending=sending,
+            output=output,
+            saved=saved,
+            force=options.force,
+            folder=folder,
+        )
 
-    def run(self) -> tuple[BatchResult, Tally]:
-        """The files stay in S3 until their answers are saved, so a second run does only what is left."""
-        account = self.job.model.account
+    @property
+    def model(self) -> ModelSpec:
+        return self.job.model
+
+    def calls(self) -> list[ApiCall]:
+        """Returns what `run` would call, apart from the uploads, the waiting and the downloads."""
+        return self.job.calls()
+
+    def run(self) -> BatchResult:
+        """Has the job answer the table's rows, and saves the answers.
+
+        The files stay in S3 until their answers are saved, so a second run does only what is left.
+        """
+        account = self.job.account
         parts = self._split()
         name = self._answer(parts)
         tally = Tally.of(self._answers(parts))
@@ -127,40 +167,39 @@ class TableJob:
         try:
             self._save(parts, tally)
         except BaseException:
-            console.print(
-                f"The answers are kept in {self.job.options.output}, for the same command to fetch."
-            )
+            console.print(f"The answers are kept in {self.job.spec.output}, for the same command to fetch.")
             raise
-        bucket, inputs = s3.split(self.job.options.input)
+        bucket, inputs = s3.split(self.job.spec.input)
         s3.delete_objects(account, bucket, [*s3.list_objects(account, bucket, inputs.removesuffix("input/"))])
         console.print(harmless(tally.summary()), style="red" if tally.errors else None)
-        return BatchResult(self.job.model.owner, name, self.output, tally.errors, tally.warned), tally
+        return BatchResult(self.job.model.owner, name, self.output, tally.errors, tally.warned)
 
     def _answer(self, parts: list[Path]) -> str:
         """Runs the job unless it has run, and fetches each part's PART.out. Returns the job's name."""
         job = self.job
-        account = job.model.account
+        account = job.account
         client = account.client("s3")
-        bucket, inputs = s3.split(job.options.input)
-        results = s3.split(job.options.output)[1]
+        bucket, inputs = s3.split(job.spec.input)
+        results = s3.split(job.spec.output)[1]
 
         def upload() -> None:
             for part in parts:
-                client.upload_file(str(part), bucket, inputs + part.name, s3.encryption(job.options.kms_key))
+                client.upload_file(str(part), bucket, inputs + part.name, s3.encryption(job.model.kms_key))
 
         name = None
         if len(s3.list_objects(account, bucket, results)) == len(parts):
-            name = job.completed()
+            name = job.find_earlier("Completed")  # it ended while nobody waited for it
         if name is None:
             name = job.run(upload).job
         for part in parts:
             client.download_file(bucket, f"{results}{part.name}.out", f"{part}.out")
             if sum(1 for _ in _lines(Path(f"{part}.out"))) != sum(1 for _ in _lines(part)):
-                raise DeployError(f"{job.options.output}{part.name}.out does not have one line for each row.")
+                raise DeployError(f"{job.spec.output}{part.name}.out does not have one line for each row.")
         return name
 
     def _save(self, parts: list[Path], tally: Tally) -> None:
-        account = self.job.model.account
+        """Writes the table with its answers to the output, unless that would lose one with better answers."""
+        account = self.job.account
         in_s3 = self.output.startswith("s3://")
         if tally.errors == tally.count and self._output_exists():
             raise RequestError(
@@ -169,17 +208,18 @@ class TableJob:
         self.saved.save(self.table, lambda: self._answers(parts))
         if not in_s3:
             return
-        if not self.job.options.force:
+        if not self.force:
             outputs.check_table(account, self.output)  # someone may have put a file there during the job
-        outputs.upload_table(account, self.saved.path, self.output, self.job.options.kms_key)
+        outputs.upload_table(account, self.saved.path, self.output, self.job.model.kms_key)
 
     def _output_exists(self) -> bool:
         if not self.output.startswith("s3://"):
             return self.saved.path.is_file()
         bucket, key = s3.split(self.output)
-        return key in s3.list_objects(self.job.model.account, bucket, key)
+        return key in s3.list_objects(self.job.account, bucket, key)
 
     def _records(self) -> Iterator[Any]:
+        """Returns the request of each row, or its error."""
         return map(self._request, self.table.rows())
 
     def _request(self, row: Row) -> Any:
@@ -201,8 +241,11 @@ class TableJob:
                 yield under_own_key(row.record, mark_shortfalls(line))
 
     def _split(self) -> list[Path]:
-        """Deals the rows out in turn, which also evens out a table that is sorted by length."""
-        parts = [self.folder / f"part-{number:04}.jsonl" for number in range(self.job.options.instances)]
+        """Writes the rows' requests to one file for each instance, and returns those that are not empty.
+
+        The rows are dealt out in turn, which also evens out a table that is sorted by length.
+        """
+        parts = [self.folder / f"part-{number:04}.jsonl" for number in range(self.job.spec.instances)]
         records = (record for record in self._records() if not is_unreadable(record))
         with disk.writing(self.folder), ExitStack() as stack:
             files = [stack.enter_context(part.open("w", encoding="utf-8", newline="")) for part in parts]
@@ -231,5 +274,6 @@ def _local_input(account: Account, input: str, folder: Path) -> Path:
 
 
 def _lines(path: Path) -> Iterator[bytes]:
+    """Yields the lines of a file that are not blank, without their ends."""
     with path.open("rb") as file:
         yield from filter(None, map(bytes.strip, file))

@@ -36,14 +36,17 @@ _READERS = 8
 class TransformInput:
     content_type: str
     gzip: bool
-    files: int | None  # None when a dry run has not looked
+    count: int | None  # of the files; None when a dry run has not looked
 
     @classmethod
-    def find(cls, account: Account | None, options: BatchOptions) -> Self:
-        """With no account to ask, by the name alone."""
-        if account is None:
-            guess = options.format or _format_of(options.input) or "jsonl"
-            return cls(_content_type(guess, options, None), options.input.endswith(".gz"), None)
+    def guess(cls, options: BatchOptions) -> Self:
+        """Describes the input by its name alone, for a dry run that asks AWS nothing."""
+        kind = options.format or _format_of(options.input) or "jsonl"
+        return cls(_content_type(kind, options, None), options.input.endswith(".gz"), None)
+
+    @classmethod
+    def find(cls, account: Account, options: BatchOptions) -> Self:
+        """Lists the input's files and checks their start. Raises DeployError if a job could not read them."""
         bucket, prefix = s3.split(options.input)
         keys = [key for key, size in s3.list_objects(account, bucket, prefix).items() if size]
         if not keys:
@@ -70,6 +73,7 @@ def _check_files(
     """Checks the start of the files, and returns the `line_key` of their header. Raises DeployError."""
 
     def check(key: str, size: int) -> str | None:
+        """Checks the first `size` bytes of one file, and returns the `line_key` of its header."""
         try:
             return _check_lines(_first_lines(client, bucket, key, size, options.encoding), kind, options)
         except RequestError as error:
@@ -86,14 +90,19 @@ def _check_files(
 
 
 def _content_type(kind: InputFormat, options: BatchOptions, header: str | None) -> str:
-    """Bare where that is enough, since a script's input_fn may compare it whole."""
-    parts = [_CONTENT_TYPES[kind], options.encoding and f"charset={options.encoding}"]
+    """Returns the job's content type. It is bare where it can be, since an input_fn may compare it whole."""
+    parts = [_CONTENT_TYPES[kind]]
+    if options.encoding:
+        parts.append(f"charset={options.encoding}")
     if kind == "csv" and (options.header or header not in (None, "inputs")):
-        parts += ["header=absent", header and f"skip={header}"]
-    return "; ".join(filter(None, parts))
+        parts.append("header=absent")
+        if header:
+            parts.append(f"skip={header}")
+    return "; ".join(parts)
 
 
 def _format_of(key: str) -> InputFormat | None:
+    """Returns the format that a file's name shows, if it shows one."""
     return _SUFFIXES.get(PurePosixPath(key.lower().removesuffix(".gz")).suffix)
 
 
@@ -117,7 +126,7 @@ def _first_lines(client: Any, bucket: str, key: str, size: int, encoding: str | 
 
 
 def _check_lines(text: str, kind: InputFormat, options: BatchOptions) -> str | None:
-    """Each line must mean alone what it means in the file. Returns the `line_key` of the header."""
+    """Checks that each line means alone what it means in the file. Returns the header's `line_key`."""
     if kind == "csv":
         return _check_table(text, options)
     first_line = text.strip().partition("\n")[0]
@@ -165,6 +174,7 @@ def _check_table(text: str, options: BatchOptions) -> str | None:
 
 
 def _is_record(line: str) -> bool:
+    """Whether a line is a record of JSON Lines: an object or a string."""
     try:
         return isinstance(json.loads(line), dict | str)
     except ValueError:

@@ -2,23 +2,16 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
-from sagegen.hooks.user_code import find_code
-from sagegen_deploy.aws.arguments import BatchOptions
-from sagegen_deploy.aws.batch import outputs
-from sagegen_deploy.aws.batch.transform_input import TransformInput
+from sagegen_deploy.aws.batch.spec import JobSpec
 from sagegen_deploy.aws.client import Account, ApiCall, DeployError, Json, leaving, naming
 from sagegen_deploy.aws.client.cloudwatch import Log
-from sagegen_deploy.aws.client.pricing import PriceList
+from sagegen_deploy.aws.containers.variables import LONGEST_REQUEST
 from sagegen_deploy.aws.model import images
-from sagegen_deploy.aws.model.environment import LONGEST_REQUEST
-from sagegen_deploy.aws.model.role_and_bucket import RoleAndBucket, needs_no_lookup
-from sagegen_deploy.aws.model.sagemaker_model import SageMakerModel, check_hardware
 from sagegen_deploy.aws.sizing.instances import has_local_disk
-from sagegen_deploy.tables.chat_choice import Sending, asked_sending, default_sending, takes_chats
+from sagegen_deploy.aws.spec import ModelSpec
 from sagegen_deploy.terminal import console
 
 _IN_FLIGHT_MB = 100  # SageMaker's limit on payload x concurrency
@@ -37,106 +30,71 @@ class BatchResult:
 
 @dataclass(frozen=True)
 class TransformJob:
-    options: BatchOptions
-    model: SageMakerModel
-    input: TransformInput
+    account: Account
+    spec: JobSpec
 
-    @classmethod
-    def from_options(cls, given: Json, *, dry_run: bool = False) -> Self:
-        """The job for files that SageMaker splits by itself."""
-        options = BatchOptions.parse(**given)
-        if not dry_run and not options.force:
-            outputs.check_results(Account(options.region, options.profile), options.input, options.output)
-        job = cls.of(options, TransformInput.find, dry_run)
-        if job.sending() is Sending.RAW:
-            return job
-        return replace(job, input=replace(job.input, content_type=f"{job.input.content_type}; chat=true"))
-
-    @classmethod
-    def of(cls, options: BatchOptions, find: Callable[..., TransformInput], dry_run: bool) -> Self:
-        account, offline = Account(options.region, options.profile), dry_run and needs_no_lookup(options)
-        check_hardware(account, options)
-        access = RoleAndBucket.find(account, options, offline=offline)
-        found = find(None if offline else account, options)
-        if found.files and found.files < options.instances:
-            raise DeployError(
-                f"SageMaker gives each instance whole files, and --input has {found.files} for "
-                f"--instances {options.instances}. Split the input into more files, or use fewer instances."
-            )
-        model = SageMakerModel(account, access, options, PriceList.read(account, "batch", offline=offline))
-        model.announce()
-        return cls(options, model, found)
-
-    def sending(self) -> Sending:
-        """Returns how the model is to get plain prompts."""
-        asked = asked_sending(self.options.chat, self.options.settings)
-        if asked:
-            return asked
-        source = self.model.bundle.source
-        return default_sending(takes_chats(source, find_code(source, self.options.code)))
+    @property
+    def model(self) -> ModelSpec:
+        return self.spec.model
 
     def calls(self) -> list[ApiCall]:
-        """What `run` would call, apart from the upload and the waiting."""
-        model = self.model
-        start = [] if not model.access.offline and self._running() else [self._start()]
-        return [*model.access.setup, *model.if_missing(model.create_call), *start]
+        """Returns what `run` would call, apart from the upload and the waiting."""
+        is_running = not self.model.offline and self.find_earlier("InProgress")
+        calls = [*self.model.upload.place.setup, *self._model_creation()]
+        if not is_running:
+            calls.append(self._job_creation())
+        return calls
 
     def run(self, upload_input: Callable[[], None] = lambda: None) -> BatchResult:
-        model, name = self.model, self._running()
-
-        def leftovers() -> str:
-            running = f"The job {name} may be running, and is billed until it ends." if name else None
-            return (
-                f"{running or 'No job is running.'} {model.stored()}\n"
-                f"Run the same command to carry on. To stop and remove it all:\n  {model.delete_command}"
-            )
-
-        with leaving(leftovers):
-            if name is None:
-                model.upload()
+        """Starts the job, unless an interrupted run has, and waits for it. Raises DeployError if it fails."""
+        model = self.model
+        running_job = self.find_earlier("InProgress")
+        with leaving(lambda: self._describe_leftovers(running_job)):
+            if running_job is None:
+                model.upload.run()
                 upload_input()
-                model.account.create(*model.if_missing(model.create_call))
-                start = self._start()
-                name = start.params["TransformJobName"]
-                model.account.create(start)
+                self.account.create(*self._model_creation())
+                creation = self._job_creation()
+                running_job = creation.params["TransformJobName"]
+                self.account.create(creation)
+            name = running_job
             console.print(f"Waiting for the job {name}. `sagegen logs {model.owner} --follow` shows its log.")
-            ended = model.account.wait("TransformJob", name)
-            result, name = BatchResult(model.owner, name, self.options.output), None
-            if (status := ended.get("TransformJobStatus")) != "Completed":
-                raise DeployError(
-                    f"The job {result.job} ended as {status}: "
-                    f"{ended.get('FailureReason', 'SageMaker gave no reason.')}\n"
-                    f"{Log.of_job(model.account, result.job).ending(since=0)}"
-                )
-        console.print(f"The bundle is kept for the next job. To remove it:\n  {model.delete_command}")
-        return result
+            ended = self.account.wait("TransformJob", name)
+            running_job = None
+            self._check_completed(name, ended)
+        console.print(f"The bundle is kept for the next job. To remove it:\n  {model.upload.delete_command}")
+        return BatchResult(model.owner, name, self.spec.output)
+
+    def find_earlier(self, status: str) -> str | None:
+        """Returns the name of a job that an earlier run of the same command started, if one has `status`."""
+        jobs = naming.owned(self.account, "TransformJob", self.model.owner, StatusEquals=status)
+        return next((job for job in jobs if job.startswith(self._name_prefix)), None)
 
     @property
     def payload_mb(self) -> int:
-        return int(self._job["MaxPayloadInMB"])
-
-    def completed(self) -> str | None:
-        """A job of the same command that ended while nobody waited for it."""
-        return self._running("Completed")
+        """The size of the largest record that the job takes."""
+        return int(self._params["MaxPayloadInMB"])
 
     @cached_property
-    def _job(self) -> Json:
-        """A request holds one record, and the engine batches the many that are in flight.
+    def _params(self) -> Json:
+        """The parameters of CreateTransformJob, but for the name and the tags.
 
-        A payload's worth of records in one request could outlast any time-out, and be lost together.
+        A request holds one record, and the engine batches the many that are in flight. A payload's worth of
+        records in one request could outlast any time-out, and be lost together.
         """
-        options, model = self.options, self.model
+        spec = self.spec
+        model = spec.model
         concurrency = min(model.concurrency, _IN_FLIGHT_MB)
-        instance_type = str(model.sizing.instance_type)
-        resources: Json = {"InstanceType": instance_type, "InstanceCount": options.instances}
+        (instance_type,) = model.sizing.instance_types
+        resources: Json = {"InstanceType": instance_type, "InstanceCount": spec.instances}
         # Every answer ends with a newline, so none is added between them.
-        output = {"S3OutputPath": options.output, "Accept": "application/jsonlines", "AssembleWith": "None"}
-        if model.sizing.gpu:
+        output = {"S3OutputPath": spec.output, "Accept": "application/jsonlines", "AssembleWith": "None"}
+        if model.sizing.has_gpu:
             resources["TransformAmiVersion"] = images.BATCH_AMI
-        if options.kms_key:
-            output["KmsKeyId"] = options.kms_key
+        if model.kms_key:
+            output["KmsKeyId"] = model.kms_key
             if not has_local_disk(instance_type):
-                resources["VolumeKmsKeyId"] = options.kms_key
+                resources["VolumeKmsKeyId"] = model.kms_key
         return {
             "ModelName": model.name,
             "BatchStrategy": "SingleRecord",
@@ -144,9 +102,9 @@ class TransformJob:
             "MaxPayloadInMB": min(_PAYLOAD_MB, _IN_FLIGHT_MB // concurrency),
             "ModelClientConfig": {"InvocationsTimeoutInSeconds": LONGEST_REQUEST, "InvocationsMaxRetries": 3},
             "TransformInput": {
-                "DataSource": {"S3DataSource": {"S3DataType": "S3Prefix", "S3Uri": options.input}},
-                "ContentType": self.input.content_type,
-                "CompressionType": "Gzip" if self.input.gzip else "None",
+                "DataSource": {"S3DataSource": {"S3DataType": "S3Prefix", "S3Uri": spec.input}},
+                "ContentType": spec.files.content_type,
+                "CompressionType": "Gzip" if spec.files.gzip else "None",
                 "SplitType": "Line",
             },
             "TransformOutput": output,
@@ -154,14 +112,37 @@ class TransformJob:
         }
 
     @property
-    def _stem(self) -> str:
-        return naming.versioned(self.model.owner, self._job)
+    def _name_prefix(self) -> str:
+        """How the name of every job with these parameters begins. The time follows it."""
+        return naming.versioned(self.model.owner, self._params)
 
-    def _start(self) -> ApiCall:
-        named = {"TransformJobName": f"{self._stem}-{time.time_ns() // 10**6}", **self._job}
-        return ApiCall("sagemaker", "CreateTransformJob", named | {"Tags": naming.tag_list(self.model.tags)})
+    def _model_creation(self) -> list[ApiCall]:
+        """Returns the CreateModel call, unless an earlier run has made it."""
+        if not self.model.offline and self.account.describe("Model", self.model.name):
+            return []
+        return [ApiCall("sagemaker", "CreateModel", self.model.create_params)]
 
-    def _running(self, status: str = "InProgress") -> str | None:
-        """The job that an interrupted run of the same command left."""
-        jobs = naming.owned(self.model.account, "TransformJob", self.model.owner, StatusEquals=status)
-        return next((job for job in jobs if job.startswith(self._stem)), None)
+    def _job_creation(self) -> ApiCall:
+        """Returns the CreateTransformJob call, with a name that no job has had."""
+        name = f"{self._name_prefix}-{time.time_ns() // 10**6}"
+        params = {"TransformJobName": name, **self._params, "Tags": naming.tag_list(self.model.tags)}
+        return ApiCall("sagemaker", "CreateTransformJob", params)
+
+    def _check_completed(self, name: str, ended: Json) -> None:
+        """Raises DeployError, with the end of the log, unless the described job has completed."""
+        status = ended.get("TransformJobStatus")
+        if status != "Completed":
+            reason = ended.get("FailureReason", "SageMaker gave no reason.")
+            log = Log.of_job(self.account, name).ending(since=0)
+            raise DeployError(f"The job {name} ended as {status}: {reason}\n{log}")
+
+    def _describe_leftovers(self, running_job: str | None) -> str:
+        """Returns what a run that stops now leaves billed, and how to carry on or to remove it."""
+        upload = self.model.upload
+        running = "No job is running."
+        if running_job:
+            running = f"The job {running_job} may be running, and is billed until it ends."
+        return (
+            f"{running} {upload.describe_leftovers()}\n"
+            f"Run the same command to carry on. To stop and remove it all:\n  {upload.delete_command}"
+        )

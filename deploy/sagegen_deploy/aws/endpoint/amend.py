@@ -10,10 +10,11 @@ from sagegen.errors import quote, suggest
 from sagegen.settings import choose
 from sagegen.settings.parse import PREFIX
 from sagegen.settings.task import HF_TASK
+from sagegen_deploy.aws import containers
 from sagegen_deploy.aws.arguments import EndpointOptions
+from sagegen_deploy.aws.choices import Amendment, EndpointChoices
 from sagegen_deploy.aws.client import Account, DeployError, Json, naming
-from sagegen_deploy.aws.client.pricing import PriceList
-from sagegen_deploy.aws.endpoint import endpoint_config
+from sagegen_deploy.aws.containers.variables import check_count
 from sagegen_deploy.aws.endpoint.description import (
     EndpointDescription,
     image_of,
@@ -22,74 +23,26 @@ from sagegen_deploy.aws.endpoint.description import (
     require_ours,
     wait_until_idle,
 )
-from sagegen_deploy.aws.endpoint.inherit import inherit
-from sagegen_deploy.aws.endpoint.removals import check_removals
+from sagegen_deploy.aws.endpoint.endpoint_config import instance_limit
 from sagegen_deploy.aws.endpoint.versions import Version
-from sagegen_deploy.aws.model import chosen, ecr, environment, images, vllm
+from sagegen_deploy.aws.model import chosen, creation
 from sagegen_deploy.aws.model.contents import dotted
-from sagegen_deploy.aws.model.model_data import location_of
-from sagegen_deploy.aws.model.sagemaker_model import DeployedModel, SageMakerModel
-from sagegen_deploy.aws.model.user_variables import affects_other_variables
 from sagegen_deploy.aws.sizing.instances import accelerator
-from sagegen_deploy.terminal import console
 
 # The options that change a bundle's files, or where and how they are stored.
 _CHANGE_THE_BUNDLE = (
-    "settings", "code", "vendor", "engine", "server", "streaming", "image_uri", "network_isolation",
-    "uncompressed", "bucket", "kms_key",
+    "settings", "code", "vendor", "network_isolation", "uncompressed", "bucket", "kms_key",
+    *containers.OPTIONS,
 )  # fmt: skip
 # The options that leave the bundle as it is, but change what runs it.
 _CHANGE_THE_HOST = ("mode", "instance_type", "memory", "workers", "ami_version", "role", "subnets")
 _ONLY_DESCRIBED = ("EndpointConfigName", "EndpointConfigArn", "CreationTime", "ResponseMetadata")
 
 
-def amended_version(
-    account: Account, options: EndpointOptions, *, dry_run: bool
-) -> tuple[EndpointOptions, SageMakerModel | None, Version]:
-    """The options with their gaps filled, the model if its files were needed, and the version to serve."""
-    present, deployed = _deployed(account, options.name, dry_run)
-    user_variables = deployed.user_variables(options.name)
-    for name in options.unset_env:
-        if name == HF_TASK:
-            raise DeployError(f"{HF_TASK} holds the setting task. To remove it, give --set task=.")
-        if name not in user_variables:
-            raise DeployError(
-                f"{options.name} has no variable {quote(name)} that came from --env."
-                f"{suggest(name, user_variables)}"
-            )
-    changes_bundle = _changes_bundle(options, deployed)
-    changes_host = _gives_any(options, _CHANGE_THE_HOST)
-    if (
-        changes_bundle
-        or changes_host
-        or any(map(affects_other_variables, [*options.env, *options.unset_env]))
-    ):
-        _check_settings(options, deployed)
-        kept = DeployedModel(
-            bundle=model_data_of(deployed.model),
-            image=image_of(deployed.model),
-            variables=deployed.variables,
-            contents=deployed.contents,
-            keeps_bundle=not changes_bundle,
-            chosen=chosen.amended(deployed.chosen, options),
-        )
-        return endpoint_config.new_version(
-            _repeating(account, options, deployed), dry_run=dry_run, deployed=kept
-        )
-
-    filled, inherited = inherit(account, options, present)
-    filled.check_mode()
-    endpoint_config.check_concurrency(filled, inherited)
-    version = _edited(account, present, deployed, filled)
-    check_removals(account, present, filled, version, None)
-    if _gives_any(options, ("min_instances", "max_instances")):
-        prices = PriceList.read(account, deployed.mode, offline=False)
-        if price := prices.of_instances(filled.instance_types, *filled.instances):
-            console.print(price)
-    return filled, None, version
-
-
-def _deployed(account: Account, name: str, dry_run: bool) -> tuple[EndpointDescription, Version]:
+def read_serving_version(
+    account: Account, name: str, *, dry_run: bool
+) -> tuple[EndpointDescription, Version]:
+    """Returns the endpoint and the version that it serves. Raises DeployError if there is none to change."""
     present = read_endpoint(account, name)
     if present and present.ours and not dry_run:
         present = wait_until_idle(account, name)  # or the change that is under way would be undone
@@ -100,37 +53,111 @@ def _deployed(account: Account, name: str, dry_run: bool) -> tuple[EndpointDescr
     if not present.ours and naming.STACK not in present.tags:
         raise DeployError(f"The endpoint {name} is not sagegen's. To take it over, give MODEL and --adopt.")
     present = require_ours(account, name)
-    deployed = Version.read(account, present, present.version) if present.version else None
-    if deployed is None:
+    serving = Version.read_serving(account, present)
+    if serving is None:
         raise DeployError(f"The model of {name} is not there to build on. Give MODEL.")
-    return present, deployed
+    return present, serving
+
+
+def check_unset_variables(options: EndpointOptions, serving: Version) -> None:
+    """Raises DeployError if --unset-env names a variable that did not come from --env."""
+    user_variables = serving.user_variables(options.name)
+    for name in options.unset_env:
+        if name == HF_TASK:
+            raise DeployError(f"{HF_TASK} holds the setting task. To remove it, give --set task=.")
+        if name not in user_variables:
+            raise DeployError(
+                f"{options.name} has no variable {quote(name)} that came from --env."
+                f"{suggest(name, user_variables)}"
+            )
+
+
+def needing_files(options: EndpointOptions, serving: Version) -> Amendment | None:
+    """Returns what a new model builds on if the options need the bundle's files, and None if they do not.
+
+    Raises DeployError for a setting that would not come out as the flags say.
+    """
+    changes_bundle = _changes_bundle(options, serving)
+    changes_variables = any(map(containers.depends_on_variable, [*options.env, *options.unset_env]))
+    if not (changes_bundle or changes_variables or _gives_any(options, _CHANGE_THE_HOST)):
+        return None
+    _check_settings(options, serving)
+    return Amendment(
+        deployed=serving.deployed_model(options.name),
+        keeps_bundle=not changes_bundle,
+        chosen=chosen.amended(serving.chosen, options),
+    )
+
+
+def repeated_options(options: EndpointOptions, serving: Version, region: str) -> Json:
+    """Returns the deployed bundle as MODEL, with the options that only an update with no MODEL keeps."""
+    deployed = serving.deployed_model(options.name)
+    variables = serving.container.repeated_variables(options, deployed)
+    repeated: Json = {"model": deployed.bundle_uri, "env": _with_changes(variables, options)}
+    has_the_bases_tokenizer = deployed.contents.settings.get("tokenizer") == "base"
+    if has_the_bases_tokenizer and options.settings.keys() & {"model", "base_model"}:
+        repeated["settings"] = {"tokenizer": ""} | options.settings
+    if options.uncompressed is None and options.mode != "serverless":
+        repeated["uncompressed"] = deployed.bundle_uri.endswith("/")
+    return repeated | serving.container.repeated_options(options, deployed, region)
+
+
+def edited_version(
+    account: Account, present: EndpointDescription, serving: Version, choices: EndpointChoices
+) -> Version:
+    """Returns `serving` with the choices' variables and capacity. What needs no change is not made again."""
+    version = serving
+    variant = dict(serving.variant)
+    variables = _with_changes(serving.variables, choices.options)
+    if variables != serving.variables:
+        check_count(variables)
+        model = _model_with_variables(account, serving, variables, choices)
+        version = replace(version, model=model)
+        if serving.component:
+            version = replace(version, component=_component_of(model, serving.component, present))
+        else:
+            variant["ModelName"] = model["ModelName"]
+
+    if serving.mode == "serverless":
+        concurrency = {"MaxConcurrency": choices.options.max_concurrency}
+        variant["ServerlessConfig"] = variant["ServerlessConfig"] | concurrency
+    elif serving.component:
+        scaling = variant["ManagedInstanceScaling"]
+        limit = instance_limit(choices.instances, scaling["MaxInstanceCount"])
+        variant["ManagedInstanceScaling"] = scaling | {"MaxInstanceCount": limit}
+    elif variant != serving.variant or present.status == "Failed":  # new instances will start
+        variant["InitialInstanceCount"] = max(1, choices.instances.fewest)
+    if variant == serving.variant:
+        return version
+    return replace(version, config=_config_with_variant(account, serving, variant, choices))
 
 
 def _gives_any(options: EndpointOptions, names: tuple[str, ...]) -> bool:
+    """Whether the command gives any of the options `names`."""
     return any(getattr(options, name) not in (None, [], {}) for name in names)
 
 
-def _changes_bundle(options: EndpointOptions, deployed: Version) -> bool:
+def _changes_bundle(options: EndpointOptions, serving: Version) -> bool:
+    """Whether the options need the bundle to be packaged again."""
     if _gives_any(options, _CHANGE_THE_BUNDLE):
         return True
-    if options.mode == "serverless" and deployed.mode != "serverless":  # which takes only an archive
+    if options.mode == "serverless" and serving.mode != "serverless":  # which takes only an archive
         return True
-    # sagegen's own images differ in their Python, and so in the wheels that a bundle brings.
     asked = {accelerator(name) for name in options.instance_types}
-    running = {accelerator(name) for name in deployed.instance_types}
-    return ecr.is_ours(image_of(deployed.model)) and bool(asked - running)
+    running = {accelerator(name) for name in serving.instance_types}
+    return serving.container.bundle_suits_one_device and bool(asked - running)
 
 
-def _check_settings(options: EndpointOptions, deployed: Version) -> None:
+def _check_settings(options: EndpointOptions, serving: Version) -> None:
     """Refuses a setting that no flag names, and a flag that a variable of the endpoint would overrule."""
     named = dotted(options.settings)
     for key, value in dotted(choose(None, {})).items():
-        if key != "api_key" and key not in named and deployed.contents.settings.get(key) != value:
+        if key != "api_key" and key not in named and serving.contents.settings.get(key) != value:
             raise DeployError(
                 f"A variable of this shell would change the setting {key} of {options.name}. Unset it, or "
                 f"give --set {key}=VALUE."
             )
-    user_variables = deployed.user_variables(options.name)
+    user_variables = serving.user_variables(options.name)
     for key in named:
         variable = PREFIX + key.replace(".", "_").upper()
         if variable in user_variables and variable not in options.unset_env:
@@ -140,96 +167,41 @@ def _check_settings(options: EndpointOptions, deployed: Version) -> None:
             )
 
 
-def _repeating(account: Account, options: EndpointOptions, deployed: Version) -> EndpointOptions:
-    """`options` with the deployed bundle as MODEL, and with the flags that an update does not inherit."""
-    bundle = model_data_of(deployed.model)
-    ran_vllm = vllm.runs(deployed.variables)
-    runs_vllm = ran_vllm if options.engine is None else options.engine == "vllm"
-    variables = deployed.user_variables(options.name)
-    if not runs_vllm:
-        variables = {name: value for name, value in variables.items() if not name.startswith(vllm.PREFIX)}
-    elif ran_vllm:  # one of the names is the Hub id, which the bundle does not know
-        variables[vllm.SERVED_NAMES] = deployed.variables[vllm.SERVED_NAMES]
-    repeated: Json = {"model": bundle, "env": _with_changes(variables, options)}
-
-    has_the_bases_tokenizer = deployed.contents.settings.get("tokenizer") == "base"
-    if has_the_bases_tokenizer and options.settings.keys() & {"model", "base_model"}:
-        repeated["settings"] = {"tokenizer": ""} | options.settings
-    if options.uncompressed is None and options.mode != "serverless":
-        repeated["uncompressed"] = bundle.endswith("/")
-    image = image_of(deployed.model)
-    chosen_by_user = not ecr.is_ours(image) and image not in images.default_images(account.region)
-    if chosen_by_user and not options.image_uri and not options.streaming:
-        repeated["image_uri"] = image
-
-    if ran_vllm or runs_vllm or options.workers or options.streaming or ecr.is_ours(image):
-        return options.model_copy(update=repeated)
-    earlier_server = environment.server_in(deployed.variables)
-    repeated["server"] = options.server or earlier_server
-    same_hardware = not options.instance_type and not options.mode
-    keeps_count = same_hardware or chosen.WORKERS in deployed.chosen
-    is_serverless = "serverless" in (options.mode, deployed.mode)
-    if repeated["server"] == earlier_server == "toolkit" and keeps_count and not is_serverless:
-        repeated["workers"] = int(deployed.variables[environment.WORKERS])
-    return options.model_copy(update=repeated)
-
-
 def _with_changes(variables: dict[str, str], options: EndpointOptions) -> dict[str, str]:
+    """Returns `variables` with those of --env, and without those of --unset-env."""
     kept = {name: value for name, value in variables.items() if name not in options.unset_env}
     return dict(sorted((kept | options.env).items()))
 
 
-def _edited(
-    account: Account, present: EndpointDescription, deployed: Version, options: EndpointOptions
-) -> Version:
-    """`deployed` with the options' variables and capacity. What needs no change is not made again."""
-    version = deployed
-    variant = dict(deployed.variant)
-    variables = _with_changes(deployed.variables, options)
-    if variables != deployed.variables:
-        environment.check_count(variables)
-        version = replace(version, model=_model_with(account, deployed, variables, options))
-        if deployed.component:
-            running = present.component["Specification"].get("StartupParameters")
-            startup = {"StartupParameters": running} if running else {}
-            component = deployed.component | startup | {"ModelName": version.model["ModelName"]}
-            version = replace(version, component=component)
-        else:
-            variant["ModelName"] = version.model["ModelName"]
-
-    if deployed.mode == "serverless":
-        variant["ServerlessConfig"] = variant["ServerlessConfig"] | {
-            "MaxConcurrency": options.max_concurrency
-        }
-    elif deployed.component:
-        scaling = variant["ManagedInstanceScaling"]
-        limit = endpoint_config.instance_limit(options, scaling["MaxInstanceCount"])
-        variant["ManagedInstanceScaling"] = scaling | {"MaxInstanceCount": limit}
-    elif variant != deployed.variant or present.status == "Failed":  # new instances will start
-        variant["InitialInstanceCount"] = max(1, options.instances[0])
-    if variant == deployed.variant:
-        return version
-
-    params = {key: value for key, value in deployed.config.items() if value and key not in _ONLY_DESCRIBED}
-    params["ProductionVariants"] = [variant]
-    tags = account.tags(deployed.config["EndpointConfigArn"])
-    return replace(version, config=_creation("EndpointConfig", params, tags, options))
-
-
-def _model_with(
-    account: Account, deployed: Version, variables: dict[str, str], options: EndpointOptions
+def _model_with_variables(
+    account: Account, serving: Version, variables: dict[str, str], choices: EndpointChoices
 ) -> Json:
-    """CreateModel's parameters for the deployed model with other variables."""
-    model = deployed.model
-    kept = ("ExecutionRoleArn", "VpcConfig", "EnableNetworkIsolation")
-    params = {key: model[key] for key in kept if model.get(key)}
-    location = location_of(model_data_of(model))
-    params["PrimaryContainer"] = {"Image": image_of(model), **location, "Environment": variables}
-    return _creation("Model", params, account.tags(model["ModelArn"]), options)
+    """Returns the parameters of CreateModel for the model that serves, with other variables."""
+    model = serving.model
+    params = creation.model_params(
+        creation.access_of(model), image_of(model), model_data_of(model), variables
+    )
+    tags = choices.options.tags | _records(account, model["ModelArn"])
+    return creation.named_and_tagged("Model", choices.endpoint, params, tags)
 
 
-def _creation(kind: str, params: Json, earlier_tags: dict[str, str], options: EndpointOptions) -> Json:
-    """Names a Model or an EndpointConfig for its content, and gives it the earlier one's records."""
-    records = {key: value for key, value in earlier_tags.items() if key.startswith("sagegen:")}
-    name = naming.versioned(options.name, params)
-    return {f"{kind}Name": name, **params, "Tags": naming.tag_list(options.tags | records)}
+def _component_of(model: Json, specification: Json, present: EndpointDescription) -> Json:
+    """Returns a component's `specification` for another model, with the start-up limits that it has now."""
+    specification = specification | {"ModelName": model["ModelName"]}
+    limits = present.component["Specification"].get("StartupParameters")
+    if limits:
+        specification["StartupParameters"] = limits
+    return specification
+
+
+def _config_with_variant(account: Account, serving: Version, variant: Json, choices: EndpointChoices) -> Json:
+    """Returns the parameters of CreateEndpointConfig for the config that serves, with another variant."""
+    params = {key: value for key, value in serving.config.items() if value and key not in _ONLY_DESCRIBED}
+    params["ProductionVariants"] = [variant]
+    tags = choices.options.tags | _records(account, serving.config["EndpointConfigArn"])
+    return creation.named_and_tagged("EndpointConfig", choices.endpoint, params, tags)
+
+
+def _records(account: Account, arn: str) -> dict[str, str]:
+    """Returns sagegen's own tags on a model or a config, which its successor takes over."""
+    return {key: value for key, value in account.tags(arn).items() if key.startswith("sagegen:")}

@@ -1,6 +1,6 @@
-"""Takes an endpoint to a version and proves it, or rolls it back to what last worked.
+"""Runs a deployment: takes an endpoint to its spec and tests it, or rolls it back to what last worked.
 
-This file carries out the calls that `deployment_plan.py` lists.
+`decide.py` makes the spec, and `deployment_plan.py` lists the calls that this file makes.
 """
 
 import time
@@ -11,22 +11,23 @@ from typing import Literal, NoReturn, Self
 from botocore.exceptions import ClientError
 
 from sagegen_deploy.aws.arguments import EndpointOptions
+from sagegen_deploy.aws.choices import Bounds
 from sagegen_deploy.aws.client import Account, ApiCall, DeployError, Json, explained, leaving, naming
 from sagegen_deploy.aws.client.cloudwatch import Log
 from sagegen_deploy.aws.client.exceptions import code, is_denied, is_duplicate, reword
 from sagegen_deploy.aws.client.waiting import polling
-from sagegen_deploy.aws.endpoint import autoscaling, guardrails, versions
+from sagegen_deploy.aws.endpoint import autoscaling, decide, guardrails, versions
 from sagegen_deploy.aws.endpoint.adapters import adapters_of
-from sagegen_deploy.aws.endpoint.amend import amended_version
 from sagegen_deploy.aws.endpoint.autoscaling import Autoscaling
-from sagegen_deploy.aws.endpoint.changes import announce
+from sagegen_deploy.aws.endpoint.changes import check_added_adapters, print_changes
 from sagegen_deploy.aws.endpoint.delete import delete_endpoint, disown, prune
 from sagegen_deploy.aws.endpoint.deployment_plan import (
     DeploymentPlan,
     add_tags,
     changes_instance_type,
+    is_guarded,
     unguarded,
-    updates,
+    update_calls,
 )
 from sagegen_deploy.aws.endpoint.description import (
     EndpointDescription,
@@ -34,11 +35,12 @@ from sagegen_deploy.aws.endpoint.description import (
     read_endpoint,
     wait_until_idle,
 )
-from sagegen_deploy.aws.endpoint.endpoint_config import earlier_version, new_version
+from sagegen_deploy.aws.endpoint.spec import EndpointSpec, Rollout
 from sagegen_deploy.aws.endpoint.versions import Version
-from sagegen_deploy.aws.model.sagemaker_model import SageMakerModel
-from sagegen_deploy.aws.runtime import invoke
+from sagegen_deploy.aws.runtime import openai_route
+from sagegen_deploy.aws.runtime.invoke import ANSWER_ERRORS, Route
 from sagegen_deploy.aws.runtime.smoke_test import try_adapters, try_model
+from sagegen_deploy.aws.runtime.snippet import snippet
 from sagegen_deploy.terminal import console
 
 Outcome = Literal["created", "updated", "unchanged"]
@@ -48,182 +50,231 @@ _CLOCK_SLACK = 60
 
 
 class Deployment:
-    def __init__(
-        self,
-        account: Account,
-        options: EndpointOptions,
-        version: Version,
-        model: SageMakerModel | None,
-        *,
-        is_rollback: bool = False,
-    ) -> None:
-        """`model` has the files of a new version. It is None when the version needs none."""
+    """One run that takes an endpoint to a spec. It remembers what it has done, to say what is left."""
+
+    def __init__(self, account: Account, spec: EndpointSpec) -> None:
         self.account = account
-        self.options = options
-        self.version = version
-        self.model = model
+        self.spec = spec
         self.created_at: datetime | None = None  # of the endpoint, if there was none before this run
-        self._is_rollback = is_rollback
         self.fell_back = False  # whether the toolkit answered in place of sagegen's server
-        self._name = options.name
-        self._billed = False  # whether an endpoint may be running
-        self._watching = False  # whether the update's alarms may exist
+        self._name = spec.name
+        self._version = spec.version
+        self._may_be_billed = False  # whether an endpoint may be running
+        self._may_have_alarms = False  # whether the update's alarms may exist
         self._began = time.time()
 
     @classmethod
     def new(cls, given: Json, *, dry_run: bool = False) -> Self:
-        """`given` has the fields of EndpointOptions. With no model, it changes the version that serves."""
-        if given.get("model") is None:
-            options = EndpointOptions.parse(**given | {"model": "(the deployed one)"})
-            account = Account(options.region, options.profile)
-            options, files, version = amended_version(account, options, dry_run=dry_run)
-            return cls(account, options, version, files)
-        options, model, version = new_version(EndpointOptions.parse(**given), dry_run=dry_run)
-        return cls(model.account, options, version, model)
+        """Decides the deployment that `given`, the fields of EndpointOptions, asks for.
+
+        With no model among them, it changes the version that serves.
+        """
+        has_model = given.get("model") is not None
+        if not has_model:
+            given = given | {"model": "(the deployed one)"}
+        options = EndpointOptions.parse(**given)
+        account = Account(options.region, options.profile)
+        if has_model:
+            return cls(account, decide.decide_deployment(account, options, dry_run=dry_run))
+        return cls(account, decide.decide_amendment(account, options, dry_run=dry_run))
 
     @classmethod
     def rollback(cls, account: Account, name: str, to: str | None, test_body: object = None) -> Self:
-        return cls(account, *earlier_version(account, name, to, test_body), None, is_rollback=True)
+        """Decides a return to the version whose id starts with `to`, or else to the one before."""
+        return cls(account, decide.decide_rollback(account, name, to, test_body))
 
     def calls(self) -> list[ApiCall]:
-        """What `run` would call, apart from the upload, the waiting, the test requests and the tidying."""
+        """Returns what `run` would call, but for the upload, the waits, the tests and the tidying up."""
         plan = self._plan()
-        self._announce(plan)
-        return [*(self.model.access.setup if self.model else ()), *plan.calls]
+        self._review(plan)
+        if self.spec.model:
+            return [*self.spec.model.upload.place.setup, *plan.calls]
+        return plan.calls
 
     def run(self) -> Outcome:
-        account, plan = self.account, self._plan()  # which also refuses what it can before the upload
-        self._announce(plan)
-        before, self._billed = plan.present, plan.present is not None
-        with leaving(self._leftovers):
-            if self.model and self.model.uploads:
-                self.model.upload()
-                self.version.contents.record(account, self.model.uri, self.options.kms_key)
-            # An upload takes long enough for the autoscaler to start a change.
-            if (now := read_endpoint(account, self._name)) and now.busy:
-                self._join(now)
-            plan = self._plan()
-            account.create(*plan.prepare)
-            proven = plan.present is not None and plan.present.proven == self.version.name
-            if plan.launch or not proven:
-                launched = self._launch(plan)
-                self._prove(plan, launched)
-                if plan.present is None:
-                    self.created_at = launched.response["CreationTime"]
-            if plan.rescale:
-                self._wait_until_idle()  # a busy endpoint cannot be registered
-                autoscaling.apply(account, plan.rescale)
-            for call in plan.resize:
-                self._resize(call)
-            self._prune()
-            outcome: Outcome = "updated" if plan.calls or not proven else "unchanged"
-            if before is None or before.status in ("Failed", "Creating", "Deleting") or not before.version:
-                outcome = "created"
-            self._report(outcome)
+        """Creates or updates the endpoint, and tests it. Raises DeployError, which says what is left."""
+        if self.spec.model:
+            self.spec.model.upload.check()
+        first_plan = self._plan()  # which also refuses what it can before the upload
+        self._review(first_plan)
+        self._may_be_billed = first_plan.present is not None
+        with leaving(self._describe_leftovers):
+            self._upload()
+            self._wait_for_other_change()  # an upload takes long enough for the autoscaler to start one
+            changed = self._apply_plan(self._plan())
+            self._prune_old_versions()
+            outcome = _outcome(first_plan.present, changed=changed)
+            self._print_result(outcome)
         return outcome
 
+    def snippet(self) -> str:
+        """Returns a Python program that calls the endpoint, with OpenAI's client too where that works."""
+        route = self._route()
+        model = self.spec.model
+        has_openai_route = not self.fell_back and openai_route.obstacle(route) is None
+        chats = has_openai_route and model is not None and openai_route.takes_chats(model.bundle)
+        return snippet(route, self.spec.test_body, chat=chats)
+
+    def _route(self) -> Route:
+        """Returns the way by which requests reach the new version."""
+        return Route.to(self.account, self._name, self._version.config, self.spec.container)
+
     def _plan(self) -> DeploymentPlan:
-        offline = self.model is not None and self.model.access.offline
-        return DeploymentPlan.to(self.account, self.options, self.version, first=offline)
+        """Returns the calls that are still needed, going by what AWS has at this moment."""
+        offline = self.spec.model is not None and self.spec.model.offline
+        return DeploymentPlan.to(self.account, self.spec, first=offline)
 
-    def _kept(self, present: EndpointDescription | None) -> list[str]:
-        """A rollback leaves their order, so that the next one goes further back."""
-        if present and self._is_rollback:
+    def _versions_to_keep(self, present: EndpointDescription) -> list[str]:
+        """Returns the names of the versions that stay once this one works, newest first.
+
+        A rollback leaves their order, so that the next one goes further back.
+        """
+        if self.spec.is_rollback:
             return present.versions
-        return versions.kept_after(self.account, present, self.version)
+        return versions.kept_after(self.account, present, self._version)
 
-    def _announce(self, plan: DeploymentPlan) -> None:
-        present, asked = plan.present, self.options.gradual
+    def _review(self, plan: DeploymentPlan) -> None:
+        """Prints what the plan changes. Raises DeployError if an added adapter would hide a bundled one."""
+        present = plan.present
         if present and present.version and plan.calls:
-            announce(self.account, present, self.options, self.version, self._kept(present))
-        if asked and plan.launch and not plan.alarms:
-            console.print(f"{asked} has no traffic to shift, since no running model is replaced.")
+            check_added_adapters(self.account, present, self._version)
+            print_changes(self.account, present, self.spec, self._versions_to_keep(present))
+        flag = self.spec.rollout.gradual_flag
+        if flag and plan.launch and not plan.alarms:
+            console.print(f"{flag} has no traffic to shift, since no running model is replaced.")
 
-    def _join(self, busy: EndpointDescription) -> None:
-        """Takes up an interrupted run's change where it is, and waits for any other to end."""
-        if not busy.has_component and busy.heading_for == self.version.name and busy.status != "Deleting":
-            self._began = busy.response["LastModifiedTime"].timestamp()
+    def _upload(self) -> None:
+        """Stores a new bundle, with its image and the record of its contents."""
+        model = self.spec.model
+        if model and model.upload.data:
+            model.upload.run()
+            self._version.contents.record(self.account, model.upload.uri, model.kms_key)
+
+    def _wait_for_other_change(self) -> None:
+        """Waits for a change that is under way, unless it is an interrupted run's change to this version."""
+        present = read_endpoint(self.account, self._name)
+        if present is None or not present.busy:
+            return
+        is_this_change = not present.has_component and present.heading_for == self._version.name
+        if is_this_change and present.status != "Deleting":
+            self._began = present.response["LastModifiedTime"].timestamp()
         else:
             wait_until_idle(self.account, self._name)
 
-    def _launch(self, plan: DeploymentPlan) -> EndpointDescription:
+    def _apply_plan(self, plan: DeploymentPlan) -> bool:
+        """Makes the plan's calls, and tests an untested version. Returns whether it did anything."""
+        self.account.create(*plan.prepare)
+        is_proven = plan.present is not None and plan.present.proven == self._version.name
+        if plan.launch or not is_proven:
+            started = self._start_version(plan)
+            self._test_version(plan, started)
+            if plan.present is None:
+                self.created_at = started.response["CreationTime"]
+        if plan.rescale:
+            self._wait_until_idle()  # a busy endpoint cannot be registered
+            autoscaling.apply(self.account, plan.rescale)
+        for call in plan.resize:
+            self._resize(call)
+        return bool(plan.calls) or not is_proven
+
+    def _start_version(self, plan: DeploymentPlan) -> EndpointDescription:
+        """Makes the plan's `launch` calls, and returns the endpoint once it is in service on the version.
+
+        Raises DeployError, after undoing what it can, if the version does not start.
+        """
         try:
-            launch = plan.launch if self._watch(plan.alarms) else map(unguarded, plan.launch)
-            autoscaling.apply(self.account, plan.unscale)
-            self._billed = True
-            for call in launch:
-                present = self._change(call)
-                if present and (present.status != "InService" or present.config != self.version.config_name):
-                    break
+            self._make_launch_calls(plan)
         except ClientError:
-            self._billed = bool(self.account.describe("Endpoint", self._name))
-            self._restore(plan)
+            self._may_be_billed = bool(self.account.describe("Endpoint", self._name))
+            self._restore_scaling_and_tags(plan)
             raise
         present = self._wait_until_idle()
         if present.state != "InService":
-            self._fail(plan, present, f"{self._name} did not start: {present.failure}")
-        if (present.config, present.version) != (self.version.config_name, self.version.name):
+            self._undo_and_raise(plan, present, f"{self._name} did not start: {present.failure}")
+        if not self._is_on_new_version(present):
             reason = f"The update of {self._name} failed and was rolled back: {present.failure}"
             if "alarm" in present.failure.lower():
                 reason += "\nIf the errors are not the new version's own, deploy it with --no-alarms."
-            self._fail(plan, present, reason)
+            self._undo_and_raise(plan, present, reason)
         return present
 
-    def _watch(self, alarms: list[ApiCall]) -> bool:
-        """Whether the alarms could be made."""
+    def _is_on_new_version(self, present: EndpointDescription) -> bool:
+        """Whether the endpoint has both the config and the model that this deployment brings."""
+        return present.config == self._version.config_name and present.version == self._version.name
+
+    def _make_launch_calls(self, plan: DeploymentPlan) -> None:
+        """Creates the alarms, and makes the `launch` calls in turn until one leaves the endpoint amiss."""
+        calls = plan.launch
+        if not self._create_alarms(plan.alarms):
+            calls = [unguarded(call) for call in calls]
+        autoscaling.apply(self.account, plan.unscale)
+        self._may_be_billed = True
+        for call in calls:
+            if call.operation == "DeleteEndpoint":
+                delete_endpoint(self.account, self._name)
+                continue
+            present = self._create_or_update(call)
+            if present.status != "InService" or present.config != self._version.config_name:
+                return
+
+    def _create_alarms(self, alarms: list[ApiCall]) -> bool:
+        """Creates the alarms that guard an update. Returns False if it must go on without them."""
+        if not alarms:
+            return True
         try:
-            if alarms:
-                guardrails.remove_alarms(self.account, self._name)  # or one would keep its last state
-                self._watching = True
+            guardrails.remove_alarms(self.account, self._name)  # or one would keep its last state
+            self._may_have_alarms = True
             for call in alarms:
                 self.account.make(call)
         except ClientError as error:
             if not is_denied(error):
                 raise
-            self._go_on_unguarded(error)
+            self._give_up_alarms(error)
             return False
         return True
 
-    def _go_on_unguarded(self, error: ClientError) -> None:
-        if self.options.gradual or self.options.alarms:  # they were asked for
+    def _give_up_alarms(self, error: ClientError) -> None:
+        """Says that `error` leaves the update with no alarms, or raises it if the user asked for them."""
+        if self.spec.rollout.alarms == "required":
             raise error
         console.print(f"This update has no alarms, so only a failed start or test undoes it. {reword(error)}")
 
-    def _change(self, call: ApiCall) -> EndpointDescription | None:
-        """Makes one of the plan's `launch` calls, and waits for its end."""
-        if call.operation == "DeleteEndpoint":
-            delete_endpoint(self.account, self._name)
-            return None
+    def _create_or_update(self, call: ApiCall) -> EndpointDescription:
+        """Makes a call that creates or updates the endpoint or its component, and waits for the result."""
         verb = "Creating" if call.operation.startswith("Create") else "Updating"
         config = call.params.get("EndpointConfigName")
-        what = (
-            f"endpoint {self._name} with the config {config}"
-            if config
-            else f"inference component {self._name}"
-        )
-        console.print(f"{verb} the {what}, which takes some minutes.")
+        if config:
+            subject = f"endpoint {self._name} with the config {config}"
+        else:
+            subject = f"inference component {self._name}"
+        console.print(f"{verb} the {subject}, which takes some minutes.")
+        self._call_until_accepted(call)
+        return self._wait_until_idle()
+
+    def _call_until_accepted(self, call: ApiCall) -> None:
+        """Makes `call`, and makes it again after each refusal that waiting, or dropping its alarms, mends."""
         for waited in polling():
             try:
                 self.account.make(call)
-                break
+                return
             except ClientError as error:
                 present = read_endpoint(self.account, self._name)
-                if present and (present.heading_for == config if config else is_duplicate(error)):
-                    break  # boto3 sent it again after losing the answer
+                if present and _was_accepted(call, error, present):
+                    return
                 if "in-progress endpoint" in str(error) or (present and present.busy):
                     self._wait_until_idle()  # the autoscaler got there first
                 elif "Could not find endpoint configuration" in str(error):
                     if waited > _CONFIG_VISIBLE_SECONDS:
                         raise
-                elif "DeploymentConfig" in call.params and code(error) == "ValidationException":
-                    self._go_on_unguarded(error)
+                elif is_guarded(call) and code(error) == "ValidationException":
+                    self._give_up_alarms(error)
                     call = unguarded(call)
                 else:
                     raise
-        return self._wait_until_idle()
 
     def _resize(self, call: ApiCall) -> None:
-        count = self.options.instances[1]
+        """Makes the call that sets a fixed number of instances. Raises DeployError unless they then run."""
+        count = self.spec.instances.most
         console.print(f"Setting the number of instances of {self._name} to {count}.")
         self._wait_until_idle()
         self.account.make(call)
@@ -234,69 +285,88 @@ class Deployment:
             )
 
     def _wait_until_idle(self) -> EndpointDescription:
-        if present := wait_until_idle(self.account, self._name):
-            return present
-        self._billed = False
-        raise DeployError(f"The endpoint {self._name} was deleted by someone else meanwhile.")
+        """Returns the endpoint once no change is under way. Raises DeployError if it is gone."""
+        present = wait_until_idle(self.account, self._name)
+        if present is None:
+            self._may_be_billed = False
+            raise DeployError(f"The endpoint {self._name} was deleted by someone else meanwhile.")
+        return present
 
-    def _prove(self, plan: DeploymentPlan, present: EndpointDescription) -> None:
-        """A toolkit says that it is healthy even when the model did not load."""
-        options, version = self.options, self.version
+    def _test_version(self, plan: DeploymentPlan, present: EndpointDescription) -> None:
+        """Sends a request to the model and to each adapter, and tags the version as proven if they answer.
+
+        A toolkit says that it is healthy even when the model did not load. Raises DeployError, after undoing
+        what it can, if a request fails.
+        """
+        spec = self.spec
+        version = self._version
         added = adapters_of(self.account, self._name) if version.component else {}
-        route = invoke.Route.to(self.account, self._name, version.config, version.model)
-        proof = {
-            naming.PROVEN: version.name,
-            naming.VERSIONS: " ".join(map(naming.version_id, self._kept(present))),
-        }
+        kept_ids = " ".join(map(naming.version_id, self._versions_to_keep(present)))
+        tag_as_proven = add_tags(present, {naming.PROVEN: version.name, naming.VERSIONS: kept_ids})
+        route = self._route()
         try:
-            self.fell_back = try_model(route, options.test_body, version.variables, version.start_seconds)
-            adapters = [*version.contents.adapters, *added]
-            try_adapters(route, options.test_body, adapters, version.start_seconds)
-        except invoke.ANSWER_ERRORS as error:
+            self.fell_back = try_model(route, spec.test_body, version.variables, version.start_seconds)
+            try_adapters(route, spec.test_body, [*version.contents.adapters, *added], version.start_seconds)
+        except ANSWER_ERRORS as error:
             reason = f"{self._name} started, but its test request failed: {error}"
-            if options.test_body is None and (options.code or not self.model):
+            if spec.test_body is None and spec.may_run_users_code:
                 reason += "\nIf your code takes another kind of body, give one with --test-body."
-            if not self._is_rollback:
-                self._fail(plan, present, reason)
+            if not spec.is_rollback:
+                self._undo_and_raise(plan, present, reason)
             # The version that was left is no better a place, so the rollback stands.
-            self.account.make(add_tags(present, proof))
+            self.account.make(tag_as_proven)
             autoscaling.apply(self.account, plan.rescale)
             raise DeployError(f"{reason}\nIt stays on version {naming.version_id(version.name)}.") from error
-        self.account.make(add_tags(present, proof))
+        self.account.make(tag_as_proven)
 
-    def _fail(self, plan: DeploymentPlan, present: EndpointDescription, reason: str) -> NoReturn:
+    def _undo_and_raise(self, plan: DeploymentPlan, present: EndpointDescription, reason: str) -> NoReturn:
+        """Undoes a failed deployment, and raises DeployError with `reason` and the end of the log."""
         log = Log.of_endpoint(self.account, self._name, component=bool(present.component))
         report = f"{reason}\n{log.ending(self._began - _CLOCK_SLACK)}"
         with leaving(lambda: report):  # so that a failure to undo does not hide the first one
-            undone = self._roll_back(plan, present)
+            undone = self._undo(plan, present)
         raise DeployError(f"{report}\n{undone}")
 
-    def _roll_back(self, plan: DeploymentPlan, present: EndpointDescription) -> str:
-        if present.status == "Failed" and present.proven:
-            # It is left as the record of its versions and its adapters, which the next deployment reads.
-            return "It is Failed, and SageMaker cannot take it back. Deploying again creates it anew."
+    def _undo(self, plan: DeploymentPlan, present: EndpointDescription) -> str:
+        """Goes back to the last version that worked, or deletes a new endpoint. Returns how it was left."""
         if not present.proven:
             delete_endpoint(self.account, self._name)
-            self._billed = False
+            self._may_be_billed = False
             return "The endpoint has been deleted."
-        failed, back = self.version.name, Version.read(self.account, present, present.proven)
-        before, one_way = plan.present or present, back is not None and back.mode != self.version.mode
-        if back and back.component:  # whose version is its model alone
-            back = replace(back, config=self.account.describe("EndpointConfig", before.config))
-        if back and not one_way:
-            fewest, most = plan.scaling.bounds or (before.count, before.count)
-            earlier = {"alarms": False, "min_instances": fewest, "max_instances": most}
-            for call in updates(self.options.model_copy(update=earlier), back, present):
-                present = self._change(call) or present
-        self._restore(plan)
-        if (present.config, present.version) != (self.version.config_name, failed):
+        if present.status == "Failed":
+            # It is left as the record of its versions and its adapters, which the next deployment reads.
+            return "It is Failed, and SageMaker cannot take it back. Deploying again creates it anew."
+        proven = Version.read(self.account, present, present.proven)
+        left_serverless = proven is not None and proven.mode != self._version.mode
+        if proven and not left_serverless:
+            for call in update_calls(self._spec_before(plan, present, proven), present):
+                present = self._create_or_update(call)
+        self._restore_scaling_and_tags(plan)
+        if not self._is_on_new_version(present):
             return f"It is {present.state} on its earlier config, {present.version}."
-        if one_way:
+        if left_serverless:
             return "It stays on this version, since SageMaker cannot make it serverless again."
         return f"It could not be taken back to the config {present.proven}."
 
-    def _restore(self, plan: DeploymentPlan) -> None:
-        """Gives an endpoint whose update failed its scaling and its tags back."""
+    def _spec_before(
+        self, plan: DeploymentPlan, present: EndpointDescription, proven: Version
+    ) -> EndpointSpec:
+        """Returns a spec for the `proven` version, with the counts that the endpoint had before this run."""
+        before = plan.present or present
+        if proven.component:  # whose version is its model alone
+            proven = replace(proven, config=self.account.describe("EndpointConfig", before.config))
+        fewest, most = plan.scaling.bounds or (before.count, before.count)
+        return replace(
+            self.spec,
+            version=proven,
+            container=proven.container,
+            model=None,
+            instances=Bounds(fewest, max(most, 1)),
+            rollout=Rollout(alarms="off"),
+        )
+
+    def _restore_scaling_and_tags(self, plan: DeploymentPlan) -> None:
+        """Gives an endpoint whose update failed its scaling and its tags back, and removes the alarms."""
         present = read_endpoint(self.account, self._name)
         if present is None or plan.present is None or plan.present.status == "Failed":
             return
@@ -307,57 +377,79 @@ class Deployment:
             disown(self.account, present)
         elif bounds and bounds != present.tags.get(naming.INSTANCES):
             self.account.make(add_tags(present, {naming.INSTANCES: bounds}))
-        if self._watching:
+        if self._may_have_alarms:
             guardrails.remove_alarms(self.account, self._name)
-            self._watching = False
+            self._may_have_alarms = False
 
     def _earlier_scaling(self, before: EndpointDescription, found: Autoscaling) -> Autoscaling:
-        """`found`, and whatever of it an interrupted run had already taken away."""
+        """Returns the scaling that this run `found`, with whatever an interrupted run had taken from it."""
         if not before.ours or not before.intended_bounds:
             return found
-        whole = found.within(found.bounds or before.intended_bounds, self.version.concurrency)
-        return replace(whole, policies=whole.policies | found.policies) if whole.bounds else found
+        whole = found.within(found.bounds or before.intended_bounds, self._version.concurrency)
+        if not whole.bounds:
+            return found
+        return replace(whole, policies=whole.policies | found.policies)
 
-    def _prune(self) -> None:
-        """The endpoint works by now, so a failure to tidy up is no failure to deploy."""
+    def _prune_old_versions(self) -> None:
+        """Removes the versions that are no longer kept. The endpoint works, so a failure only warns."""
         try:
             with explained():
-                for what in prune(self.account, self._name, model_data_of(self.version.model)):
+                for what in prune(self.account, self._name, model_data_of(self._version.model)):
                     console.print(f"Kept {what}")
-            self._watching = False
+            self._may_have_alarms = False
         except DeployError as error:
             console.print(f"Earlier versions were not removed, and are billed as storage. {error}")
 
-    def _report(self, outcome: Outcome) -> None:
-        name, flags = self._name, self.account.flags
-        said = "already serves this; nothing changed" if outcome == "unchanged" else "is in service"
-        console.print(f"{name} {said}. It is billed until you run `sagegen delete {name} {flags}`.")
+    def _print_result(self, outcome: Outcome) -> None:
+        """Says that the endpoint serves and is billed, and how an adopted one gets back to its old config."""
+        name = self._name
+        flags = self.account.flags
+        state = "already serves this; nothing changed" if outcome == "unchanged" else "is in service"
+        console.print(f"{name} {state}. It is billed until you run `sagegen delete {name} {flags}`.")
         present = read_endpoint(self.account, name)
-        if present and (earlier := present.tags.get(naming.ADOPTED)):
+        if present and naming.ADOPTED in present.tags:
             console.print("The way back to what it served before sagegen:")
-            for command in self._way_back(earlier):
+            for command in self._commands_back_to(present.tags[naming.ADOPTED]):
                 console.print(f"  {command} {flags}")
 
-    def _way_back(self, config: str) -> list[str]:
-        back = f"aws sagemaker update-endpoint --endpoint-name {self._name} --endpoint-config-name {config}"
-        fewest, most = self.options.instances
-        if fewest < most and changes_instance_type(self.account, self.version, config):
-            return [Autoscaling.of(self._name, self.version.config).deregistration, back]
-        return [back]
+    def _commands_back_to(self, config: str) -> list[str]:
+        """Returns the AWS CLI's commands that move the endpoint to `config`."""
+        update = f"aws sagemaker update-endpoint --endpoint-name {self._name} --endpoint-config-name {config}"
+        fewest, most = self.spec.instances
+        if fewest < most and changes_instance_type(self.account, self._version, config):
+            return [Autoscaling.of(self._name, self._version.config).deregistration, update]
+        return [update]
 
-    def _leftovers(self) -> str:
-        left = ["No endpoint is running."]
-        if self._billed:
-            left = [f"The endpoint {self._name} is billed while it exists; any change to it goes on."]
-        if self._watching:
-            left.append(f"So are its alarms, {' and '.join(guardrails.names(self._name))}.")
-        if self._is_rollback:
-            again = f"sagegen rollback {self._name} --to {naming.version_id(self.version.name)}"
-            return f"{' '.join(left)}\nTo carry on:\n  {again} {self.account.flags}"
-        if not self.model:
-            return f"{' '.join(left)}\nRunning this again carries on from here."
+    def _describe_leftovers(self) -> str:
+        """Returns what a run that stops now leaves billed, and how to carry on or to remove it."""
+        left = "No endpoint is running."
+        if self._may_be_billed:
+            left = f"The endpoint {self._name} is billed while it exists; any change to it goes on."
+        if self._may_have_alarms:
+            left += f" So are its alarms, {' and '.join(guardrails.names(self._name))}."
+        if self.spec.is_rollback:
+            again = f"sagegen rollback {self._name} --to {naming.version_id(self._version.name)}"
+            return f"{left}\nTo carry on:\n  {again} {self.account.flags}"
+        if not self.spec.model:
+            return f"{left}\nRunning this again carries on from here."
+        upload = self.spec.model.upload
         return (
-            f"{' '.join(left)} {self.model.stored()}\n"
+            f"{left} {upload.describe_leftovers()}\n"
             "Deploying again carries on from here. To remove all that sagegen has under this name:\n"
-            f"  {self.model.delete_command}"
+            f"  {upload.delete_command}"
         )
+
+
+def _was_accepted(call: ApiCall, error: ClientError, present: EndpointDescription) -> bool:
+    """Whether `error` only means that boto3 sent `call` again, after losing the first answer."""
+    config = call.params.get("EndpointConfigName")
+    if config:
+        return bool(present.heading_for == config)
+    return is_duplicate(error)
+
+
+def _outcome(before: EndpointDescription | None, *, changed: bool) -> Outcome:
+    """Names what a run did to an endpoint that was as `before` says. One that never served counts as new."""
+    if before is None or before.status in ("Failed", "Creating", "Deleting") or not before.version:
+        return "created"
+    return "updated" if changed else "unchanged"

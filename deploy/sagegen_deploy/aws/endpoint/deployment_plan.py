@@ -1,4 +1,4 @@
-"""The calls that take an endpoint to a version: CreateEndpoint or UpdateEndpoint, and those around it.
+"""The calls that take an endpoint to its spec: CreateEndpoint or UpdateEndpoint, and those around it.
 
 They are derived from what AWS has now, and never from a memory of earlier steps. So a dry run prints what
 a real run would do, and a rerun after an interruption does only what is left.
@@ -7,7 +7,6 @@ a real run would do, and a rerun after an interruption does only what is left.
 from dataclasses import dataclass, replace
 from typing import Self
 
-from sagegen_deploy.aws.arguments import EndpointOptions
 from sagegen_deploy.aws.client import Account, ApiCall, DeployError, Json, naming
 from sagegen_deploy.aws.endpoint import guardrails
 from sagegen_deploy.aws.endpoint.autoscaling import Autoscaling
@@ -18,63 +17,79 @@ from sagegen_deploy.aws.endpoint.description import (
     refuse_a_stacks,
     variant_of,
 )
+from sagegen_deploy.aws.endpoint.spec import EndpointSpec
 from sagegen_deploy.aws.endpoint.versions import Version
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DeploymentPlan:
+    """The calls of a deployment, in groups that are made in this order."""
+
     present: EndpointDescription | None
     scaling: Autoscaling  # as it is now
-    prepare: list[ApiCall]  # the model, the config and tags: none is billed
-    alarms: list[ApiCall]
-    unscale: list[ApiCall]
-    launch: list[ApiCall]
-    rescale: list[ApiCall]
-    resize: list[ApiCall]
+    prepare: list[ApiCall]  # create the model and the config, and tag the endpoint: none is billed
+    alarms: list[ApiCall]  # create the alarms that guard the launch
+    unscale: list[ApiCall]  # take the autoscaling away, where it would stand in the launch's way
+    launch: list[ApiCall]  # create or update the endpoint and its component
+    rescale: list[ApiCall]  # give it the autoscaling that it should have
+    resize: list[ApiCall]  # set a fixed number of instances
 
     @classmethod
-    def to(cls, account: Account, options: EndpointOptions, version: Version, *, first: bool = False) -> Self:
-        """`first` asks AWS nothing, and plans a first deployment."""
-        name = options.name
-        present = None if first else read_endpoint(account, name)
-        check_ownership(options, present)
-        now = Autoscaling.of(name, version.config)
-        if present or (not first and options.instances[0] == 0):  # the alarm that wakes it may be taken
-            now = now.read(account)
+    def to(cls, account: Account, spec: EndpointSpec, *, first: bool = False) -> Self:
+        """Plans the calls that `spec` still needs. `first` asks AWS nothing, and plans a first deployment."""
+        version = spec.version
+        present = None if first else read_endpoint(account, spec.name)
+        check_ownership(present, adopts=spec.adopts)
+        scaling = Autoscaling.of(spec.name, version.config)
+        if present or (not first and spec.instances.fewest == 0):  # the alarm that wakes it may be taken
+            scaling = scaling.read(account)
         prepare = [
             ApiCall("sagemaker", f"Create{kind}", params)
             for kind, params in (("Model", version.model), ("EndpointConfig", version.config))
             if first or not account.describe(kind, params[f"{kind}Name"])
         ]
         if present is None or present.status in ("Failed", "Deleting"):
-            launch, resets = _creation(options, version, present), True
+            launch = _creation_calls(spec, present)
+            resets_scaling = True
         else:
-            prepare += _tagging(options, version, present)
-            launch = updates(options, version, present)
-            resets = bool(launch) and changes_instance_type(account, version, present.heading_for)
-        during = now.none() if resets else now
-        wanted = during.within(options.instances, version.concurrency)
-        _check_scaling(account, now, wanted, deregisters=resets or wanted.bounds is None)
+            prepare += _tagging_calls(spec, present)
+            launch = update_calls(spec, present)
+            resets_scaling = bool(launch) and changes_instance_type(account, version, present.heading_for)
+
+        during_launch = scaling.none() if resets_scaling else scaling
+        wanted = during_launch.within(spec.instances, version.concurrency)
+        _check_scaling(account, scaling, wanted, deregisters=resets_scaling or wanted.bounds is None)
         alarms = []
-        if any("DeploymentConfig" in call.params for call in launch):
-            guardrails.check_names(account, name)
-            alarms = guardrails.alarms(name, version)
+        if any(map(is_guarded, launch)):
+            guardrails.check_names(account, spec.name)
+            alarms = guardrails.alarms(spec.name, version)
+        resize = []
         # An update of the config alone would keep a component's count, and so would one of the component.
-        resize = _resizing(options, present) if present and (not launch or present.component) else []
+        if present and (not launch or present.component):
+            resize = _resizing_calls(spec, present)
         return cls(
-            present, now, prepare, alarms, now.calls_to(during), launch, during.calls_to(wanted), resize
+            present=present,
+            scaling=scaling,
+            prepare=prepare,
+            alarms=alarms,
+            unscale=scaling.calls_to(during_launch),
+            launch=launch,
+            rescale=during_launch.calls_to(wanted),
+            resize=resize,
         )
 
     @property
     def calls(self) -> list[ApiCall]:
+        """All of the calls, in their order."""
         return [*self.prepare, *self.alarms, *self.unscale, *self.launch, *self.rescale, *self.resize]
 
 
-def check_ownership(options: EndpointOptions, present: EndpointDescription | None) -> None:
+def check_ownership(present: EndpointDescription | None, *, adopts: bool) -> None:
+    """Raises DeployError for an endpoint that is not sagegen's, unless the deployment can adopt it."""
     refuse_a_stacks(present)
     if present is None or present.ours or present.status == "Deleting":
         return
-    if not options.adopt:
+    if not adopts:
         raise DeployError(
             f"The endpoint {present.name} exists and is not sagegen's. Choose another --name, or give "
             "--adopt to move it onto sagegen; its present config is kept as the way back."
@@ -87,7 +102,8 @@ def check_ownership(options: EndpointOptions, present: EndpointDescription | Non
 
 def _check_scaling(account: Account, now: Autoscaling, wanted: Autoscaling, *, deregisters: bool) -> None:
     """Refuses a change of scaling that would destroy what sagegen did not make."""
-    if deregisters and (rules := now.foreign_rules(account)):
+    rules = now.foreign_rules(account) if deregisters else []
+    if rules:
         raise DeployError(
             f"This update would drop the scaling policies or schedules {', '.join(rules)} of {now.name}, "
             "which sagegen did not make. Keep its instance type and autoscaling, or delete them first."
@@ -100,101 +116,130 @@ def _check_scaling(account: Account, now: Autoscaling, wanted: Autoscaling, *, d
 
 
 def changes_instance_type(account: Account, version: Version, other_config: str) -> bool:
-    """SageMaker refuses that to an endpoint that is a scalable target."""
+    """Whether `version` has other hardware than a config. SageMaker refuses that move while it autoscales."""
     other = variant_of(account.describe("EndpointConfig", other_config))
     return hardware_of(other) != hardware_of(version.variant)
 
 
-def updates(options: EndpointOptions, version: Version, present: EndpointDescription) -> list[ApiCall]:
-    """What takes an endpoint that exists to `version`."""
-    calls, (fewest, most) = [], options.instances
+def update_calls(spec: EndpointSpec, present: EndpointDescription) -> list[ApiCall]:
+    """Returns the calls that take an endpoint that exists to the spec's version."""
+    version = spec.version
+    calls = []
     if present.heading_for != version.config_name:
-        params: Json = {"EndpointName": options.name, "EndpointConfigName": version.config_name}
-        count = version.variant.get("InitialInstanceCount", 0)
-        # Under load, an endpoint must not be cut back to its minimum, or to what an earlier version had.
-        if version.component or (count != present.count and max(fewest, 1) <= present.count <= most):
-            params["RetainAllVariantProperties"], count = True, present.count
-        if not version.component:
-            params |= guardrails.deployment_config(options, version, count)
-        calls.append(ApiCall("sagemaker", "UpdateEndpoint", params))
+        calls.append(_endpoint_update(spec, present))
     if version.component and not present.component:
-        calls.append(_component_creation(options, version))
+        calls.append(_component_creation(spec))
     elif version.component and (present.version != version.name or present.component_status == "Failed"):
-        params = {"InferenceComponentName": options.name, "Specification": version.component}
-        if not present.count:  # with no copy to start, any model would pass
-            params["RuntimeConfig"] = {"CopyCount": 1}
-        params |= guardrails.deployment_config(options, version, present.count)
-        calls.append(ApiCall("sagemaker", "UpdateInferenceComponent", params))
+        calls.append(_component_update(spec, present))
     return calls
 
 
+def is_guarded(call: ApiCall) -> bool:
+    """Whether `call` is an update that alarms watch."""
+    return "DeploymentConfig" in call.params
+
+
 def unguarded(call: ApiCall) -> ApiCall:
-    return replace(
-        call, params={key: value for key, value in call.params.items() if key != "DeploymentConfig"}
-    )
+    """Returns `call` with no alarms and no steps."""
+    params = {key: value for key, value in call.params.items() if key != "DeploymentConfig"}
+    return replace(call, params=params)
 
 
 def add_tags(present: EndpointDescription, tags: dict[str, str]) -> ApiCall:
+    """Returns the call that puts `tags` on the endpoint."""
     params = {"ResourceArn": present.response["EndpointArn"], "Tags": naming.tag_list(tags)}
     return ApiCall("sagemaker", "AddTags", params)
 
 
-def _endpoint_tags(options: EndpointOptions, version: Version) -> dict[str, str]:
-    tags = options.tags | {naming.OWNER: options.name}
-    if version.mode != "serverless":
-        tags[naming.INSTANCES] = "{}-{}".format(*options.instances)
-    return tags | ({naming.COMPONENT: options.name} if version.component else {})
+def _endpoint_tags(spec: EndpointSpec) -> dict[str, str]:
+    """Returns the tags that the endpoint should have: the user's, and sagegen's record of it."""
+    tags = spec.tags | {naming.OWNER: spec.name}
+    if spec.version.mode != "serverless":
+        tags[naming.INSTANCES] = str(spec.instances)
+    if spec.version.component:
+        tags[naming.COMPONENT] = spec.name
+    return tags
 
 
-def _creation(
-    options: EndpointOptions, version: Version, present: EndpointDescription | None
-) -> list[ApiCall]:
-    named = {"EndpointName": options.name}
-    tags = naming.tag_list(_endpoint_tags(options, version))
-    calls = [
-        ApiCall(
-            "sagemaker", "CreateEndpoint", {**named, "EndpointConfigName": version.config_name, "Tags": tags}
-        )
-    ]
+def _creation_calls(spec: EndpointSpec, present: EndpointDescription | None) -> list[ApiCall]:
+    """Returns the calls that create the endpoint and any component, after deleting one that has failed."""
+    calls = []
     if present and present.status == "Failed":  # nothing else can be done to it
-        calls.insert(0, ApiCall("sagemaker", "DeleteEndpoint", named))
-    return calls + ([_component_creation(options, version)] if version.component else [])
-
-
-def _component_creation(options: EndpointOptions, version: Version) -> ApiCall:
+        calls.append(ApiCall("sagemaker", "DeleteEndpoint", {"EndpointName": spec.name}))
     params = {
-        "InferenceComponentName": options.name,
-        "EndpointName": options.name,
-        "VariantName": version.variant["VariantName"],
-        "Specification": version.component,
-        "RuntimeConfig": {"CopyCount": max(1, options.instances[0])},
-        "Tags": naming.tag_list(options.tags | {naming.OWNER: options.name}),
+        "EndpointName": spec.name,
+        "EndpointConfigName": spec.version.config_name,
+        "Tags": naming.tag_list(_endpoint_tags(spec)),
+    }
+    calls.append(ApiCall("sagemaker", "CreateEndpoint", params))
+    if spec.version.component:
+        calls.append(_component_creation(spec))
+    return calls
+
+
+def _endpoint_update(spec: EndpointSpec, present: EndpointDescription) -> ApiCall:
+    """Returns the UpdateEndpoint call that moves the endpoint to the version's config."""
+    version = spec.version
+    params: Json = {"EndpointName": spec.name, "EndpointConfigName": version.config_name}
+    count = version.variant.get("InitialInstanceCount", 0)
+    # Under load, an endpoint must not be cut back to its minimum, or to what an earlier version had.
+    is_within_bounds = max(spec.instances.fewest, 1) <= present.count <= spec.instances.most
+    if version.component or (count != present.count and is_within_bounds):
+        params["RetainAllVariantProperties"] = True
+        count = present.count
+    if not version.component:
+        params |= guardrails.deployment_config(spec, count)
+    return ApiCall("sagemaker", "UpdateEndpoint", params)
+
+
+def _component_creation(spec: EndpointSpec) -> ApiCall:
+    """Returns the call that creates the inference component which runs the version's model."""
+    params = {
+        "InferenceComponentName": spec.name,
+        "EndpointName": spec.name,
+        "VariantName": spec.version.variant["VariantName"],
+        "Specification": spec.version.component,
+        "RuntimeConfig": {"CopyCount": max(1, spec.instances.fewest)},
+        "Tags": naming.tag_list(spec.tags | {naming.OWNER: spec.name}),
     }
     return ApiCall("sagemaker", "CreateInferenceComponent", params)
 
 
-def _tagging(options: EndpointOptions, version: Version, present: EndpointDescription) -> list[ApiCall]:
-    tags = _endpoint_tags(options, version)
+def _component_update(spec: EndpointSpec, present: EndpointDescription) -> ApiCall:
+    """Returns the call that moves the endpoint's inference component to the version's model."""
+    params: Json = {"InferenceComponentName": spec.name, "Specification": spec.version.component}
+    if not present.count:  # with no copy to start, any model would pass
+        params["RuntimeConfig"] = {"CopyCount": 1}
+    params |= guardrails.deployment_config(spec, present.count)
+    return ApiCall("sagemaker", "UpdateInferenceComponent", params)
+
+
+def _tagging_calls(spec: EndpointSpec, present: EndpointDescription) -> list[ApiCall]:
+    """Returns the call that brings a running endpoint's tags up to date, if any differs."""
+    tags = _endpoint_tags(spec)
     if not present.ours:
         tags[naming.ADOPTED] = present.config
-    # With nothing better to go back to, what it serves now is the way back.
-    if serving := present.version:
-        untested = not present.proven and serving != version.name
-        if untested or not naming.is_version_of(options.name, serving):
+    serving = present.version
+    if serving:  # with nothing better to go back to, what it serves now is the way back
+        untested = not present.proven and serving != spec.version.name
+        if untested or not naming.is_version_of(spec.name, serving):
             tags[naming.PROVEN] = serving
     changed = {key: value for key, value in tags.items() if present.tags.get(key) != value}
     return [add_tags(present, changed)] if changed else []
 
 
-def _resizing(options: EndpointOptions, present: EndpointDescription) -> list[ApiCall]:
-    """Taking the autoscaling away leaves however many instances it had reached."""
-    fewest, most = options.instances
+def _resizing_calls(spec: EndpointSpec, present: EndpointDescription) -> list[ApiCall]:
+    """Returns the call that sets a fixed count, if the endpoint has another.
+
+    Taking the autoscaling away leaves however many instances it had reached.
+    """
+    fewest, most = spec.instances
     running = present.component or "DesiredInstanceCount" in present.variant
     if fewest < most or not running or present.count == most or present.status == "Failed":
         return []
     if present.component:
-        params: Json = {"InferenceComponentName": options.name, "DesiredRuntimeConfig": {"CopyCount": most}}
+        params: Json = {"InferenceComponentName": spec.name, "DesiredRuntimeConfig": {"CopyCount": most}}
         return [ApiCall("sagemaker", "UpdateInferenceComponentRuntimeConfig", params)]
     capacity = {"VariantName": present.variant["VariantName"], "DesiredInstanceCount": most}
-    params = {"EndpointName": options.name, "DesiredWeightsAndCapacities": [capacity]}
+    params = {"EndpointName": spec.name, "DesiredWeightsAndCapacities": [capacity]}
     return [ApiCall("sagemaker", "UpdateEndpointWeightsAndCapacities", params)]

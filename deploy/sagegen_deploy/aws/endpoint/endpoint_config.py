@@ -1,185 +1,154 @@
-"""From options to the version that should serve, with every check that precedes an upload."""
+"""The version that serves a new model: the parameters of CreateEndpointConfig, and those of its component."""
 
 import math
 from dataclasses import replace
 
-from sagegen_deploy.aws.arguments import EndpointOptions
-from sagegen_deploy.aws.client import Account, DeployError, Json, naming
-from sagegen_deploy.aws.client.pricing import PriceList
+from sagegen_deploy.aws.choices import Bounds, EndpointChoices
+from sagegen_deploy.aws.client import DeployError, Json, naming
 from sagegen_deploy.aws.endpoint import versions
-from sagegen_deploy.aws.endpoint.deployment_plan import check_ownership
-from sagegen_deploy.aws.endpoint.description import read_endpoint, require_ours
-from sagegen_deploy.aws.endpoint.inherit import InheritedConfig, inherit
-from sagegen_deploy.aws.endpoint.removals import check_removals
+from sagegen_deploy.aws.endpoint.inherit import Inherited
 from sagegen_deploy.aws.endpoint.versions import LONGEST_START, Version
-from sagegen_deploy.aws.model import images
-from sagegen_deploy.aws.model.role_and_bucket import RoleAndBucket, needs_no_lookup
-from sagegen_deploy.aws.model.sagemaker_model import DeployedModel, SageMakerModel, check_hardware
-from sagegen_deploy.aws.sizing.instances import GB, accelerator, has_local_disk, lookup, placement
+from sagegen_deploy.aws.model import chosen, creation, images
+from sagegen_deploy.aws.model.contents import Contents
+from sagegen_deploy.aws.sizing.instances import GB, accelerator, has_local_disk, known, placement
 from sagegen_deploy.aws.sizing.sizer import Sizing
+from sagegen_deploy.aws.spec import ModelSpec
 
 _SERVERLESS_CONCURRENCY = 5
-_SHARED_WITH_MODEL = ("ExecutionRoleArn", "VpcConfig", "EnableNetworkIsolation")  # by a component's config
 # MB. It is a floor and not a limit, and SageMaker has refused 4,096 on an instance with 16 GB.
 _COMPONENT_MEMORY = 1024
 
 
-def new_version(
-    options: EndpointOptions, *, dry_run: bool, export: bool = False, deployed: DeployedModel | None = None
-) -> tuple[EndpointOptions, SageMakerModel, Version]:
-    """Packages and sizes the model. The options come back with their gaps filled from the endpoint.
-
-    `deployed` is given when no MODEL was, and the endpoint's own bundle stands in for it.
-    """
-    account, inherited = Account(options.region, options.profile), InheritedConfig()
-    if options.mode:
-        options.check_mode()
-    check_hardware(account, options)
-    offline = dry_run and not options.adopt and not deployed and needs_no_lookup(options)
-    present = None if offline else read_endpoint(account, options.name)
-    if export and present and naming.STACK not in present.tags:
-        raise DeployError(
-            f"The endpoint {present.name} exists and is not from an export, so a stack cannot create it. "
-            "Choose another --name, or delete it first."
-        )
-    replaced = present  # by this version, or by the stack's update
-    if export:
-        present = None
-    check_ownership(options, present)
-    if present and present.status != "Deleting":
-        options, inherited = inherit(account, options, present)
-        check_hardware(account, options)
-    access = RoleAndBucket.find(account, options, offline=offline)
-    access = replace(access, offline=offline or export)  # a template holds everything
-    options.check_mode()
-    check_concurrency(options, inherited)
-    if options.is_component and not access.offline and not (present and present.component):
-        _check_component_name(account, options.name)
-    prices = PriceList.read(account, options.mode or "realtime", offline=offline)
-    model = SageMakerModel(account, access, options, prices, inherited.task, deployed)
-    version = _version(options, model, inherited)
-    if replaced and replaced.status != "Deleting":
-        bundle = None if deployed else model.bundle
-        check_removals(account, replaced, options, version, bundle, export=export)
-    model.announce()
-    if model.own_image and not dry_run:
-        model.own_image.check()
-    return options, model, version
-
-
-def earlier_version(
-    account: Account, name: str, asked: str | None, test_body: object
-) -> tuple[EndpointOptions, Version]:
-    """For a rollback. It has no alarms, which could only return to the version that is being left."""
-    present = require_ours(account, name)
-    if present.status in ("Failed", "Deleting"):
-        raise DeployError(f"{name} is {present.status}, and SageMaker cannot update it. Deploy it again.")
-    wanted = versions.to_go_back_to(present, asked)
-    if not (version := Version.read(account, present, wanted)):
-        raise DeployError(f"Version {naming.version_id(wanted)} of {name} has been deleted outside sagegen.")
-    given = EndpointOptions.parse(
-        model=wanted, name=name, mode=version.mode, alarms=False, test_body=test_body
-    )
-    return inherit(account, given, present)[0], version
-
-
-def _version(options: EndpointOptions, model: SageMakerModel, inherited: InheritedConfig) -> Version:
-    concurrency = model.concurrency
+def new_version(model: ModelSpec, choices: EndpointChoices, inherited: Inherited) -> Version:
+    """Returns `model` under the endpoint config that the choices ask for."""
     start_seconds = min(LONGEST_START, 600 + 30 * math.ceil(model.bundle.size / GB))
-    created = model.create_call.params
-    variant = {"VariantName": inherited.variant, **_capacity(options, model, inherited)}
-    variant |= inherited.variant_features
-    encrypted = {"KmsKeyId": options.kms_key} if options.kms_key else {}
-    params: Json = {"ProductionVariants": [variant], **inherited.features, **encrypted}
+    config = _config(model, choices, inherited, start_seconds)
     component = None
-    if options.is_component:
-        limit = instance_limit(options, inherited.instance_limit)
-        scaling = {"Status": "ENABLED", "MinInstanceCount": 0, "MaxInstanceCount": limit}
-        variant |= {"InitialInstanceCount": 1, "ManagedInstanceScaling": scaling}
-        params |= {key: created[key] for key in _SHARED_WITH_MODEL if key in created}
+    if choices.is_component:
         component = versions.specification(model.name, _resources(model.sizing), start_seconds)
-    else:
-        variant["ModelName"] = model.name
-        variant |= versions.start_limits(start_seconds) if options.mode != "serverless" else {}
-    if options.mode == "async":
-        output = naming.async_results(model.access.bucket, options.name)
-        params["AsyncInferenceConfig"] = {
-            "ClientConfig": {"MaxConcurrentInvocationsPerInstance": concurrency},
-            "OutputConfig": output | (encrypted if inherited.output is None else inherited.output),
-        }
-    tags = {naming.ADOPTED: inherited.adopted_from} if inherited.adopted_from else {}
-    config = model.creation("EndpointConfig", params, tags).params
-    recorded = {naming.CONCURRENCY: str(concurrency)}
-    if options.server == "toolkit":
-        recorded[naming.SERVER] = "toolkit"
-    if model.chosen:
-        recorded[naming.CHOSEN] = " ".join(sorted(model.chosen))
-    created = created | {"Tags": created["Tags"] + naming.tag_list(recorded)}
-    return Version(config, created, model.contents, concurrency, start_seconds, component, model.chosen)
+    chosen_names = _chosen(model, choices)
+    records = {naming.CONCURRENCY: str(model.concurrency), **model.container.records(choices.options)}
+    if chosen_names:
+        records[naming.CHOSEN] = " ".join(sorted(chosen_names))
+    return Version(
+        config=config,
+        model=model.create_params | {"Tags": model.create_params["Tags"] + naming.tag_list(records)},
+        contents=_contents(model, choices),
+        concurrency=model.concurrency,
+        start_seconds=start_seconds,
+        component=component,
+        chosen=chosen_names,
+    )
 
 
-def instance_limit(options: EndpointOptions, present_limit: int) -> int:
-    """The most instances that the endpoint of an inference component may have.
+def instance_limit(copies: Bounds, present_limit: int) -> int:
+    """Returns the most instances that the endpoint of an inference component may have.
 
     Each copy takes an instance. An update starts new copies before it ends old ones, so it needs more.
     The limit never falls, since the copies that run now must be replaced before they can be cut.
     """
-    most = options.instances[1]
-    return max(most + max(1, most // 2), present_limit)
+    return max(copies.most + max(1, copies.most // 2), present_limit)
 
 
-def _capacity(options: EndpointOptions, model: SageMakerModel, inherited: InheritedConfig) -> Json:
-    sizing, gigabytes = model.sizing, model.bundle.size / GB
-    if sizing.instance_type is None:
-        concurrency = options.max_concurrency or _SERVERLESS_CONCURRENCY
-        serverless = {"MemorySizeInMB": sizing.memory, "MaxConcurrency": concurrency}
-        if inherited.provisioned_concurrency:
-            serverless["ProvisionedConcurrency"] = inherited.provisioned_concurrency
-        return {"ServerlessConfig": serverless}
-    names = sizing.instance_types
-    capacity = placement(names) | {"InitialInstanceCount": max(1, options.instances[0])}
+def _config(model: ModelSpec, choices: EndpointChoices, inherited: Inherited, start_seconds: int) -> Json:
+    """Returns the parameters of CreateEndpointConfig."""
+    encryption = {"KmsKeyId": model.kms_key} if model.kms_key else {}
+    variant = _variant(model, choices, inherited, start_seconds)
+    params: Json = {"ProductionVariants": [variant], **inherited.features, **encryption}
+    if choices.is_component:
+        params |= model.access
+    if choices.mode == "async":
+        output = naming.async_results(model.upload.place.bucket, choices.endpoint)
+        output |= encryption if inherited.output is None else inherited.output
+        params["AsyncInferenceConfig"] = {
+            "ClientConfig": {"MaxConcurrentInvocationsPerInstance": model.concurrency},
+            "OutputConfig": output,
+        }
+    tags = dict(model.tags)
+    if inherited.adopted_from:
+        tags[naming.ADOPTED] = inherited.adopted_from
+    return creation.named_and_tagged("EndpointConfig", model.owner, params, tags)
+
+
+def _variant(model: ModelSpec, choices: EndpointChoices, inherited: Inherited, start_seconds: int) -> Json:
+    """Returns the config's one production variant."""
+    variant: Json = {"VariantName": inherited.variant_name}
+    if choices.mode == "serverless":
+        variant |= _serverless_capacity(model, choices, inherited)
+    else:
+        variant |= _instance_capacity(model, choices, inherited)
+    variant |= inherited.variant_features_on(choices.options.instance_types)
+    if choices.is_component:
+        limit = instance_limit(choices.instances, inherited.instance_limit)
+        scaling = {"Status": "ENABLED", "MinInstanceCount": 0, "MaxInstanceCount": limit}
+        return variant | {"InitialInstanceCount": 1, "ManagedInstanceScaling": scaling}
+    variant["ModelName"] = model.name
+    if choices.mode != "serverless":
+        variant |= versions.start_limits(start_seconds)
+    return variant
+
+
+def _serverless_capacity(model: ModelSpec, choices: EndpointChoices, inherited: Inherited) -> Json:
+    """Returns the part of a serverless variant that gives its memory and its concurrency."""
+    concurrency = choices.options.max_concurrency or _SERVERLESS_CONCURRENCY
+    serverless = {"MemorySizeInMB": model.sizing.memory, "MaxConcurrency": concurrency}
+    if inherited.provisioned_concurrency:
+        serverless["ProvisionedConcurrency"] = inherited.provisioned_concurrency
+    return {"ServerlessConfig": serverless}
+
+
+def _instance_capacity(model: ModelSpec, choices: EndpointChoices, inherited: Inherited) -> Json:
+    """Returns the part of a variant that gives its instances, their routing, their AMI and their volume."""
+    names = model.sizing.instance_types
+    capacity = placement(names) | {"InitialInstanceCount": max(1, choices.instances.fewest)}
     if inherited.provision_seconds:
         capacity["VariantInstanceProvisionTimeoutInSeconds"] = inherited.provision_seconds
-    if options.mode != "async":  # generations differ so much in length that random routing queues
+    if choices.mode != "async":  # generations differ so much in length that random routing queues
         capacity["RoutingConfig"] = {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"}
-    if ami := images.ami_for(
-        model.image, names[0], options.ami_version, inherited.ami, ours=not options.image_uri
-    ):
+    image = model.image
+    ami = images.ami_for(
+        image.uri, names[0], choices.options.ami_version, inherited.ami, ours=not image.is_users
+    )
+    if ami:
         capacity["InferenceAmiVersion"] = ami
+    gigabytes = model.bundle.size / GB
     if gigabytes > 1 and not any(map(has_local_disk, names)):  # room for an archive and its files
         capacity["VolumeSizeInGB"] = min(512, 8 + math.ceil(2 * gigabytes))
     return capacity
 
 
 def _resources(sizing: Sizing) -> Json:
-    """Enough that a copy has an instance to itself. A container sees only the GPUs that it asks for."""
-    known = list(filter(None, map(lookup, sizing.instance_types)))
+    """Returns what each copy of a component asks for: enough to have an instance to itself."""
+    pool = known(sizing.instance_types)
+    if len({instance.gpus for instance in pool}) > 1:
+        counts = ", ".join(f"{instance.name} has {instance.gpus}" for instance in pool)
+        raise DeployError(
+            f"An inference component asks for one number of GPUs, and the types of this pool differ: "
+            f"{counts}."
+        )
     resources: Json = {"MinMemoryRequiredInMb": _COMPONENT_MEMORY}
-    if len({each.gpus for each in known}) > 1:
-        raise DeployError(
-            "An inference component asks for one number of GPUs, and the types of this pool differ: "
-            f"{', '.join(f'{each.name} has {each.gpus}' for each in known)}."
-        )
-    if accelerator(sizing.instance_types[0]):
-        count = known[0].gpus if known else sizing.tensor_parallel or 1
-        return resources | {"NumberOfAcceleratorDevicesRequired": count}
+    if accelerator(sizing.instance_types[0]):  # a container sees only the GPUs that it asks for
+        gpus = pool[0].gpus if pool else max(1, sizing.gpus)
+        return resources | {"NumberOfAcceleratorDevicesRequired": gpus}
     # SageMaker keeps some of the cores, so two such copies cannot share an instance.
-    return resources | {"NumberOfCpuCoresRequired": min((each.vcpus for each in known), default=2) // 2}
+    vcpus = min((instance.vcpus for instance in pool), default=2)
+    return resources | {"NumberOfCpuCoresRequired": vcpus // 2}
 
 
-def _check_component_name(account: Account, name: str) -> None:
-    """A component's name is unique in its region, and it outlives an endpoint that was deleted by hand."""
-    if found := account.describe("InferenceComponent", name):
-        raise DeployError(
-            f"An inference component named {name} exists already, for the endpoint {found['EndpointName']}. "
-            f"Choose another --name or, if sagegen made it, run `sagegen delete {found['EndpointName']}`."
-        )
+def _contents(model: ModelSpec, choices: EndpointChoices) -> Contents:
+    """Returns what the version's bundle holds. One that is packaged again keeps its MODEL's name."""
+    if choices.kept_model:
+        return choices.kept_model.contents
+    contents = Contents.of(model.bundle)
+    if choices.amendment:
+        return replace(contents, model=choices.amendment.deployed.contents.model)
+    return contents
 
 
-def check_concurrency(options: EndpointOptions, inherited: InheritedConfig) -> None:
-    most, warm = options.max_concurrency, inherited.provisioned_concurrency
-    if most and warm and most < warm:
-        raise DeployError(
-            f"--max-concurrency {most} is below the provisioned concurrency of {options.name}, {warm}. "
-            f"Give {warm} or more, or lower that first."
-        )
+def _chosen(model: ModelSpec, choices: EndpointChoices) -> frozenset[str]:
+    """Returns the names of the user's choices that leave no trace in the bundle or the variables."""
+    if not choices.amendment:
+        return chosen.of(choices.options, model.bundle.source)
+    if model.container.has_workers:
+        return choices.amendment.chosen
+    return choices.amendment.chosen - {chosen.WORKERS}

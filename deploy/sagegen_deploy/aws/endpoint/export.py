@@ -12,9 +12,9 @@ from sagegen_deploy.aws import cloudformation
 from sagegen_deploy.aws.arguments import EndpointOptions
 from sagegen_deploy.aws.client import Account, ApiCall, DeployError, Json, leaving, naming
 from sagegen_deploy.aws.endpoint import guardrails
-from sagegen_deploy.aws.endpoint.deployment_plan import DeploymentPlan
-from sagegen_deploy.aws.endpoint.endpoint_config import new_version
-from sagegen_deploy.aws.endpoint.versions import Version
+from sagegen_deploy.aws.endpoint.decide import decide_export
+from sagegen_deploy.aws.endpoint.deployment_plan import DeploymentPlan, is_guarded
+from sagegen_deploy.aws.endpoint.spec import EndpointSpec
 from sagegen_deploy.terminal import console
 
 _Names = dict[str, Callable[[str], str]]  # by property: from sagegen's name to the stack's
@@ -25,7 +25,7 @@ class Export:
         """Refuses what a template cannot hold, before any upload. `force` allows replacing any file."""
         if given.get("model") is None:
             raise DeployError("--export needs MODEL, since it takes nothing from a running endpoint.")
-        options, self.path = EndpointOptions.parse(**given), path
+        options = EndpointOptions.parse(**given)
         if options.adopt or options.test_body is not None:
             flag = "--adopt" if options.adopt else "--test-body"
             raise DeployError(f"{flag} does not apply with --export: a stack adopts and tests nothing.")
@@ -33,25 +33,30 @@ class Export:
             raise DeployError(f"{path} is a folder. Give the template's own name, such as demo.json.")
         if not dry_run and not force:
             _check_replaceable(path, options.name)
-        options, self.model, version = new_version(options, dry_run=dry_run, export=True)
-        self.template = cloudformation.template(_calls(self.model.account, options, version))
+        account = Account(options.region, options.profile)
+        spec = decide_export(account, options, dry_run=dry_run)
+        assert spec.model  # an export always has MODEL
+        self.path = path
+        self.upload = spec.model.upload
+        self.template = cloudformation.template(_stack_calls(account, spec))
 
     def run(self) -> None:
-        """The file appears only once the bundle that it names is there."""
-        model = self.model
-        undo = f"To remove it, if no stack uses it:\n  {model.delete_command}"
-        with leaving(lambda: f"{model.stored()} {undo}"):
-            model.upload()
+        """Uploads the bundle, and then writes the template, which appears only once its bundle is there."""
+        upload = self.upload
+        upload.check()
+        stored = upload.describe_leftovers()
+        with leaving(lambda: f"{stored} To remove it, if no stack uses it:\n  {upload.delete_command}"):
+            upload.run()
             with disk.replacing(self.path) as draft:
                 draft.write_text(f"{json.dumps(self.template, indent=2)}\n")
         console.print(
-            f"{model.stored()} To create or update the endpoint:\n  aws cloudformation deploy --stack-name "
-            f"sagegen-{model.owner} --template-file {shlex.quote(str(self.path))} {model.account.flags}"
+            f"{stored} To create or update the endpoint:\n  aws cloudformation deploy --stack-name "
+            f"sagegen-{upload.owner} --template-file {shlex.quote(str(self.path))} {upload.account.flags}"
         )
 
 
 def _check_replaceable(path: Path, name: str) -> None:
-    """Only an earlier export for the same endpoint is replaced."""
+    """Raises DeployError if `path` holds anything but an unedited export for the endpoint `name`."""
     if disk.is_stream(path) or not path.exists() or path.stat().st_size == 0:
         return
     if cloudformation.exported_endpoint(path.read_bytes()) != name:
@@ -61,20 +66,29 @@ def _check_replaceable(path: Path, name: str) -> None:
         )
 
 
-def _calls(account: Account, options: EndpointOptions, version: Version) -> list[ApiCall]:
-    """Apart from the endpoint and its component, nothing has a name or a tag that sagegen looks for."""
-    name, updates = options.name, _updates(options, version)
-    guarded = any("DeploymentConfig" in call.params for call in updates)
-    calls = DeploymentPlan.to(account, options, version, first=True).calls
-    calls += [*(guardrails.alarms(name, version) if guarded else ()), *updates]
+def _stack_calls(account: Account, spec: EndpointSpec) -> list[ApiCall]:
+    """Returns the calls that a stack stands for: a first deployment, its alarms, and its later updates.
 
-    def stacked(*content: object) -> str:
+    Apart from the endpoint and its component, nothing has a name or a tag that sagegen looks for.
+    """
+    name = spec.name
+    version = spec.version
+    updates = _update_calls(spec)
+    calls = DeploymentPlan.to(account, spec, first=True).calls
+    if any(map(is_guarded, updates)):
+        calls += guardrails.alarms(name, version)
+    calls += updates
+
+    def stack_name(*content: object) -> str:
+        """Returns a name that follows `content`, and that sagegen does not take for one of its versions."""
         return f"{naming.stem(name)}-s{naming.fingerprint(content)[1:]}"
 
     # A stack calls UpdateEndpoint when any of its parameters changes, and SageMaker then wants a new config.
-    model, config = stacked(version.model["ModelName"]), stacked(version.config_name, updates[0].params)
+    model = stack_name(version.model["ModelName"])
+    config = stack_name(version.config_name, updates[0].params)
     # An alarm that is changed keeps its state, and one that has gone off would block the update that mends.
-    watched = naming.version_id(model if version.component else config)
+    watched_name = model if version.component else config
+    watched = naming.version_id(watched_name)
     guards = {alarm: f"stack-{alarm}-{watched}" for alarm in guardrails.names(name)}
     names: _Names = {
         "ModelName": lambda _: model,
@@ -85,14 +99,16 @@ def _calls(account: Account, options: EndpointOptions, version: Version) -> list
     return [replace(call, params=_renamed(call.params, names)) for call in calls]
 
 
-def _updates(options: EndpointOptions, version: Version) -> list[ApiCall]:
-    """How later versions are to arrive: the endpoint's update, and then its component's."""
-    fewest, most = options.instances
+def _update_calls(spec: EndpointSpec) -> list[ApiCall]:
+    """Returns the calls by which later versions are to arrive: the endpoint's, and then its component's."""
+    version = spec.version
+    fewest, most = spec.instances
     # SageMaker may refuse guardrails to these, and a stack could not go on unguarded as `deploy` does.
-    doubtful = version.mode == "serverless" or (version.component and fewest < 2)
-    wanted = not doubtful or options.alarms or options.gradual
-    guards = guardrails.deployment_config(options, version, max(1, fewest)) if wanted else {}
-    endpoint: Json = {"EndpointName": options.name}
+    may_be_refused = version.mode == "serverless" or (version.component and fewest < 2)
+    guards = {}
+    if not may_be_refused or spec.rollout.alarms == "required":
+        guards = guardrails.deployment_config(spec, max(1, fewest))
+    endpoint: Json = {"EndpointName": spec.name}
     # One that has scaled out must not be cut back, and an async one at zero must start the new version.
     if version.component or 0 < fewest < most:
         endpoint["RetainAllVariantProperties"] = True
@@ -100,21 +116,22 @@ def _updates(options: EndpointOptions, version: Version) -> list[ApiCall]:
         return [ApiCall("sagemaker", "UpdateEndpoint", endpoint | guards)]
     return [
         ApiCall("sagemaker", "UpdateEndpoint", endpoint),
-        ApiCall("sagemaker", "UpdateInferenceComponent", {"InferenceComponentName": options.name, **guards}),
+        ApiCall("sagemaker", "UpdateInferenceComponent", {"InferenceComponentName": spec.name, **guards}),
     ]
 
 
 def _renamed(value: Any, names: _Names, key: str = "") -> Any:
+    """Returns `value`, which a call has under `key`, with the stack's names and tag in place of ours."""
     if key in names:
         return names[key](value)
     if key == "Environment":  # the user's own words
         return value
     if key == "Dimensions":
-        return [each | {"Value": _renamed(each["Value"], names, each["Name"])} for each in value]
+        return [pair | {"Value": _renamed(pair["Value"], names, pair["Name"])} for pair in value]
     if key == "Tags":
         return [tag | {"Key": naming.STACK} if tag["Key"] == naming.OWNER else tag for tag in value]
     if isinstance(value, dict):
-        return {inner: _renamed(each, names, inner) for inner, each in value.items()}
+        return {inner: _renamed(item, names, inner) for inner, item in value.items()}
     if isinstance(value, list):
-        return [_renamed(each, names) for each in value]
+        return [_renamed(item, names) for item in value]
     return value

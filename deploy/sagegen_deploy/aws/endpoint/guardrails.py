@@ -1,12 +1,13 @@
 """SageMaker's deployment guardrails: how an update shifts traffic, and the alarms that roll it back."""
 
-from sagegen_deploy.aws.arguments import EndpointOptions
 from sagegen_deploy.aws.client import Account, ApiCall, DeployError, Json
 from sagegen_deploy.aws.client.cloudwatch import metric
 from sagegen_deploy.aws.client.exceptions import ignoring, is_denied
+from sagegen_deploy.aws.endpoint.spec import EndpointSpec
 from sagegen_deploy.aws.endpoint.versions import Version
 
 BAKE_SECONDS = 180  # a minute's metrics take up to two more to reach their alarm
+_ROLLING_PERCENT = 25
 # By the alarm's name: its metric, and the share of a minute's requests that trips it.
 _ALARMS = {
     "sagegen-5xx": ("Invocation5XXErrors", 0.05),
@@ -16,20 +17,27 @@ _ALARMS = {
 
 
 def names(name: str) -> list[str]:
+    """Returns the names of the alarms that guard an update of the endpoint `name`."""
     return [f"{kind}-{name}" for kind in _ALARMS]
 
 
 def _description(name: str) -> str:
-    """It also tells sagegen's alarms from any other of the same name."""
+    """Returns the alarms' description, which also tells sagegen's from any other of the same name."""
     return f"Rolls back an update of {name} when requests fail."
 
 
 def alarms(name: str, version: Version) -> list[ApiCall]:
-    """They watch the new version alone where SageMaker can, so that a failing one can be replaced."""
+    """Returns the calls that create the alarms for an update of the endpoint `name` to `version`.
+
+    They watch the new version alone where SageMaker can, so that a failing one can be replaced.
+    """
     dimensions = {"InferenceComponentName": name}
     if not version.component:
-        variant, config = version.variant["VariantName"], version.config_name
-        dimensions = {"EndpointName": name, "VariantName": variant, "EndpointConfigName": config}
+        dimensions = {
+            "EndpointName": name,
+            "VariantName": version.variant["VariantName"],
+            "EndpointConfigName": version.config_name,
+        }
     rule = {
         "AlarmDescription": _description(name),
         "Statistic": "Average",
@@ -65,26 +73,37 @@ def check_names(account: Account, name: str) -> None:
                 )
 
 
-def deployment_config(options: EndpointOptions, version: Version, count: int) -> Json:
-    """For UpdateEndpoint or UpdateInferenceComponent. `count` is of the new instances, or copies."""
-    if options.alarms is False:
+def deployment_config(spec: EndpointSpec, count: int) -> Json:
+    """Returns the parameters that guard an update of an endpoint or a component to `count` instances."""
+    rollout = spec.rollout
+    if rollout.alarms == "off":
         return {}
-    if options.gradual and count < 2:
+    if rollout.gradual_flag and count < 2:
         raise DeployError(
-            f"{options.gradual} moves traffic to some instances before the others, and {options.name} "
+            f"{rollout.gradual_flag} moves traffic to some instances before the others, and {spec.name} "
             "would have only one. Give --min-instances 2 or more, or leave that flag out."
         )
-    watched = {"Alarms": [{"AlarmName": alarm} for alarm in names(options.name)]}
-    policy: Json
-    if version.component or options.rolling:  # a component has no other way
-        size = max(1, count * (options.canary or 25) // 100)
-        batch = {"Type": "COPY_COUNT" if version.component else "INSTANCE_COUNT", "Value": size}
-        policy = {"RollingUpdatePolicy": {"MaximumBatchSize": batch, "WaitIntervalInSeconds": BAKE_SECONDS}}
+    if spec.version.component:  # which has no other way
+        policy = _rolling_policy("COPY_COUNT", count, rollout.canary or _ROLLING_PERCENT)
+    elif rollout.rolling:
+        policy = _rolling_policy("INSTANCE_COUNT", count, _ROLLING_PERCENT)
     else:
-        routing: Json = {"Type": "ALL_AT_ONCE", "WaitIntervalInSeconds": 0}
-        if options.canary:
-            canary = {"Type": "CAPACITY_PERCENT", "Value": options.canary}
-            routing = {"Type": "CANARY", "CanarySize": canary, "WaitIntervalInSeconds": BAKE_SECONDS}
-        blue_green = {"TrafficRoutingConfiguration": routing, "TerminationWaitInSeconds": BAKE_SECONDS}
-        policy = {"BlueGreenUpdatePolicy": blue_green}
+        policy = _blue_green_policy(rollout.canary)
+    watched = {"Alarms": [{"AlarmName": alarm} for alarm in names(spec.name)]}
     return {"DeploymentConfig": policy | {"AutoRollbackConfiguration": watched}}
+
+
+def _rolling_policy(unit: str, count: int, percent: int) -> Json:
+    """Returns the policy that replaces `percent` of `count` instances, or copies, at a time."""
+    batch = {"Type": unit, "Value": max(1, count * percent // 100)}
+    return {"RollingUpdatePolicy": {"MaximumBatchSize": batch, "WaitIntervalInSeconds": BAKE_SECONDS}}
+
+
+def _blue_green_policy(canary_percent: int) -> Json:
+    """Returns the policy that starts a whole new fleet, and moves traffic to it at once or after a canary."""
+    routing: Json = {"Type": "ALL_AT_ONCE", "WaitIntervalInSeconds": 0}
+    if canary_percent:
+        canary = {"Type": "CAPACITY_PERCENT", "Value": canary_percent}
+        routing = {"Type": "CANARY", "CanarySize": canary, "WaitIntervalInSeconds": BAKE_SECONDS}
+    blue_green = {"TrafficRoutingConfiguration": routing, "TerminationWaitInSeconds": BAKE_SECONDS}
+    return {"BlueGreenUpdatePolicy": blue_green}

@@ -2,21 +2,19 @@
 
 from collections.abc import Iterator
 
-from sagegen.launcher import start
 from sagegen.settings.task import HF_TASK
 from sagegen_deploy.aws.arguments import EndpointOptions
+from sagegen_deploy.aws.choices import EndpointChoices
 from sagegen_deploy.aws.client import Account, DeployError, naming, s3
 from sagegen_deploy.aws.endpoint.adapters import adapters_of, archive_of
 from sagegen_deploy.aws.endpoint.description import (
     EndpointDescription,
     container_of,
-    image_of,
     model_data_of,
 )
 from sagegen_deploy.aws.endpoint.inherit import VARIANT_FEATURES
 from sagegen_deploy.aws.endpoint.versions import Version
-from sagegen_deploy.aws.model import chosen, environment, images, stored_code, vllm
-from sagegen_deploy.aws.model.ecr import is_ours
+from sagegen_deploy.aws.model import chosen, stored_code
 from sagegen_deploy.bundle import Bundle
 from sagegen_deploy.terminal import console, harmless
 
@@ -32,7 +30,7 @@ _MODEL_FINDERS = (
 def check_removals(
     account: Account,
     present: EndpointDescription,
-    options: EndpointOptions,
+    choices: EndpointChoices,
     new: Version,
     bundle: Bundle | None,
     *,
@@ -42,14 +40,15 @@ def check_removals(
 
     `bundle` is what MODEL was packaged to. It is None with no MODEL, when the deployed one is built on.
     """
-    old = Version.read(account, present, present.version) if present.version else None
-    removed = list(_added_adapters(account, present))
+    options = choices.options
+    old = Version.read_serving(account, present)
+    removed = list(_lost_adapters(account, present))
     if old:
-        removed += _from_the_container(present, options, old, new)
+        removed += _lost_from_container(present, options, old, new)
     if old and bundle:
-        removed += _from_the_bundle(account, options, old, new, bundle)
+        removed += _lost_from_bundle(account, options, old, new, bundle)
     if old and export:
-        removed += _from_a_stack(present, options, old, new)
+        removed += _lost_from_stack(present, choices, old, new)
     if not removed:
         return
     listed = harmless("".join(f"\n  {what}" for what in removed))
@@ -62,8 +61,8 @@ def check_removals(
     raise DeployError(f"Nothing was changed, since this would remove from {present.name}:{listed}\n{remedy}")
 
 
-def _added_adapters(account: Account, present: EndpointDescription) -> Iterator[str]:
-    """They go with a failed endpoint, which can only be deleted and created again."""
+def _lost_adapters(account: Account, present: EndpointDescription) -> Iterator[str]:
+    """Yields the added adapters of a failed endpoint, which can only be deleted and created again."""
     if not present.has_component or present.status != "Failed":
         return
     for name, summary in adapters_of(account, present.name).items():
@@ -71,10 +70,13 @@ def _added_adapters(account: Account, present: EndpointDescription) -> Iterator[
         yield f"adapter {name} (to restore: sagegen adapter add {present.name} {name} {archive})"
 
 
-def _from_the_container(
+def _lost_from_container(
     present: EndpointDescription, options: EndpointOptions, old: Version, new: Version
 ) -> Iterator[str]:
-    """No variable's value is shown, since someone else's model may have a secret in one."""
+    """Yields the variables, variant features and further containers that `old` has and `new` lacks.
+
+    No variable's value is shown, since someone else's model may have a secret in one.
+    """
     kept = new.variables | new.user_variables(present.name)
     for name, value in old.user_variables(present.name).items():
         named = name in options.env or name in options.unset_env
@@ -90,10 +92,13 @@ def _from_the_container(
         yield "the model's other containers"
 
 
-def _from_the_bundle(
+def _lost_from_bundle(
     account: Account, options: EndpointOptions, old: Version, new: Version, bundle: Bundle
 ) -> Iterator[str]:
-    """Also the image and the server, which are chosen to suit the bundle unless a flag names them."""
+    """Yields the adapters, settings and code that `old` has and `new` lacks.
+
+    Also the image and the server, which are chosen to suit the bundle unless a flag names them.
+    """
     named_adapters = options.settings.get("adapters", {})  # `--set adapters.NAME=` removes one
     for name in old.contents.adapters:
         if name not in new.contents.adapters and name not in named_adapters:
@@ -104,25 +109,19 @@ def _from_the_bundle(
         if value != "" or new.contents.settings.get("preset"):  # "" only takes a preset's value away
             yield f"setting {key} = {value!r}"
 
-    yield from _places(options, old, new, bundle)
+    yield from _lost_places(options, old, new, bundle)
     if old.contents.parts.get("scripts") != new.contents.parts["scripts"]:
-        yield from _code(account, old, bundle)
+        yield from _lost_code(account, old, bundle)
 
     if not s3.split(model_data_of(old.model))[1].startswith(naming.BUNDLES):
         return  # adopting an endpoint means changing its image and its server
-    image = image_of(old.model)
-    chosen_by_sagegen = is_ours(image) or image in images.default_images(account.region)
-    if not chosen_by_sagegen and not options.image_uri and not options.streaming:
-        yield f"--image-uri {image}"
-    loses_toolkit = old.variables.get(start.SERVER) == "toolkit" and start.SERVER not in new.variables
-    if loses_toolkit and options.server is None and not options.streaming:
-        yield "the toolkit as its server (--workers, or --server toolkit)"
-    elif _loses_its_workers(options, old, new):
-        yield f"--workers {old.variables[environment.WORKERS]}"
+    old_model = old.deployed_model(options.name)
+    new_model = new.deployed_model(options.name)
+    yield from old.container.lost_choices(options, old_model, new_model, account.region)
 
 
-def _places(options: EndpointOptions, old: Version, new: Version, bundle: Bundle) -> Iterator[str]:
-    """The parts of the model that a setting chose, and that MODEL's own would replace."""
+def _lost_places(options: EndpointOptions, old: Version, new: Version, bundle: Bundle) -> Iterator[str]:
+    """Yields the settings that chose a part of the old model, which MODEL's own part would replace."""
     if old.contents.parts.get("weights") == new.contents.parts["weights"]:
         return
     keys = set(old.chosen)
@@ -133,25 +132,14 @@ def _places(options: EndpointOptions, old: Version, new: Version, bundle: Bundle
             yield f"setting {key}"
 
 
-def _loses_its_workers(options: EndpointOptions, old: Version, new: Version) -> bool:
-    if options.workers or options.streaming or vllm.runs(new.variables):
-        return False
-    if {environment.server_in(old.variables), environment.server_in(new.variables)} != {"toolkit"}:
-        return False
-    if old.variables.get(environment.WORKERS) == new.variables.get(environment.WORKERS):
-        return False
-    if old.runs_earlier_code and old.instance_types == new.instance_types:
-        return True  # that release recorded no choices, and sagegen's own count would be the same again
-    return chosen.WORKERS in old.chosen
-
-
 def _has_setting(version: Version, key: str) -> bool:
-    """Also when `key` is inside a table that has been given whole, as a grammar is."""
+    """Whether a version has the setting `key`, or a whole table that holds it, as a grammar is given."""
     settings = version.contents.settings
     return key in settings or any(key.startswith(f"{outer}.") for outer in settings)
 
 
-def _code(account: Account, old: Version, bundle: Bundle) -> Iterator[str]:
+def _lost_code(account: Account, old: Version, bundle: Bundle) -> Iterator[str]:
+    """Yields the user's script and requirements, if `old` has them and `bundle` does not."""
     after = stored_code.of_bundle(bundle)
     if after.script and after.requirements:
         return
@@ -163,10 +151,11 @@ def _code(account: Account, old: Version, bundle: Bundle) -> Iterator[str]:
         yield "your requirements.txt (--code)"
 
 
-def _from_a_stack(
-    present: EndpointDescription, options: EndpointOptions, old: Version, new: Version
+def _lost_from_stack(
+    present: EndpointDescription, choices: EndpointChoices, old: Version, new: Version
 ) -> Iterator[str]:
-    """What an update by `deploy` keeps by itself. An export takes nothing from the running endpoint."""
+    """Yields what `deploy` would keep by itself, and an export loses since it inherits nothing."""
+    options = choices.options
     task_named = "task" in options.settings or HF_TASK in options.env
     if HF_TASK in old.variables and HF_TASK not in new.variables and not task_named:
         yield f"setting task = {old.variables[HF_TASK]!r}"
@@ -178,7 +167,7 @@ def _from_a_stack(
         yield "--kms-key"
     counts = present.tags.get(naming.INSTANCES)
     counts_named = options.min_instances is not None or options.max_instances is not None
-    if counts not in (None, "{}-{}".format(*options.instances)) and not counts_named:
+    if counts not in (None, str(choices.instances)) and not counts_named:
         yield f"its {counts} instances (--min-instances and --max-instances)"
     for key in present.user_tags:
         if key not in options.tags:

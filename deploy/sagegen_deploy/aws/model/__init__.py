@@ -1,1 +1,1 @@
-"""CreateModel and what it needs: the role, the bundle in S3, the image and its variables."""
+"""CreateModel and what it needs: the role, the bundle in S3, and the image in its registry."""

@@ -24,31 +24,45 @@ def is_ours(image_uri: str) -> bool:
     return bool(re.search(f"/{REPOSITORY}:[^.]+{_VERSION}$", image_uri))
 
 
-class OwnImage:
+class ImageBuild:
+    """sagegen's image as the endpoint `name` has it in ECR, and the way to put it there."""
+
     def __init__(self, account: Account, account_id: str, name: str, *, gpu: bool) -> None:
         """`account_id` is given since a dry run may not ask AWS for it."""
-        self._account, self._gpu = account, gpu
-        self._version = f"{'gpu' if gpu else 'cpu'}-{container.context_digest(gpu)[:12]}"
+        self._account = account
+        self._gpu = gpu
+        device = "gpu" if gpu else "cpu"
+        self._version = f"{device}-{container.context_digest(gpu)[:12]}"
         self._tag = f"{name}.{self._version}"  # no endpoint's name has a dot
         self._registry = images.registry(account_id, account.region)
         self.uri = f"{self._registry}/{REPOSITORY}:{self._tag}"
 
     def check(self) -> None:
-        """Docker is needed only when no endpoint has pushed this version yet."""
-        if not self._pushed() and (problem := container.docker_problem()):
+        """Raises DeployError if no endpoint has pushed this version yet, and Docker cannot be used."""
+        if self._pushed_tags():
+            return
+        problem = container.docker_problem()
+        if problem:
             raise DeployError(
                 f"--streaming builds an image with Docker, and {problem}. Start Docker, or build "
                 "deploy/Dockerfile elsewhere and give --image-uri."
             )
 
     def publish(self) -> None:
-        ecr, pushed = self._account.client("ecr"), self._pushed()
+        """Makes `uri` name the image: by tagging another endpoint's copy, or else by pushing a new one."""
+        pushed = self._pushed_tags()
         if self._tag in pushed:
             return
-        if pushed:
-            (image, *_) = ecr.batch_get_image(**_image_ids(pushed[0]))["images"]
-            ecr.put_image(repositoryName=REPOSITORY, imageManifest=image["imageManifest"], imageTag=self._tag)
+        if not pushed:
+            self._build_and_push()
             return
+        ecr = self._account.client("ecr")
+        image = ecr.batch_get_image(**_image_ids(pushed[0]))["images"][0]
+        ecr.put_image(repositoryName=REPOSITORY, imageManifest=image["imageManifest"], imageTag=self._tag)
+
+    def _build_and_push(self) -> None:
+        """Builds the image and pushes it. Raises DeployError if SageMaker could not run what arrived."""
+        ecr = self._account.client("ecr")
         container.build(self.uri, gpu=self._gpu)
         with ignoring(is_duplicate):
             ecr.create_repository(repositoryName=REPOSITORY)
@@ -57,7 +71,7 @@ class OwnImage:
         _docker("login", "--username", user, "--password-stdin", self._registry, secret=password)
         with console.status(f"Pushing {self.uri}"):
             _docker("push", self.uri)
-        if self._tag not in self._pushed():
+        if self._tag not in self._pushed_tags():
             ecr.batch_delete_image(**_image_ids(self._tag))
             raise DeployError(
                 "Docker pushed the image with an OCI manifest, which SageMaker refuses, so it was removed. "
@@ -65,8 +79,8 @@ class OwnImage:
             )
         console.print(f"Pushed {self.uri}.")
 
-    def _pushed(self) -> list[str]:
-        """The tags of this version that SageMaker can run."""
+    def _pushed_tags(self) -> list[str]:
+        """Returns the tags of this version that SageMaker can run."""
         return [tag for tag in _tags(self._account, oci=False) if tag.endswith(f".{self._version}")]
 
 
@@ -81,11 +95,12 @@ def remove_images(account: Account, name: str, keep: Iterable[str] = ()) -> list
 
 
 def _image_ids(*tags: str) -> Json:
+    """Returns the parameters by which ECR's calls name the images with `tags`."""
     return {"repositoryName": REPOSITORY, "imageIds": [{"imageTag": tag} for tag in tags]}
 
 
 def _tags(account: Account, *, oci: bool) -> Iterator[str]:
-    """`oci` includes the images with an OCI manifest."""
+    """Yields the tags in sagegen's repository. `oci` includes the images with an OCI manifest."""
     with ignoring_missing():
         for image in account.items("ecr", "DescribeImages", repositoryName=REPOSITORY):
             if oci or ".oci." not in image.get("imageManifestMediaType", ""):
@@ -93,6 +108,7 @@ def _tags(account: Account, *, oci: bool) -> Iterator[str]:
 
 
 def _docker(*arguments: str, secret: str = "") -> None:
+    """Runs a docker command with `secret` as its input. Raises DeployError if it fails."""
     done = subprocess.run(["docker", *arguments], input=secret, capture_output=True, text=True)
     if done.returncode:
         raise DeployError(f"`docker {arguments[0]}` failed: {done.stderr.strip()[-1000:]}")

@@ -44,37 +44,48 @@ REGISTRIES = {
 
 
 def registry(account_id: str, region: str) -> str:
-    return f"{account_id}.dkr.ecr.{region}.amazonaws.com" + (".cn" if region.startswith("cn-") else "")
+    """Returns the host name of an account's ECR registry."""
+    domain = "amazonaws.com.cn" if region.startswith("cn-") else "amazonaws.com"
+    return f"{account_id}.dkr.ecr.{region}.{domain}"
 
 
 def stock_image(region: str, *, gpu: bool, image: Image = STOCK_IMAGE) -> str:
-    tag = (_GPU_TAG if gpu else _CPU_TAG).format(image.packages["transformers"])
+    """Returns the URI of AWS's Hugging Face image with the libraries of `image`."""
+    pattern = _GPU_TAG if gpu else _CPU_TAG
+    tag = pattern.format(image.packages["transformers"])
     return f"{_publisher(region)}/{_REPOSITORY}:{tag}"
 
 
 def vllm_image(region: str) -> str:
+    """Returns the URI of AWS's vLLM image."""
     return f"{_publisher(region)}/{_VLLM}"
 
 
-def default_images(region: str) -> set[str]:
-    """AWS's images that any release has chosen by itself. An update takes another for the user's choice."""
+def stock_images(region: str) -> set[str]:
+    """Returns the URI of each stock image that any release has chosen by itself."""
     if region not in REGISTRIES:
         return set()
     versions = (STOCK_IMAGE, OLDER_STOCK_IMAGE)
-    stock = {stock_image(region, gpu=gpu, image=image) for image in versions for gpu in (False, True)}
-    return stock | {vllm_image(region)}
+    return {stock_image(region, gpu=gpu, image=image) for image in versions for gpu in (False, True)}
 
 
-def _publisher(region: str) -> str:
+def check_region(region: str) -> None:
+    """Raises DeployError if sagegen does not know where AWS publishes its images in `region`."""
     if region not in REGISTRIES:
         raise DeployError(
             f"sagegen knows of no Hugging Face image in the region {region!r}; for a new region, give "
             f"--image-uri.{suggest(region, REGISTRIES)}"
         )
+
+
+def _publisher(region: str) -> str:
+    """Returns the registry that holds AWS's own images in `region`."""
+    check_region(region)
     return registry(REGISTRIES[region], region)
 
 
 def check_ami(name: str) -> None:
+    """Raises DeployError unless `name` is an AMI version that SageMaker has."""
     known = sagemaker_shape("ProductionVariantInferenceAmiVersion").enum
     if name not in known:
         raise DeployError(f"{quote(name)} is not an AMI version that this boto3 knows: {', '.join(known)}.")
@@ -83,7 +94,7 @@ def check_ami(name: str) -> None:
 def ami_for(
     image: str, instance_type: str, asked: str | None, present: str | None, *, ours: bool
 ) -> str | None:
-    """`asked`; else the endpoint's `present` one, while it suits; else the one that `image` needs.
+    """Returns the AMI: `asked`, or else the `present` one while it suits, or else the one that `image` needs.
 
     An image that is not `ours` may bring CUDA's compatibility libraries, so only its major version counts.
     """
@@ -91,14 +102,17 @@ def ami_for(
     tagged = re.search(r"\bcu(1\d\d)\b", image.rpartition("/")[2])
     cuda = int(tagged[1]) if tagged else _STOCK_CUDA
     least = cuda if ours else cuda // 10 * 10
-    drivers = [ami for ami, has in _AMIS.items() if has >= max(least, _STOCK_CUDA)] or list(_AMIS)[-1:]
+    new_enough = [ami for ami, ami_cuda in _AMIS.items() if ami_cuda >= max(least, _STOCK_CUDA)]
+    needed = new_enough[0] if new_enough else list(_AMIS)[-1]
     if asked and f"-{kind}-" not in asked:
         raise DeployError(f"--ami-version {asked} is for another kind of hardware than {instance_type}.")
     if asked and _AMIS.get(asked, least) < least:
         raise DeployError(
             f"The driver of {asked} is too old for the image's CUDA {cuda / 10}. Leave --ami-version out, "
-            f"or give {drivers[0]}."
+            f"or give {needed}."
         )
-    if not asked and present and f"-{kind}-" in present and _AMIS.get(present, least) >= least:
+    if asked:
+        return asked
+    if present and f"-{kind}-" in present and _AMIS.get(present, least) >= least:
         return present
-    return asked or (drivers[0] if kind == "gpu" else None)
+    return needed if kind == "gpu" else None

@@ -10,8 +10,7 @@ from rich.filesize import decimal
 
 from sagegen import disk
 from sagegen.sources.cache import cache_folder
-from sagegen_deploy.aws.arguments import AnyOptions
-from sagegen_deploy.aws.client import Account, Json, ignoring_missing, naming, s3
+from sagegen_deploy.aws.client import Account, ignoring_missing, naming, s3
 from sagegen_deploy.bundle import Bundle, archive
 from sagegen_deploy.terminal import console, progress
 
@@ -21,16 +20,35 @@ _WORTH_COPYING = 2**20  # a smaller file is sent sooner than it is looked for
 _TRANSFER = TransferConfig(multipart_chunksize=16 * 2**20, preferred_transfer_client="classic")
 
 
+def is_stored_plain(model: str, bucket: str, bundle_bytes: int) -> bool:
+    """Whether the bundle of MODEL goes to `bucket` as plain files, and not as an archive, by default."""
+    model = model.rstrip("/")
+    # A promoted bundle stays plain, so that its files are copied inside S3.
+    is_promoted = model.startswith(f"s3://{bucket}/{naming.BUNDLES}") and model.endswith("/model")
+    return is_promoted or bundle_bytes > UNCOMPRESSED_ABOVE
+
+
 class ModelData:
-    def __init__(self, account: Account, bucket: str, name: str, bundle: Bundle, options: AnyOptions) -> None:
-        self.account, self.bucket, self.bundle, self.kms_key = account, bucket, bundle, options.kms_key
-        self.uncompressed = options.uncompressed
-        if self.uncompressed is None:
-            given = str(options.model).rstrip("/")  # a promoted bundle stays plain, so its files are copied
-            plain = given.startswith(f"s3://{bucket}/{naming.BUNDLES}") and given.endswith("/model")
-            self.uncompressed = (plain or bundle.size > UNCOMPRESSED_ABOVE) and options.mode != "serverless"
+    """A bundle at its place in S3, among those of the endpoint or the job `name`."""
+
+    def __init__(
+        self,
+        account: Account,
+        bucket: str,
+        name: str,
+        bundle: Bundle,
+        kms_key: str | None,
+        *,
+        uncompressed: bool,
+    ) -> None:
+        self.account = account
+        self.bucket = bucket
+        self.bundle = bundle
+        self.kms_key = kms_key
+        self.uncompressed = uncompressed
         version = naming.fingerprint([bundle.digest(), self.kms_key])
-        self.key = f"{naming.bundles_prefix(name)}{version}/{'model/' if self.uncompressed else _ARCHIVE}"
+        leaf = "model/" if uncompressed else _ARCHIVE
+        self.key = f"{naming.bundles_prefix(name)}{version}/{leaf}"
         self.uri = f"s3://{bucket}/{self.key}"
 
     def upload(self) -> None:
@@ -43,8 +61,10 @@ class ModelData:
             self._upload_archive(stored)
 
     def _upload_archive(self, stored: dict[str, int]) -> None:
+        """Sends the bundle as one archive, or copies an equal one. `stored` has each key's size."""
         digest = self.bundle.digest()
-        if twin := self._find(digest, (key for key in stored if key.endswith(f"/{_ARCHIVE}"))):
+        twin = self._find_twin(digest, (key for key in stored if key.endswith(f"/{_ARCHIVE}")))
+        if twin:
             self._transfer([_File(self.key, digest, stored[twin], twin)])
             return
         with disk.scratch(cache_folder("uploads")) as scratch:  # /tmp may be small
@@ -53,16 +73,19 @@ class ModelData:
             self._transfer([_File(self.key, digest, path.stat().st_size, path)])
 
     def _upload_files(self, stored: dict[str, int]) -> None:
+        """Sends or copies each of the bundle's files that is not among the `stored` keys."""
         files = []
         for entry in self.bundle.entries:
-            if (key := self.key + entry.name) not in stored:
-                alike = (key for key, size in stored.items() if size == entry.size >= _WORTH_COPYING)
-                twin = self._find(entry.digest(), alike)
+            key = self.key + entry.name
+            if key not in stored:
+                alike = (other for other, size in stored.items() if size == entry.size >= _WORTH_COPYING)
+                twin = self._find_twin(entry.digest(), alike)
                 files.append(_File(key, entry.digest(), entry.size, twin or entry.content))
         if files:
             self._transfer(files)
 
-    def _find(self, digest: str, keys: Iterable[str]) -> str | None:
+    def _find_twin(self, digest: str, keys: Iterable[str]) -> str | None:
+        """Returns the first of `keys` whose content has the SHA-256 `digest`, if one has."""
         for key in keys:
             with ignoring_missing():
                 head = self.account.client("s3").head_object(Bucket=self.bucket, Key=key)
@@ -71,6 +94,7 @@ class ModelData:
         return None
 
     def _transfer(self, files: list["_File"]) -> None:
+        """Uploads or copies `files` side by side, under one progress bar."""
         total = sum(file.size for file in files)
         # Leaving the manager early cancels its transfers and aborts their multipart uploads.
         with (
@@ -101,14 +125,6 @@ class _File:
     digest: str
     size: int
     source: str | Path | bytes  # a str is the key of an object with the same content
-
-
-def location_of(uri: str) -> Json:
-    """The part of a container's definition that says where the model is."""
-    if not uri.endswith("/"):
-        return {"ModelDataUrl": uri}
-    source = {"S3Uri": uri, "S3DataType": "S3Prefix", "CompressionType": "None"}
-    return {"ModelDataSource": {"S3DataSource": source}}
 
 
 def was_uploaded(account: Account, bucket: str, key: str) -> bool:

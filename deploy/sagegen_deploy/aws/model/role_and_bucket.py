@@ -28,25 +28,32 @@ class RoleAndBucket:
 
     @classmethod
     def find(cls, account: Account, options: ModelOptions, *, offline: bool) -> Self:
+        """Finds and checks both. An `offline` dry run takes the options' own on trust."""
         if offline:
             return cls(str(options.role), str(options.bucket), [], offline=True)
         role = _find_role(account, options.role)
         bucket = options.bucket or default_bucket(account)
         return cls(role, bucket, _check_bucket(account, bucket))
 
+    @property
+    def account_id(self) -> str:
+        """The account that the role is in."""
+        return self.role.split(":")[4]
+
 
 def needs_no_lookup(options: ModelOptions) -> bool:
+    """Whether the options give a role's ARN and a bucket, so that a dry run need not ask AWS."""
     return bool(options.bucket and _role_account(options.role))
 
 
 def _role_account(role: str | None) -> str | None:
-    """The account in a role's ARN, or None for anything that is not one."""
+    """Returns the account in a role's ARN, or None for anything that is not one."""
     match = _ROLE_ARN.fullmatch(role or "")
     return match[1] if match else None
 
 
 def _find_role(account: Account, given: str | None) -> str:
-    """The ARN of the role that SageMaker runs the model as. `given` is an ARN or a name."""
+    """Returns the ARN of the role that SageMaker runs the model as. `given` is an ARN or a name."""
     role = given or _notebooks_role(account)
     if role is None:
         return _callers_role(account)
@@ -75,7 +82,10 @@ def _find_role(account: Account, given: str | None) -> str:
 
 
 def _notebooks_role(account: Account) -> str | None:
-    """Studio names its role. A notebook instance names only itself, and its role may seldom read IAM."""
+    """Returns the role of the Studio space or the notebook instance that this runs in, if any.
+
+    Studio names its role. A notebook instance names only itself, and its role may seldom read IAM.
+    """
     here = studio.metadata()
     role: str | None = here.get("ExecutionRoleArn")
     if role is None and "ResourceName" in here and "DomainId" not in here:
@@ -86,9 +96,10 @@ def _notebooks_role(account: Account) -> str | None:
 
 
 def _callers_role(account: Account) -> str:
-    """In a SageMaker job, the caller is itself an execution role."""
+    """Returns the caller's own role if it is an execution role, as in a SageMaker job, or raises."""
     caller = account.identity["Arn"]
-    if assumed := re.search(r":assumed-role/([^/]+)/", caller):
+    assumed = re.search(r":assumed-role/([^/]+)/", caller)
+    if assumed:
         with ignoring(is_denied):
             found = account.client("iam").get_role(RoleName=assumed[1])["Role"]
             if _trusts_sagemaker(found):
@@ -100,11 +111,12 @@ def _callers_role(account: Account) -> str:
 
 
 def _trusts_sagemaker(role: Json) -> bool:
+    """Whether SageMaker may assume a role, which is as GetRole describes it."""
     return "sagemaker.amazonaws.com" in json.dumps(role["AssumeRolePolicyDocument"])
 
 
 def default_bucket(account: Account) -> str:
-    """The sagemaker SDK's default, which the usual execution roles can already read."""
+    """Returns the sagemaker SDK's default bucket, which the usual execution roles can already read."""
     return f"sagemaker-{account.region}-{account.id}"
 
 

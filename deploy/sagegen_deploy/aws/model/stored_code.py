@@ -22,16 +22,18 @@ class UserFiles:
 
 
 def of_bundle(bundle: Bundle) -> UserFiles:
+    """Returns which of the two files in a planned bundle are the user's own."""
     entries = [entry for entry in bundle.entries if entry.name in (_SCRIPT, _REQUIREMENTS)]
     return _user_files({entry.name: entry.read() for entry in entries})
 
 
 def read(account: Account, uri: str) -> UserFiles:
-    """Of the bundle at `uri`. One that sagegen did not upload is not read, and counts as having neither."""
+    """Returns which are the user's own in the bundle at `uri`. One that is not sagegen's has neither."""
     return _user_files(read_files(account, uri, [_SCRIPT, _REQUIREMENTS]))
 
 
 def _user_files(files: Mapping[str, bytes]) -> UserFiles:
+    """Tells the user's script and requirements from sagegen's, among `files` by their names in a bundle."""
     script = files.get(_SCRIPT, b"")
     is_shipped = hashlib.sha256(script).hexdigest() in SHIPPED_DIGESTS
     runs_a_handler = b"load_handler(" in script  # the file is sagegen's, and the handler the user's

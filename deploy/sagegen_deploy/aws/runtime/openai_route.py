@@ -11,8 +11,7 @@ from botocore.awsrequest import AWSRequest
 
 from sagegen.errors import quote
 from sagegen.sources.chat_template import read_chat_template
-from sagegen_deploy.aws.client import Account, DeployError, Json, explained
-from sagegen_deploy.aws.model.environment import server_in
+from sagegen_deploy.aws.client import Account, DeployError, explained
 from sagegen_deploy.aws.runtime.invoke import Route
 from sagegen_deploy.bundle import Bundle
 
@@ -22,22 +21,23 @@ _HOST = "sagemaker.amazonaws.com"  # in every region; it is signed, and never ca
 
 
 def base_url(route: Route) -> str:
+    """Returns the address that OpenAI's client takes for the endpoint of `route`."""
     runtime = route.account.client("sagemaker-runtime").meta.endpoint_url.rstrip("/")
     inner = f"/inference-components/{route.name}" if route.component else ""
     return f"{runtime}/endpoints/{route.name}{inner}/openai/v1"
 
 
-def obstacle(route: Route, model: Json) -> str | None:
-    """Why the route cannot reach `model`, which is as CreateModel takes it."""
+def obstacle(route: Route) -> str | None:
+    """Returns why OpenAI's clients cannot reach the endpoint of `route`, or None if they can."""
     if not route.streams:
         return "SageMaker has that route only for real-time endpoints"
-    if server_in(model.get("PrimaryContainer", {}).get("Environment", {})) == "toolkit":
-        return "the toolkit that serves it has no such route. Deploy it with --server sagegen"
+    if route.container.has_only_invocations:
+        return f"{route.container.name} that serves it has no such route. Deploy it with --server sagegen"
     return None
 
 
 def token(account: Account, seconds: int = TOKEN_SECONDS) -> str:
-    """A presigned CallWithBearerToken. It ends sooner than `seconds` if the credentials do."""
+    """Returns a bearer token: a presigned CallWithBearerToken. It ends early if the credentials do."""
     if type(seconds) is not int or not 1 <= seconds <= _LONGEST:
         raise DeployError(f"seconds must be a whole number from 1 to {_LONGEST:,}; got {quote(seconds)}.")
     request = AWSRequest("POST", f"https://{_HOST}/", params={"Action": "CallWithBearerToken"})

@@ -7,31 +7,33 @@ from sagegen.errors import CANNOT_READ, NotReadyError, OverloadedError, RequestE
 from sagegen.protocol import attributes
 from sagegen.settings.task import NEEDS_LANGUAGES
 from sagegen_deploy.aws.client.waiting import retry
-from sagegen_deploy.aws.model.environment import batching_warning, fallback_warning
 from sagegen_deploy.aws.runtime.invoke import ANSWER_ERRORS, TEST_BODY, Answer, Route, with_adapter
 from sagegen_deploy.terminal import console, harmless
 
 
 def try_model(route: Route, body: object, variables: Mapping[str, str], patience: int) -> bool:
-    """Whether the toolkit answered in place of sagegen's server.
+    """Sends a test request, and returns whether the toolkit answered in place of sagegen's server.
 
     `body` is None for the default one, and `variables` are the container's.
     """
-    said = _ask(route, TEST_BODY if body is None else body, patience, "A test request").attributes
-    if not said.startswith(attributes.ANSWER):
+    body = TEST_BODY if body is None else body
+    served_by = _ask(route, body, patience, "A test request").attributes
+    if not served_by.startswith(attributes.ANSWER):
         console.print(
             "This answer cannot say which server, device and kernels gave it. They are logged at the start: "
             f"`sagegen logs {route.name} --lines 1000 {route.account.flags}`."
         )
         return False
-    console.print(f"Served by: {harmless(said.removeprefix(attributes.ANSWER))}")
-    fell_back = fallback_warning(variables, said)
-    if warning := fell_back or batching_warning(variables, said):
+    console.print(f"Served by: {harmless(served_by.removeprefix(attributes.ANSWER))}")
+    fallback_warning = route.container.fallback_warning(served_by)
+    warning = fallback_warning or route.container.batching_warning(variables, served_by)
+    if warning:
         console.print(warning, style="yellow")
-    return bool(fell_back)
+    return fallback_warning is not None
 
 
 def try_adapters(route: Route, body: object, adapters: Iterable[str], patience: int) -> None:
+    """Sends a test request to each of `adapters`. `body` is None for the default one."""
     body = TEST_BODY if body is None else body
     for adapter in adapters:
         if not isinstance(body, dict):
@@ -44,27 +46,32 @@ def try_adapters(route: Route, body: object, adapters: Iterable[str], patience: 
 
 
 def _ask(route: Route, body: object, patience: int, what: str) -> Answer:
-    """An endpoint that is busy, or whose workers are still loading a large model, gets more time."""
-    ask = partial(route.send, patience=patience, CustomAttributes=attributes.QUESTION)
+    """Sends `body`, and prints the start of the answer under the name `what`.
 
-    def send() -> Answer:
-        try:
-            return ask(body)
-        except RequestError as error:
-            ours = isinstance(body, dict) and body.get("inputs") == TEST_BODY["inputs"] and body
-            if ours and NEEDS_LANGUAGES in str(error):
-                # Only the tokenizer knows its languages, and any first token proves that the model generates.
-                return ask(ours | {"forced_bos_token_id": 0})
-            if ours and CANNOT_READ in str(error):
-                # Its vocabulary has no English. Only an engine that has generated at its start says so.
-                return Answer(str(error).encode())
-            raise
-
+    An endpoint that is busy, or whose workers are still loading a large model, gets `patience` seconds.
+    """
     with console.status("Sending a test request"):
         answer = retry(
-            send,
+            partial(_send, route, body, patience),
             on=lambda error: isinstance(error, NotReadyError | OverloadedError),
             seconds=patience,
         )
     console.print(f"{what} was answered: {harmless(answer.body.decode(errors='replace').strip()[:200])}")
     return answer
+
+
+def _send(route: Route, body: object, patience: int) -> Answer:
+    """Sends `body` once. A model that works, but cannot take sagegen's own English prompt, passes too."""
+    send = partial(route.send, patience=patience, CustomAttributes=attributes.QUESTION)
+    try:
+        return send(body)
+    except RequestError as error:
+        if not isinstance(body, dict) or body.get("inputs") != TEST_BODY["inputs"]:
+            raise
+        if NEEDS_LANGUAGES in str(error):
+            # Only the tokenizer knows its languages, and any first token proves that the model generates.
+            return send(body | {"forced_bos_token_id": 0})
+        if CANNOT_READ in str(error):
+            # Its vocabulary has no English. Only an engine that has generated at its start says so.
+            return Answer(str(error).encode())
+        raise

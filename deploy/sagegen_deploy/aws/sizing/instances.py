@@ -54,30 +54,35 @@ class Instance:
 
 
 def sagemaker_shape(name: str) -> Any:
-    """What the installed botocore knows of one of SageMaker's types."""
+    """Returns what the installed botocore knows of one of the types in SageMaker's API."""
     return core_session().get_service_model("sagemaker").shape_for(name)
 
 
 def offered(*, batch: bool) -> list[str]:
-    """The types that SageMaker has in some region."""
-    return list(sagemaker_shape("TransformInstanceType" if batch else "ProductionVariantInstanceType").enum)
+    """Returns the instance types that SageMaker has in some region, for jobs or for endpoints."""
+    shape = "TransformInstanceType" if batch else "ProductionVariantInstanceType"
+    return list(sagemaker_shape(shape).enum)
 
 
 def choices(region: str, priced: Collection[str], *, batch: bool) -> list[str]:
-    """The candidates that `region` has. `priced` is the types in its price list, if that could be read."""
-    known = offered(batch=batch)
-    names = [name for name in (*CPU_CHOICES, *GPU_CHOICES) if name in known]
-    return [name for name in names if name in priced] or [
-        name for name in names if "7i." not in name or region in _REGIONS_WITH_7I
-    ]
+    """Returns the candidates that `region` has. `priced` is the types in its price list, if that was read."""
+    anywhere = offered(batch=batch)
+    names = [name for name in (*CPU_CHOICES, *GPU_CHOICES) if name in anywhere]
+    listed = [name for name in names if name in priced]
+    if listed:
+        return listed
+    return [name for name in names if "7i." not in name or region in _REGIONS_WITH_7I]
 
 
 def check_instance_types(names: Sequence[str], *, batch: bool, any_image: bool) -> None:
-    """`any_image` says that the user brings the image, which may suit hardware that ours do not."""
-    known = offered(batch=batch)
+    """Raises DeployError for a type that SageMaker lacks, or that sagegen has no image for.
+
+    `any_image` says that the user brings the image, which may suit hardware that ours do not.
+    """
+    anywhere = offered(batch=batch)
     for name in names:
-        if name not in known:
-            hint = suggest(name if name.startswith("ml.") else f"ml.{name}", known)
+        if name not in anywhere:
+            hint = suggest(f"ml.{name.removeprefix('ml.')}", anywhere)
             use = "Batch Transform" if batch else "endpoints"
             raise DeployError(f"{quote(name)} is not an instance type for {use} that this boto3 knows.{hint}")
         if lookup(name) is None and not any_image:
@@ -90,57 +95,80 @@ def check_instance_types(names: Sequence[str], *, batch: bool, any_image: bool) 
 
 
 def _check_pool(names: Sequence[str], *, batch: bool) -> None:
+    """Raises DeployError if the types `names` cannot make an instance pool."""
     if batch:
         raise DeployError("Batch Transform has no instance pools. Give --instance-type one type.")
     if len(set(names)) < len(names) or len(names) > _POOL_SIZE:
         raise DeployError(
             f"An instance pool takes up to {_POOL_SIZE} types, each once; got {','.join(names)}."
         )
-    if odd := next((name for name in names if accelerator(name) != accelerator(names[0])), None):
-        raise DeployError(
-            f"{names[0]} and {odd} cannot share a pool: it runs one image, and they need different ones."
-        )
+    for name in names:
+        if accelerator(name) != accelerator(names[0]):
+            raise DeployError(
+                f"{names[0]} and {name} cannot share a pool: it runs one image, and they need different ones."
+            )
     if "InstancePools" not in sagemaker_shape("ProductionVariant").members:
         raise DeployError("This boto3 is older than instance pools. Run `pip install --upgrade boto3`.")
 
 
 def placement(names: Sequence[str]) -> Json:
-    """The part of a variant that says which instances it runs on."""
+    """Returns the part of a variant that says which instances it runs on."""
     if len(names) == 1:
         return {"InstanceType": names[0]}
     return {"InstancePools": [{"InstanceType": name, "Priority": rank} for rank, name in enumerate(names, 1)]}
 
 
 def placed_on(variant: Json) -> str | None:
-    """The reverse of `placement`, as --instance-type spells it."""
+    """Returns a variant's instance types as --instance-type spells them. None for a serverless one."""
     pools = sorted(variant.get("InstancePools", []), key=lambda pool: pool["Priority"])
     return ",".join(pool["InstanceType"] for pool in pools) or variant.get("InstanceType")
 
 
 def accelerator(name: str) -> str | None:
-    """As the names of SageMaker's AMIs spell it."""
-    family = name.split(".")[1]
-    return "gpu" if family.startswith(("g", "p")) else "neuron" if family.startswith(("inf", "trn")) else None
+    """Returns "gpu", "neuron" or None for an instance type, as the names of SageMaker's AMIs spell it."""
+    family = name.partition(".")[2]  # a name that has not been checked yet may have no dot
+    if family.startswith(("g", "p")):
+        return "gpu"
+    if family.startswith(("inf", "trn")):
+        return "neuron"
+    return None
+
+
+def has_gpu(names: Sequence[str]) -> bool:
+    """Whether any of the instance types `names` has a GPU."""
+    return any(accelerator(name) == "gpu" for name in names)
+
+
+def known(names: Sequence[str]) -> list[Instance]:
+    """Returns the figures of those instance types among `names` that sagegen has figures for."""
+    return [instance for instance in map(lookup, names) if instance]
 
 
 def lookup(name: str) -> Instance | None:
-    """None for hardware that sagegen has no figures for: Arm, Neuron, burstable, and other GPUs."""
+    """Returns an instance type's figures. None for Arm, Neuron, burstable types and unknown GPUs."""
     _, family, size = name.split(".")
-    if not (multiple := re.fullmatch(r"(\d*)(x?)large", size)):
+    multiple = re.fullmatch(r"(\d*)(x?)large", size)
+    if not multiple:
         return None
-    vcpus = int(multiple[1] or 1) * (4 if multiple[2] else 2)
+    vcpus_a_unit = 4 if multiple[2] else 2  # of an xlarge, or of a large
+    vcpus = int(multiple[1] or 1) * vcpus_a_unit
     if family in _GPU_FAMILIES:
-        host, each, counts = _GPU_FAMILIES[family]
-        bfloat16 = family not in ("g4dn", "p3")
-        fp8 = family.startswith(("g6", "p5"))
-        memory = int(vcpus * host * GB)
-        return Instance(name, vcpus, memory, counts.get(size, 1), int(each * GB), bfloat16, fp8)
+        gb_a_vcpu, gb_a_gpu, gpu_counts = _GPU_FAMILIES[family]
+        return Instance(
+            name,
+            vcpus,
+            memory=int(vcpus * gb_a_vcpu * GB),
+            gpus=gpu_counts.get(size, 1),
+            gpu_memory=int(gb_a_gpu * GB),
+            bfloat16=family not in ("g4dn", "p3"),
+            fp8=family.startswith(("g6", "p5")),
+        )
     if re.fullmatch(r"[cmr]\d[adin]*", family):
         return Instance(name, vcpus, vcpus * _GB_A_VCPU[family[0]] * GB)
     return None
 
 
 def has_local_disk(name: str) -> bool:
-    """Such an instance takes neither a volume's size nor its key."""
+    """Whether an instance type has a disk of its own, and so takes neither a volume's size nor its key."""
     family = name.split(".")[1]
     return family not in ("p2", "p3", "inf1", "inf2") and ("d" in family[2:] or family[0] not in "cmrt")

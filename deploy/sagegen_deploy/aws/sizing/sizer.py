@@ -1,277 +1,192 @@
 """Checks the instance types that were given, or chooses the smallest with room for a useful batch."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from sagegen_deploy.aws.arguments import SERVERLESS_MEMORY, AnyOptions, EndpointOptions
+from sagegen_deploy.aws.arguments import SERVERLESS_MEMORY
 from sagegen_deploy.aws.client import DeployError
+from sagegen_deploy.aws.sizing import advice
 from sagegen_deploy.aws.sizing.fit import HOST, LAUNCHER, WORKER, Fit, amount
-from sagegen_deploy.aws.sizing.footprint import Footprint
-from sagegen_deploy.aws.sizing.instances import CPU_CHOICES, GPU_CHOICES, Instance, accelerator, lookup
-
-GPU_ABOVE_PARAMETERS = 1_000_000_000
-USEFUL_BATCH = 8
+from sagegen_deploy.aws.sizing.instances import CPU_CHOICES, GPU_CHOICES, Instance, has_gpu, known, lookup
+from sagegen_deploy.aws.sizing.memory_model import MemoryModel
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sizing:
-    """For a pool, each number is the least among its types."""
+    """The hardware that a model gets. For an instance pool, each number is the least among its types."""
 
-    instance_type: str | None  # "A,B" for a pool, and None for serverless
-    memory: int | None  # MB, for serverless
-    workers: int  # that the toolkit has memory for, whichever server is asked for
-    reason: str
-    engines: int = 1  # that a toolkit would run: one on each GPU when the model fits one
-    requests: int | None = None  # that an instance runs at once; None where that is not known
-    tensor_parallel: int | None = None  # vLLM's degree
-    warnings: tuple[str, ...] = ()
-
-    @property
-    def instance_types(self) -> list[str]:
-        return self.instance_type.split(",") if self.instance_type else []
+    instance_types: Sequence[str] = ()  # in order of priority; none for serverless
+    memory: int | None = None  # MB, for serverless
+    workers: int = 1  # that the toolkit has memory for, whichever server is asked for
+    gpus: int = 0  # that the model may use on an instance; 0 also where that is not known
+    fits: Sequence[Fit] = ()  # one for each instance type that sagegen has figures for
+    verdict: str = "fits"  # what is said of each of `fits`
+    remarks: Sequence[str] = ()  # about any other hardware
+    warnings: Sequence[str] = ()
 
     @property
-    def gpu(self) -> bool:
-        return any(accelerator(name) == "gpu" for name in self.instance_types)
+    def has_gpu(self) -> bool:
+        return has_gpu(self.instance_types)
+
+    @property
+    def engines(self) -> int:
+        """How many engines the toolkit would run: one on each GPU when the model fits one."""
+        return min((fit.engines for fit in self.fits), default=1)
+
+    @property
+    def requests(self) -> int | None:
+        """How many requests one engine has memory to run at once. None where that is not known."""
+        return min((fit.requests() for fit in self.fits if not fit.own_model), default=None)
+
+    def describe(self, describe_load: Callable[[Fit, int], str]) -> list[str]:
+        """Returns a line for each kind of hardware. `describe_load` takes a fit and the number of workers."""
+        lines = []
+        for fit in self.fits:
+            line = f"{fit.instance.name} {self.verdict}: {fit.budget}."
+            if not fit.own_model:
+                line += f" {describe_load(fit, self.workers)}."
+            lines.append(line)
+        return [*lines, *self.remarks]
 
 
 @dataclass(frozen=True)
 class Sizer:
-    footprint: Footprint
-    own_model: bool  # a script's own model_fn: every worker holds a copy
-    choices: Sequence[str] = (*CPU_CHOICES, *GPU_CHOICES)  # those that the region has
-    toolkit: bool = False  # it is to serve, and is not just the fall-back
-    batch: bool = False
-    vllm: bool = False
-    tensor_parallel: int | None = None  # the user's own choice
+    memory_model: MemoryModel
+    choices: Sequence[str] = (*CPU_CHOICES, *GPU_CHOICES)  # the instance types that the region has
 
     def place(self, names: Sequence[str] = (), workers: int | None = None) -> Sizing:
         """Checks the instance types `names`, or chooses one. Raises DeployError, saying what would fit."""
-        why = "fits"
+        verdict = "fits"
         if not names:
-            chosen, why = self._choose(workers)
-            names = [chosen.instance.name]
-        instances = [instance for name in names if (instance := lookup(name))]
-        for instance in instances:
-            self._check_device(instance)
-        fits = [self._fit(instance, pool=instances) for instance in instances]
-        for fit in fits:
-            if not fit.fits:
-                raise self._misfit(fit)
-            if workers and workers > fit.most_workers:
-                raise self._too_many(fit, workers)
+            name, verdict = self._choose(workers)
+            names = [name]
+        fits = self._checked_fits(known(names), workers)
         unknown = [name for name in names if lookup(name) is None]
-        workers = workers or (1 if unknown else min(fit.workers for fit in fits))
-        reasons = [f"{fit.instance.name} {why}: {fit.budget}.{self._load(fit, workers)}" for fit in fits]
-        reasons += [
-            f"{name}: sagegen has no figures for this hardware, so the fit is unchecked." for name in unknown
-        ]
+        if not workers:
+            workers = 1 if unknown else min(fit.workers for fit in fits)
+        unchecked = "sagegen has no figures for this hardware, so the fit is unchecked"
         return Sizing(
-            ",".join(names),
-            None,
-            workers,
-            "\n".join(reasons),
-            min((fit.engines for fit in fits), default=1),
-            None if self.own_model else min((self._requests(fit, workers) for fit in fits), default=None),
-            fits[0].tensor_parallel if fits else self.tensor_parallel,
-            tuple(warning for fit in fits for warning in self._warnings(fit)),
+            instance_types=names,
+            workers=workers,
+            gpus=fits[0].gpus if fits else self.memory_model.asked_gpus,
+            fits=fits,
+            verdict=verdict,
+            remarks=[f"{name}: {unchecked}." for name in unknown],
+            warnings=[warning for fit in fits for warning in self._warnings(fit)],
         )
 
     def place_serverless(self, memory: int | None) -> Sizing:
-        sizes = [Instance(f"{size} MB of serverless memory", 1, size << 20) for size in SERVERLESS_MEMORY]
-        self._check_device(sizes[0])
-        fitting = [size for size in sizes if self._fit(size).fits]
-        asked = sizes[SERVERLESS_MEMORY.index(memory)] if memory else (fitting or sizes[-1:])[0]
-        if asked not in fitting:
-            remedy = f"Give --memory {fitting[0].memory >> 20}." if fitting else None
-            raise self._misfit(self._fit(asked), remedy=remedy)
-        why = "fits" if memory else "is the least that fits"
-        return Sizing(None, asked.memory >> 20, 1, f"{asked.name} {why}: {self._fit(asked).budget}.")
+        """Checks `memory`, in MB, or chooses the least that fits. Raises DeployError, saying what would."""
+        self.memory_model.check_device(_serverless(SERVERLESS_MEMORY[0]), self._remedy)
+        fits = {size: self.memory_model.fit(_serverless(size)) for size in SERVERLESS_MEMORY}
+        least = next((size for size, fit in fits.items() if fit.fits), None)
+        size = memory or least or SERVERLESS_MEMORY[-1]
+        fit = fits[size]
+        if not fit.fits:
+            remedy = f"Give --memory {least}." if least else self._remedy()
+            raise advice.misfit(fit.instance.name, fit, remedy)
+        verdict = "fits" if memory else "is the least that fits"
+        return Sizing(memory=size, remarks=[f"{fit.instance.name} {verdict}: {fit.budget}."])
 
-    def _fit(self, instance: Instance, pool: Sequence[Instance] = ()) -> Fit:
-        if not self.vllm:
-            return Fit(self.footprint, instance, self.own_model)
-        gpus = math.gcd(instance.gpus, *(each.gpus for each in pool))  # one degree must suit a whole pool
-        degree = self.tensor_parallel or self.footprint.tensor_parallel_degree(gpus)
-        return Fit(self.footprint, instance, tensor_parallel=degree)
+    def _checked_fits(self, pool: Sequence[Instance], workers: int | None) -> list[Fit]:
+        """Returns the model's fit on each instance. Raises DeployError for one that cannot serve."""
+        for instance in pool:
+            self.memory_model.check_device(instance, self._remedy)
+        fits = [self.memory_model.fit(instance, pool) for instance in pool]
+        for fit in fits:
+            if not fit.fits:
+                raise advice.misfit(self.memory_model.describe_instance(fit), fit, self._remedy())
+            if workers and workers > fit.most_workers:
+                raise advice.too_many_workers(fit, workers)
+        return fits
 
-    def _choose(self, workers: int | None) -> tuple[Fit, str]:
-        gpu, because = self._wants_gpu()
-        kind, candidates = "GPU" if gpu else "CPU", self._candidates()
-        if not candidates:
+    def _choose(self, workers: int | None) -> tuple[str, str]:
+        """Returns the best instance type, and a clause that says why. Raises DeployError if none fits."""
+        memory_model = self.memory_model
+        wants_gpu, because = memory_model.wants_gpu()
+        kind = "GPU" if wants_gpu else "CPU"
+        if not self._candidates:
             raise DeployError(
                 f"A {kind} is wanted ({because}), and this region has no such type that sagegen would "
                 "choose. Give --instance-type, or another --region."
             )
-        if not (found := self._best(workers)):
-            raise self._misfit(candidates[-1], even=True)
-        batch = "" if self._batchless or self._tight(found) else f" a batch of {self._useful}"
-        return found, f"is the smallest {kind} instance that fits{batch} ({because})"
+        best = self._best(workers)
+        if best is None:
+            largest = self._candidates[-1]
+            raise advice.misfit(f"even {memory_model.describe_instance(largest)}", largest, self._remedy())
+        verdict = f"is the smallest {kind} instance that fits"
+        if memory_model.useful_batch and not memory_model.is_tight(best):
+            verdict += f" a batch of {memory_model.useful_batch}"
+        return best.instance.name, f"{verdict} ({because})"
 
-    def _wants_gpu(self) -> tuple[bool, str]:
-        settings, count = self.footprint.settings, self.footprint.parameters
-        if self.vllm:
-            return True, "the engine is vLLM"
-        if settings.device != "auto":
-            return settings.device != "cpu", f"device is {settings.device}"
-        if count > GPU_ABOVE_PARAMETERS:
-            return True, f"{count / 1e9:.1f} billion parameters are too slow on a CPU"
-        return False, f"{count:,} parameters need no GPU"
-
+    @cached_property
     def _candidates(self) -> list[Fit]:
-        gpu = self._wants_gpu()[0]
-        return [
-            self._fit(each)
-            for name in self.choices
-            if (each := lookup(name)) and bool(each.gpus) == gpu and each.gpus >= (self.tensor_parallel or 0)
-            if each.bfloat16 or not (gpu and self.footprint.needs_bfloat16)
-        ]
+        """The model's fit on each of the region's types that has the right device, smallest first."""
+        memory_model = self.memory_model
+        wants_gpu, _ = memory_model.wants_gpu()
+        needs_bfloat16 = wants_gpu and memory_model.footprint.needs_bfloat16
+        fits = []
+        for instance in known(self.choices):
+            has_the_gpus = bool(instance.gpus) == wants_gpu and instance.gpus >= memory_model.asked_gpus
+            if has_the_gpus and (instance.bfloat16 or not needs_bfloat16):
+                fits.append(memory_model.fit(instance))
+        return fits
 
     def _best(self, workers: int | None = None) -> Fit | None:
-        """Under sagegen's engine a small batch on one GPU beats a large one on several, which take turns."""
-
-        def faults(fit: Fit) -> tuple[bool, ...]:
-            too_few = fit.most_workers < (workers or 1)
-            if self.toolkit and not workers and not self._batchless:  # each worker takes one request
-                too_few = fit.workers < self._useful
-            return fit.instance.gpus > 1 and not self.vllm, too_few, self._tight(fit)
-
-        fitting = [fit for fit in self._candidates() if fit.fits]
+        """Returns the smallest candidate with the mildest faults, or None if the model fits none."""
+        fitting = [fit for fit in self._candidates if fit.fits]
+        if not fitting:
+            return None
         roomy = [fit for fit in fitting if fit.most_workers >= (workers or 0)]
-        return min(roomy, key=faults) if roomy else fitting[-1] if fitting else None
+        if not roomy:
+            return fitting[-1]
+        return min(roomy, key=lambda fit: self._faults(fit, workers))
 
-    @property
-    def _useful(self) -> int:
-        return min(USEFUL_BATCH, self.footprint.settings.max_batch_size)
+    def _faults(self, fit: Fit, workers: int | None) -> tuple[bool, bool, bool]:
+        """Returns whether a candidate's GPUs take turns, whether it lacks workers, and whether it is tight.
 
-    @property
-    def _batchless(self) -> bool:
-        """A script's own model takes one request at a time, and `cache_memory` is the user's own choice."""
-        return self.own_model or bool(self.footprint.settings.cache_memory)
+        They are in that order because a small batch on one GPU beats a large one on GPUs that take turns.
+        """
+        memory_model = self.memory_model
+        takes_turns = fit.instance.gpus > 1 and memory_model.gpus_take_turns
+        lacks_workers = not workers and memory_model.lacks_workers(fit)
+        return takes_turns, lacks_workers, memory_model.is_tight(fit)
 
-    def _tight(self, fit: Fit) -> bool:
-        return not self._batchless and fit.requests() < self._useful
-
-    def _requests(self, fit: Fit, workers: int) -> int:
-        return min(workers, fit.engines * fit.requests(workers)) if self.toolkit else fit.requests()
-
-    def _load(self, fit: Fit, workers: int) -> str:
-        if self.own_model:
-            return ""
-        requests = _some(self._requests(fit, workers), "request")
-        said = f" It runs {requests} of {fit.request_tokens:,} tokens at once"
-        if self.toolkit:
-            return f"{said}, through {_some(workers, 'toolkit worker')}."
-        return (
-            f"{said}, split over {fit.needs.gpus} GPUs." if self.vllm and fit.needs.gpus > 1 else f"{said}."
-        )
-
-    def _warnings(self, fit: Fit) -> Iterator[str]:
-        name, gpus, used = fit.instance.name, fit.instance.gpus, fit.needs.gpus
-        if self._tight(fit):
-            best = self._best()
-            larger = best and not self._tight(best) and f"--instance-type {best.instance.name} has more"
-            ways = "".join(f"; {way}" for way in (larger, self._shrinking()) if way)
-            yield f"{name} has room for only {_some(fit.requests(), 'request')} at once{ways}."
-        if not fit.most_workers and not self.vllm:
-            yield f"{name} may run out of memory if the toolkit serves, even with one worker."
-        if self.vllm and used < gpus and not self.tensor_parallel:
-            yield (
-                f"vLLM will use {used} of the {gpus} GPUs of {name}: the number must divide the model's "
-                "heads, and the GPUs of every type in the pool."
-            )
-        if used > 1 and self.footprint.suits_vllm and not (self.vllm or self.own_model or self.batch):
-            yield (
-                f"On {name} the model is spread over {used} GPUs layer by layer, so one works at a time. "
-                "--engine vllm makes them work together."
-            )
-
-    def _misfit(self, fit: Fit, *, even: bool = False, remedy: str | None = None) -> DeployError:
-        name = f"even {fit.instance.name}" if even else fit.instance.name
-        if fit.tensor_parallel and fit.tensor_parallel < fit.instance.gpus:
-            name += f", of whose {fit.instance.gpus} GPUs vLLM can use {fit.tensor_parallel} here"
-        return DeployError(f"The model does not fit {name}: {fit.budget}. {remedy or self._remedy()}")
-
-    def _too_many(self, fit: Fit, workers: int) -> DeployError:
-        each = "a copy of the model" if self.own_model else f"{WORKER / 2**30:.2f} GB"
-        return DeployError(
-            f"--workers {workers} is too many: {fit.instance.name} has memory for {fit.most_workers}. "
-            f"Each takes {each}, and the toolkit's launcher {amount(LAUNCHER)}."
-        )
-
-    def _check_device(self, instance: Instance) -> None:
-        device = self.footprint.settings.device
-        if self.vllm and (not instance.gpus or ".p3." in instance.name):
-            raise DeployError(
-                f"AWS's vLLM image needs a GPU that CUDA 13 supports, and {instance.name} has none. "
-                f"{self._remedy()}"
-            )
-        if instance.gpus < (self.tensor_parallel or 0):
-            raise DeployError(
-                f"vLLM is to use {self.tensor_parallel} GPUs, and {instance.name} has {instance.gpus}."
-            )
-        if device.startswith("cuda") and not instance.gpus:
-            raise DeployError(f"device is {device}, but {instance.name} has no GPU. {self._remedy()}")
-        if device == "cpu" and instance.gpus:
-            raise DeployError(f"device is cpu, so the GPU of {instance.name} would be paid for and idle.")
+    def _warnings(self, fit: Fit) -> list[str]:
+        """Returns what the user should know about an instance that the model fits."""
+        warnings = list(self.memory_model.warnings(fit))
+        if self.memory_model.is_tight(fit):
+            warnings.insert(0, advice.small_batch_warning(self.memory_model, fit, self._best()))
+        return warnings
 
     def _remedy(self) -> str:
-        best = self._best()
-        cache = "max_input_tokens=N shortens the window" if self.vllm else "cache_memory=SIZE sets the cache"
-        ways = (
-            best and f"--instance-type {best.instance.name} would fit",
-            self._shrinking(),
-            f"--set {cache}",
-        )
-        return "; ".join(way for way in ways if way) + "."
-
-    def _shrinking(self) -> str:
-        if self.vllm:
-            return "an AWQ, GPTQ or FP8 checkpoint is smaller"
-        if self.footprint.keeps_float32 and not self.own_model:
-            return "--set dtype=bfloat16 halves the weights, and rounds them"
-        smaller = {"none": "int8", "int8": "nf4"}.get(self.footprint.settings.quantize)
-        return (
-            f"--set quantize={smaller} shrinks the weights"
-            if smaller and not self.footprint.model.scheme
-            else ""
-        )
+        """Returns a sentence that lists the ways to make the model fit."""
+        return advice.remedy(self.memory_model, self._best())
 
 
-def size(
-    options: AnyOptions,
-    footprint: Footprint,
-    choices: Sequence[str],
-    *,
-    own_model: bool = False,
-    toolkit: bool = False,
+def unsized(
+    names: Sequence[str], memory: int | None, workers: int | None, bundle_bytes: int, flag: str
 ) -> Sizing:
-    batch, vllm = options.mode == "batch", options.engine == "vllm"
-    sizer = Sizer(
-        footprint, own_model, choices, toolkit, batch, vllm, options.tensor_parallel if vllm else None
-    )
-    if isinstance(options, EndpointOptions) and options.mode == "serverless":
-        return sizer.place_serverless(options.memory)
-    return sizer.place(options.instance_types, options.workers)
+    """Accepts the instance types `names`, or the serverless `memory`, for a model of unknown size.
 
-
-def unsized(options: AnyOptions, files: int) -> Sizing:
-    """For a model that only its script can load. `files` is the bundle's bytes."""
-    unknown = f"only your script knows what memory and device it needs (the bundle has {amount(files)})"
-    memory = options.memory if isinstance(options, EndpointOptions) else None
-    names = ",".join(options.instance_types) or None
-    if not (place := names or (memory and f"{memory} MB of serverless memory")):
-        flag = "--memory" if options.mode == "serverless" else "--instance-type"
-        raise DeployError(f"Give {flag}: sagegen cannot read this model, so {unknown}.")
-    for instance in filter(None, map(lookup, options.instance_types)):
-        if (options.workers or 0) > (most := (instance.memory - HOST - LAUNCHER) // WORKER):
+    Raises DeployError, which asks for `flag`, if neither is given.
+    """
+    why = f"only your script knows what memory and device it needs (the bundle has {amount(bundle_bytes)})"
+    if not names and not memory:
+        raise DeployError(f"Give {flag}: sagegen cannot read this model, so {why}.")
+    for instance in known(names):
+        most_workers = (instance.memory - HOST - LAUNCHER) // WORKER
+        if workers and workers > most_workers:
             raise DeployError(
-                f"--workers {options.workers} is too many: {instance.name} has memory for {most}, even "
+                f"--workers {workers} is too many: {instance.name} has memory for {most_workers}, even "
                 "before they load your model."
             )
-    return Sizing(names, memory, options.workers or 1, f"{place}: the fit is unchecked, as {unknown}.")
+    place = ",".join(names) or f"{memory} MB of serverless memory"
+    remark = f"{place}: the fit is unchecked, as {why}."
+    return Sizing(instance_types=names, memory=memory, workers=workers or 1, remarks=[remark])
 
 
-def _some(count: int, thing: str) -> str:
-    return f"{count} {thing}{'s' * (count > 1)}"
+def _serverless(megabytes: int) -> Instance:
+    """Describes a serverless container as an instance."""
+    return Instance(f"{megabytes} MB of serverless memory", vcpus=1, memory=megabytes << 20)

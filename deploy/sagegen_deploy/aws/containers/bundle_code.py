@@ -1,0 +1,206 @@
+"""What the three containers share in which a bundle's own code runs: its hooks, and its copy of sagegen."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from sagegen.errors import quote
+from sagegen.launcher import start
+from sagegen.protocol import attributes
+from sagegen.service.loading import EXPECT_SHARED_ENGINE
+from sagegen.settings import Settings
+from sagegen.settings.task import HF_TASK, check_task
+from sagegen_deploy.aws.arguments import EndpointOptions
+from sagegen_deploy.aws.choices import Choices
+from sagegen_deploy.aws.client import DeployError, Json, naming
+from sagegen_deploy.aws.containers import adapter_defaults, packaging
+from sagegen_deploy.aws.containers.base import Container, Workload
+from sagegen_deploy.aws.containers.engine_memory import EngineMemory
+from sagegen_deploy.aws.containers.variables import (
+    ADAPTER_MEMORY,
+    COMPUTED,
+    ENDPOINT_NAME,
+    FIXED_VALUES,
+    FOR_A_TOOLKIT,
+    LAUNCHER,
+    LONGEST_REQUEST,
+    fixed,
+)
+from sagegen_deploy.aws.model.deployed import DeployedModel
+from sagegen_deploy.aws.sizing import instances
+from sagegen_deploy.aws.sizing.footprint import Footprint
+from sagegen_deploy.aws.sizing.memory_model import MemoryModel
+from sagegen_deploy.aws.sizing.sizer import Sizing
+from sagegen_deploy.bundle import Bundle, requirements, with_pins, with_wheels
+from sagegen_deploy.bundle.sharing import shares_an_engine, sharing_check
+
+_REALTIME_REQUEST = 60  # seconds
+# The keys of a generation config that change no answer. The end tokens are compared as a set.
+_NOT_COMPARED = (
+    "transformers_version", "_from_model_config", "use_cache", "bos_token_id", "pad_token_id", "eos_token_id",
+)  # fmt: skip
+
+
+class BundleCode(Container):
+    engine = "sagegen"
+
+    @abstractmethod
+    def libraries(self, bundle: Bundle, sizing: Sizing) -> requirements.Image:
+        """Returns the Python and the packages of the default image."""
+
+    def preview_memory_model(self, choices: Choices, footprint: Footprint) -> MemoryModel:
+        return EngineMemory(footprint, is_batch_job=choices.mode == "batch")
+
+    def plan_bundle(self, choices: Choices) -> Bundle:
+        options = choices.options
+        has_default_image = not options.image_uri
+        bundle = packaging.plan_bundle(
+            choices,
+            with_server=has_default_image or options.server == "sagegen",
+            for_stock_libraries=has_default_image,
+        )
+        task = bundle.source.settings.task
+        if task and not bundle.scripts.own_model:
+            check_task(task, seq2seq=Footprint.of(bundle.source).model.seq2seq)
+        return bundle
+
+    def finish_bundle(self, choices: Choices, bundle: Bundle, sizing: Sizing) -> Bundle:
+        """Returns `bundle` with its requirements pinned for the image, and their wheels if it needs them."""
+        options = choices.options
+        libraries = self.libraries(bundle, sizing)
+        if options.image_uri:  # whose Python and packages are unknown
+            return with_wheels(bundle, libraries) if options.vendor else bundle
+        if not bundle.scripts.own_model:
+            _check_loadable_when_spread(bundle, sizing)
+        problem = requirements.misfit(bundle.pins, libraries)
+        if problem:
+            raise DeployError(problem)
+        bundle = with_pins(bundle, libraries)
+        if options.vendor or options.network_isolation:  # an isolated container can install nothing
+            return with_wheels(bundle, libraries)
+        return bundle
+
+    def variables(self, workload: Workload) -> dict[str, str]:
+        choices = workload.choices
+        settings = workload.bundle.source.settings
+        has_gpu = workload.sizing.has_gpu
+        variables = sharing_check(workload.bundle)
+        if has_gpu and settings.device == "auto":  # which would serve from the CPU when CUDA does not work
+            variables |= fixed("SAGEGEN_DEVICE")
+        if has_gpu and _wants_room_for_adapters(choices, settings):
+            variables |= fixed("SAGEGEN_ADAPTER_MEMORY")
+        if choices.is_queued and settings.request_timeout is None:
+            variables |= fixed("SAGEGEN_REQUEST_TIMEOUT")
+        if choices.mode == "async":
+            variables |= fixed("SAGEMAKER_MAX_PAYLOAD_IN_MB")
+        if settings.task:  # where the next update finds it, and where a script for the toolkit looks
+            variables[HF_TASK] = settings.task
+        # The code in a bundle of an earlier release does not start with a variable that it does not know.
+        keeps_earlier_code = choices.kept_model and self.runs_earlier_code(choices.kept_model.variables)
+        if choices.endpoint and not keeps_earlier_code:
+            variables[ENDPOINT_NAME] = choices.endpoint
+        return variables
+
+    def batch_size(self, workload: Workload) -> int:
+        bundle = workload.bundle
+        if bundle.scripts.own_model and not shares_an_engine(bundle):
+            return 1
+        batch_size = bundle.source.settings.max_batch_size
+        if workload.choices.mode == "batch":  # more would shrink the largest record
+            return batch_size
+        return max(batch_size, workload.sizing.requests or 0)
+
+    def notices(self, workload: Workload) -> list[str]:
+        timeout = workload.bundle.source.settings.request_timeout
+        limit = LONGEST_REQUEST if workload.choices.is_queued else _REALTIME_REQUEST
+        if timeout is None or timeout < limit:
+            return []
+        return [
+            f"request_timeout is {timeout:g} s, but SageMaker drops a request that is not "
+            f"streamed after {limit} s, and then the text so far is lost."
+        ]
+
+    def kept_options(self, options: EndpointOptions, tags: Mapping[str, str]) -> Json:
+        kept = super().kept_options(options, tags)
+        if not self.is_left_by(options):
+            kept["vendor"] = naming.VENDORED in tags
+        return kept
+
+    def user_variables(self, deployed: DeployedModel) -> dict[str, str]:
+        variables = super().user_variables(deployed)
+        if "PYTHONPATH" in variables:
+            folders = [folder for folder in variables.pop("PYTHONPATH").split(":") if folder != LAUNCHER]
+            if folders:
+                variables["PYTHONPATH"] = ":".join(folders)
+        return variables
+
+    def recomputed_variables(self, deployed: DeployedModel) -> Mapping[str, str | None]:
+        return {name: deployed.variables.get(name) for name in COMPUTED} | FIXED_VALUES
+
+    def depends_on_variable(self, name: str) -> bool:
+        return name.startswith(FOR_A_TOOLKIT) or name in ("PYTHONPATH", *COMPUTED, *FIXED_VALUES)
+
+    def batching_warning(self, variables: Mapping[str, str], answer: str) -> str | None:
+        is_one_at_a_time = attributes.OWN_MODEL in answer and attributes.server_in(answer) == "sagegen"
+        if not is_one_at_a_time or EXPECT_SHARED_ENGINE not in variables:
+            return None
+        return (
+            "Your model_fn returned something other than sagegen's model, so requests run one at a time. "
+            "To batch them, return that model alone, or give --server toolkit."
+        )
+
+    def runs_earlier_code(self, variables: Mapping[str, str]) -> bool:
+        return ENDPOINT_NAME not in variables
+
+    def ignores_adapter_defaults(self, variables: Mapping[str, str]) -> bool:
+        return self.runs_earlier_code(variables)
+
+    def check_added_adapter(self, deployed: DeployedModel, name: str, folder: Path, base: Path) -> None:
+        ignored = ["chat template"] if adapter_defaults.has_own_template(folder, base) else []
+        generation = adapter_defaults.generation_config(folder)
+        keys = [key for key in generation if key not in _NOT_COMPARED]
+        ignored += adapter_defaults.differing_defaults(
+            generation, adapter_defaults.generation_config(base), keys
+        )
+        if ignored:
+            endpoint = deployed.endpoint
+            raise DeployError(
+                f"The adapter {quote(name)} has its own {', '.join(ignored)}, which the earlier sagegen that "
+                f"{endpoint} runs would ignore. Run `sagegen deploy MODEL --name {endpoint}` again, and then "
+                "add it."
+            )
+
+
+def metrics_variable(choices: Choices) -> dict[str, str]:
+    """Returns the variable that has sagegen's server publish an endpoint's metrics. A job has none."""
+    return {start.METRICS: choices.endpoint} if choices.endpoint else {}
+
+
+def footprint_of(choices: Choices, bundle: Bundle) -> Footprint:
+    """Returns the model's footprint, with the memory that it will keep for adapters that are added later."""
+    footprint = Footprint.of(bundle.source)
+    if not _wants_room_for_adapters(choices, footprint.settings):
+        return footprint
+    names = choices.options.instance_types
+    if names:
+        has_gpu = instances.has_gpu(names)
+    else:
+        has_gpu, _ = MemoryModel(footprint).wants_gpu()
+    if not has_gpu:
+        return footprint
+    settings = footprint.settings.model_copy(update={"adapter_memory": ADAPTER_MEMORY})
+    return replace(footprint, settings=settings)
+
+
+def _wants_room_for_adapters(choices: Choices, settings: Settings) -> bool:
+    """Whether adapters can be added later, and no setting keeps the KV cache from taking a GPU's memory."""
+    return choices.is_component and "adapter_memory" not in settings.model_fields_set
+
+
+def _check_loadable_when_spread(bundle: Bundle, sizing: Sizing) -> None:
+    """Raises LoadError for a model that loads on one device, but not over the GPUs that it will have."""
+    for instance in instances.known(sizing.instance_types):
+        plan = Footprint.of(bundle.source).plan(instance)
+        if plan.spread:
+            requirements.check_loadable(plan, bundle.pins)

@@ -1,0 +1,65 @@
+"""`--streaming`: sagegen's server in sagegen's own image, which is built with Docker and pushed to ECR."""
+
+from collections.abc import Mapping
+
+from sagegen_deploy import container as docker
+from sagegen_deploy.aws.arguments import AnyOptions, EndpointOptions
+from sagegen_deploy.aws.choices import Choices
+from sagegen_deploy.aws.client import DeployError, Json
+from sagegen_deploy.aws.containers.base import Image, Workload
+from sagegen_deploy.aws.containers.bundle_code import BundleCode, footprint_of, metrics_variable
+from sagegen_deploy.aws.containers.engine_memory import EngineMemory
+from sagegen_deploy.aws.model import ecr
+from sagegen_deploy.aws.sizing.memory_model import MemoryModel
+from sagegen_deploy.aws.sizing.sizer import Sizing
+from sagegen_deploy.bundle import Bundle, requirements
+
+
+class OwnImage(BundleCode):
+    name = "sagegen's image"
+    bundle_suits_one_device = True  # the two images differ in their Python, and so in a bundle's wheels
+
+    def is_asked_for(self, options: AnyOptions) -> bool:
+        return bool(options.streaming)
+
+    def recognises(self, image: str, variables: Mapping[str, str]) -> bool:
+        return ecr.is_ours(image)
+
+    def check_options(self, choices: Choices) -> None:
+        options = choices.options
+        if options.image_uri:
+            raise DeployError("--streaming builds an image and --image-uri names one; give only one of them.")
+        if choices.mode != "realtime":
+            choices.refuse_in_this_mode({"--streaming": options.streaming})
+        if options.workers:
+            raise DeployError("--workers does not apply with --streaming, whose server is one process.")
+        if options.server == "toolkit":
+            raise DeployError(
+                "--streaming builds an image with no toolkit; leave it or --server toolkit out."
+            )
+
+    def memory_model(self, choices: Choices, bundle: Bundle) -> MemoryModel:
+        return EngineMemory(footprint_of(choices, bundle))  # one process, so never a copy in each worker
+
+    def libraries(self, bundle: Bundle, sizing: Sizing) -> requirements.Image:
+        return docker.image(sizing.has_gpu)
+
+    def default_image(self, workload: Workload) -> Image:
+        choices = workload.choices
+        if choices.kept_model:  # whose bundle suits the image that it has
+            return Image(choices.kept_model.image)
+        owner = choices.owner(workload.bundle)
+        build = ecr.ImageBuild(workload.account, workload.account_id, owner, gpu=workload.sizing.has_gpu)
+        return Image(build.uri, build=build)
+
+    def is_default_image(self, uri: str, region: str) -> bool:
+        return ecr.is_ours(uri)
+
+    def variables(self, workload: Workload) -> dict[str, str]:
+        return super().variables(workload) | metrics_variable(workload.choices)
+
+    def kept_options(self, options: EndpointOptions, tags: Mapping[str, str]) -> Json:
+        kept = super().kept_options(options, tags)
+        if not self.is_left_by(options):
+            kept["streaming"] = not options.image_uri and options.server != "toolkit"
+        return kept

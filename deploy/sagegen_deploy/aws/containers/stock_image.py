@@ -1,0 +1,73 @@
+"""What the two servers in AWS's stock Hugging Face image share. A launcher in the bundle starts either."""
+
+from typing import ClassVar
+
+from sagegen.protocol.attributes import Server
+from sagegen_deploy.aws.arguments import EndpointOptions
+from sagegen_deploy.aws.choices import Choices
+from sagegen_deploy.aws.client import DeployError, Json
+from sagegen_deploy.aws.containers.base import Image, Workload
+from sagegen_deploy.aws.containers.bundle_code import BundleCode
+from sagegen_deploy.aws.containers.variables import LAUNCHER, MAX_VALUE_BYTES, WORKERS, fixed
+from sagegen_deploy.aws.model import images
+from sagegen_deploy.aws.model.deployed import DeployedModel
+from sagegen_deploy.aws.sizing.sizer import Sizing
+from sagegen_deploy.bundle import Bundle, requirements
+
+
+class StockImage(BundleCode):
+    server: ClassVar[Server]  # the value of --server that selects it
+
+    def default_image(self, workload: Workload) -> Image:
+        region = workload.account.region
+        return Image(
+            images.stock_image(region, gpu=workload.sizing.has_gpu, image=workload.bundle.stock_image)
+        )
+
+    def is_default_image(self, uri: str, region: str) -> bool:
+        return uri in images.stock_images(region)
+
+    def libraries(self, bundle: Bundle, sizing: Sizing) -> requirements.Image:
+        return bundle.stock_image
+
+    def check_options(self, choices: Choices) -> None:
+        if choices.options.server == "sagegen" and choices.options.workers:
+            raise DeployError(
+                "--workers counts the toolkit's processes, and --server sagegen is one process."
+            )
+
+    def check_hardware(self, choices: Choices, region: str) -> None:
+        super().check_hardware(choices, region)
+        if not choices.options.image_uri:
+            images.check_region(region)
+
+    def variables(self, workload: Workload) -> dict[str, str]:
+        """Returns the toolkit's variables even for sagegen's server, since the toolkit is its fall-back."""
+        variables = super().variables(workload)
+        variables[WORKERS] = str(workload.sizing.workers)
+        if workload.choices.is_queued:
+            variables |= fixed("SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS", "MMS_MAX_RESPONSE_SIZE")
+        return variables
+
+    def repeated_options(self, options: EndpointOptions, deployed: DeployedModel, region: str) -> Json:
+        repeated = super().repeated_options(options, deployed, region)
+        if self.stays(options) and not options.workers:
+            repeated["server"] = self.server
+        return repeated
+
+    def stays(self, options: EndpointOptions) -> bool:
+        """Whether the options of an update name no other engine, image of sagegen's or server."""
+        if self.is_left_by(options) or options.streaming:
+            return False
+        return options.server in (None, self.server)
+
+
+def launcher_variable(choices: Choices) -> dict[str, str]:
+    """Returns the PYTHONPATH that starts the bundle's launcher. The user's own folders follow ours."""
+    path = LAUNCHER
+    users_path = choices.options.env.get("PYTHONPATH")
+    if users_path:
+        path += f":{users_path}"
+    if len(path.encode()) > MAX_VALUE_BYTES:
+        raise DeployError(f"--env PYTHONPATH may have {MAX_VALUE_BYTES - len(LAUNCHER) - 1} bytes at most.")
+    return {"PYTHONPATH": path}

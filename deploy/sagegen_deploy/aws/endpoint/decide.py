@@ -1,0 +1,151 @@
+"""From options to an EndpointSpec, for each kind of deployment. Nothing on AWS changes here.
+
+Each kind reads the endpoint, fills the options' gaps from it, checks the result, and settles on a version.
+"""
+
+from dataclasses import replace
+
+from sagegen_deploy.aws.arguments import EndpointOptions
+from sagegen_deploy.aws.choices import EndpointChoices
+from sagegen_deploy.aws.client import Account, DeployError, naming
+from sagegen_deploy.aws.client.pricing import PriceList
+from sagegen_deploy.aws.decide import checked_container, decide_model, print_notices
+from sagegen_deploy.aws.endpoint import amend, versions
+from sagegen_deploy.aws.endpoint.deployment_plan import check_ownership
+from sagegen_deploy.aws.endpoint.description import EndpointDescription, read_endpoint, require_ours
+from sagegen_deploy.aws.endpoint.endpoint_config import new_version
+from sagegen_deploy.aws.endpoint.inherit import Inherited, inherit
+from sagegen_deploy.aws.endpoint.removals import check_removals
+from sagegen_deploy.aws.endpoint.spec import EndpointSpec, Rollout
+from sagegen_deploy.aws.endpoint.versions import Version
+from sagegen_deploy.aws.model import images
+from sagegen_deploy.aws.model.role_and_bucket import RoleAndBucket, needs_no_lookup
+from sagegen_deploy.aws.spec import ModelSpec
+from sagegen_deploy.terminal import console
+
+
+def decide_deployment(account: Account, options: EndpointOptions, *, dry_run: bool) -> EndpointSpec:
+    """Decides a deployment with MODEL, which creates the endpoint or updates it."""
+    offline = dry_run and not options.adopt and needs_no_lookup(options)
+    present = None if offline else read_endpoint(account, options.name)
+    check_ownership(present, adopts=options.adopt)
+    inherited = Inherited()
+    if present and present.status != "Deleting":
+        inherited = inherit(account, options, present)
+    choices = EndpointChoices.of(options, inherited.options, inherited.task)
+    return _with_new_model(account, choices, inherited, present, offline=offline)
+
+
+def decide_export(account: Account, options: EndpointOptions, *, dry_run: bool) -> EndpointSpec:
+    """Decides the endpoint of a CloudFormation stack, which inherits nothing from the one that runs."""
+    offline = dry_run and needs_no_lookup(options)
+    present = None if offline else read_endpoint(account, options.name)
+    if present and naming.STACK not in present.tags:
+        raise DeployError(
+            f"The endpoint {present.name} exists and is not from an export, so a stack cannot create it. "
+            "Choose another --name, or delete it first."
+        )
+    choices = EndpointChoices.of(options, kept={})
+    return _with_new_model(account, choices, Inherited(), present, offline=offline, export=True)
+
+
+def decide_amendment(account: Account, options: EndpointOptions, *, dry_run: bool) -> EndpointSpec:
+    """Decides a deployment with no MODEL, which changes the version that serves as the options say."""
+    present, serving = amend.read_serving_version(account, options.name, dry_run=dry_run)
+    amend.check_unset_variables(options, serving)
+    inherited = inherit(account, options, present)
+    amendment = amend.needing_files(options, serving)
+    if amendment:
+        kept = inherited.options | amend.repeated_options(options, serving, account.region)
+        choices = EndpointChoices.of(options, kept, inherited.task, amendment)
+        return _with_new_model(account, choices, inherited, present)
+
+    choices = EndpointChoices.of(options, inherited.options)
+    _check_choices(choices, inherited)
+    version = amend.edited_version(account, present, serving, choices)
+    check_removals(account, present, choices, version, bundle=None)
+    if options.min_instances is not None or options.max_instances is not None:
+        prices = PriceList.read(account, serving.mode)
+        console.print(prices.of_instances(serving.instance_types, *choices.instances))
+    return _spec(choices, version, model=None)
+
+
+def decide_rollback(account: Account, name: str, asked: str | None, test_body: object) -> EndpointSpec:
+    """Decides a return to the version whose id starts with `asked`, or else to the one before."""
+    present = require_ours(account, name)
+    if present.status in ("Failed", "Deleting"):
+        raise DeployError(f"{name} is {present.status}, and SageMaker cannot update it. Deploy it again.")
+    wanted = versions.to_go_back_to(present, asked)
+    version = Version.read(account, present, wanted)
+    if version is None:
+        raise DeployError(f"Version {naming.version_id(wanted)} of {name} has been deleted outside sagegen.")
+    # It has no alarms, which could only return to the version that is being left.
+    options = EndpointOptions.parse(
+        model=wanted, name=name, mode=version.mode, alarms=False, test_body=test_body
+    )
+    choices = EndpointChoices.of(options, inherit(account, options, present).options)
+    return replace(_spec(choices, version, model=None), is_rollback=True)
+
+
+def _with_new_model(
+    account: Account,
+    choices: EndpointChoices,
+    inherited: Inherited,
+    present: EndpointDescription | None,
+    *,
+    offline: bool = False,
+    export: bool = False,
+) -> EndpointSpec:
+    """Checks the choices, packages and sizes their model, and refuses a version that would lose something."""
+    _check_choices(choices, inherited)
+    container = checked_container(choices, account.region)
+    place = RoleAndBucket.find(account, choices.options, offline=offline)
+    has_component = present is not None and bool(present.component)
+    if choices.is_component and not (has_component or offline or export):
+        _check_component_name(account, choices.endpoint)
+
+    model = decide_model(account, choices, container, place)
+    version = new_version(model, choices, inherited)
+    if present and present.status != "Deleting":
+        bundle = None if choices.amendment else model.bundle
+        check_removals(account, present, choices, version, bundle, export=export)
+    print_notices(model)
+    return _spec(choices, version, model)
+
+
+def _spec(choices: EndpointChoices, version: Version, model: ModelSpec | None) -> EndpointSpec:
+    """Returns the spec that takes the endpoint of `choices` to `version`."""
+    options = choices.options
+    return EndpointSpec(
+        name=choices.endpoint,
+        version=version,
+        container=model.container if model else version.container,
+        model=model,
+        instances=choices.instances,
+        rollout=Rollout.of(options),
+        tags=options.tags,
+        adopts=options.adopt,
+        test_body=options.test_body,
+        may_run_users_code=model is None or options.code is not None,
+    )
+
+
+def _check_choices(choices: EndpointChoices, inherited: Inherited) -> None:
+    """Raises DeployError for what no update can change, or what the endpoint's mode has no use for."""
+    inherited.check_update(choices)
+    choices.check_mode()
+    if choices.options.ami_version:
+        images.check_ami(choices.options.ami_version)
+
+
+def _check_component_name(account: Account, name: str) -> None:
+    """Raises DeployError if an inference component has that name already.
+
+    A component's name is unique in its region, and it outlives an endpoint that was deleted by hand.
+    """
+    found = account.describe("InferenceComponent", name)
+    if found:
+        raise DeployError(
+            f"An inference component named {name} exists already, for the endpoint {found['EndpointName']}. "
+            f"Choose another --name or, if sagegen made it, run `sagegen delete {found['EndpointName']}`."
+        )
