@@ -102,6 +102,7 @@ class EndpointChoices(Choices):
         )
 
     def owner(self, bundle: Bundle) -> str:
+        """Returns the endpoint's name."""
         return self.endpoint
 
     def check_mode(self) -> None:
@@ -145,4 +146,5 @@ class JobChoices(Choices):
         return cls(options=options, mode="batch", instances=instances, destination=destination)
 
     def owner(self, bundle: Bundle) -> str:
+        """Returns a name for the job that follows from its bundle and its destination."""
         return naming.batch_name(bundle.digest(), self.destination)

@@ -41,29 +41,32 @@ _ONE_A_STACK = ("Model", "EndpointConfig", "ScalableTarget", *_CALLED)
 
 @dataclass
 class _Resource:
+    """One resource of a template, such as an AWS::SageMaker::Model."""
+
     type: str
     properties: Json
 
     @property
     def kind(self) -> str:
+        """The last part of its type, such as Model."""
         return self.type.rpartition("::")[2]
 
     @property
     def name(self) -> str:
-        """Unique within its kind."""
+        """Its name on AWS, which is unique within its kind."""
         key = {"ScalableTarget": "ResourceId", "ScalingPolicy": "PolicyName"}.get(self.kind)
         return str(self.properties[key or f"{self.kind}Name"])
 
     @property
     def logical_id(self) -> str:
-        """The same in every export for the same name, or an update would create it beside itself."""
+        """Its key in the template. That is the same in every export, or an update would make a second."""
         if self.kind in _ONE_A_STACK:
             return self.kind
         words = re.findall("[A-Za-z0-9]+", self.name)
         return self.kind + "".join(word[0].upper() + word[1:] for word in words)
 
     def needs(self) -> Iterator[tuple[str, str]]:
-        """The kind and name of what must be made before it, and deleted after it.
+        """Yields the kind and name of what must be made before it, and deleted after it.
 
         An alarm's dimensions do not count: the alarm must watch a new config before the update to it starts.
         """
@@ -76,7 +79,22 @@ class _Resource:
 
 
 def template(calls: Sequence[ApiCall]) -> Json:
-    """An update among `calls` says how a resource is to be updated later. Raises DeployError."""
+    """Returns the template that creates what `calls` do. Raises DeployError for what a template cannot hold.
+
+    An update among `calls` says how a resource is to be updated later.
+    """
+    resources = _resources(calls)
+    written = {
+        "AWSTemplateFormatVersion": "2010-09-09",
+        "Description": _DESCRIPTION,
+        "Resources": _declarations(resources),
+        "Outputs": {f"{kind}Name": {"Value": name} for kind, name in resources if kind in _CALLED},
+    }
+    return written | {"Metadata": _seal(written)}
+
+
+def _resources(calls: Sequence[ApiCall]) -> dict[tuple[str, str], _Resource]:
+    """Returns the resources that `calls` make, by kind and name. An update adds to its resource."""
     resources: dict[tuple[str, str], _Resource] = {}
     step_policy = None
     for call in calls:
@@ -85,35 +103,33 @@ def template(calls: Sequence[ApiCall]) -> Json:
         resource = _Resource(_TYPES[call.operation], _properties(call))
         if call.params.get("PolicyType") == "StepScaling":
             step_policy = resource.logical_id
-        if actions := resource.properties.get("AlarmActions"):
-            resource.properties["AlarmActions"] = [_action(each, step_policy) for each in actions]
+        actions = resource.properties.get("AlarmActions")
+        if actions:
+            resource.properties["AlarmActions"] = [_action(action, step_policy) for action in actions]
         key = (resource.kind, resource.name)
         if call.operation.startswith("Update") and key not in resources:
             raise DeployError(f"A template cannot update {resource.name}, which it does not create.")
         resources.setdefault(key, resource).properties |= resource.properties
+    return resources
 
+
+def _declarations(resources: dict[tuple[str, str], _Resource]) -> Json:
+    """Returns the template's Resources: each resource by its logical id, with those that it depends on."""
     declared: Json = {}
     for resource in resources.values():
         if resource.logical_id in declared:
             raise DeployError(f"{resource.name} and another {resource.kind} cannot be in one template.")
         needed = {resources[key].logical_id for key in resource.needs() if key in resources}
         after = sorted(needed - {resource.logical_id})
-        declared[resource.logical_id] = {
-            "Type": resource.type,
-            **({"DependsOn": after} if after else {}),
-            "Properties": resource.properties,
-        }
-    written = {
-        "AWSTemplateFormatVersion": "2010-09-09",
-        "Description": _DESCRIPTION,
-        "Resources": declared,
-        "Outputs": {f"{kind}Name": {"Value": name} for kind, name in resources if kind in _CALLED},
-    }
-    return written | {"Metadata": _seal(written)}
+        declaration: Json = {"Type": resource.type}
+        if after:
+            declaration["DependsOn"] = after
+        declared[resource.logical_id] = declaration | {"Properties": resource.properties}
+    return declared
 
 
 def exported_endpoint(content: bytes) -> str | None:
-    """The endpoint's name, if `content` is a template that sagegen wrote and nobody has edited."""
+    """Returns the endpoint's name, if `content` is a template that sagegen wrote and nobody has edited."""
     try:
         written = dict(json.loads(content))
         seal = written.pop("Metadata", None)  # which earlier releases did not write
@@ -126,27 +142,31 @@ def exported_endpoint(content: bytes) -> str | None:
 
 
 def _seal(written: Json) -> Json:
-    """By which a later export sees that the template has been edited."""
+    """Returns the metadata by which a later export sees that the template has been edited."""
     return {"SagegenFingerprint": naming.fingerprint(written)}
 
 
 def _properties(call: ApiCall) -> Json:
+    """Returns a call's parameters as a resource's properties."""
     return {key: _value(value, f"{call.operation}.{key}") for key, value in call.params.items()}
 
 
 def _value(value: object, path: str) -> object:
+    """Returns the parameter at `path` as a template holds it. Raises DeployError if none can."""
     if path.endswith(_LACKING) and ".Environment." not in path:
         raise DeployError(f"CloudFormation has no property for {path}. Deploy this without --export.")
     if isinstance(value, dict):
-        for key in value.keys() & {"Ref", "Condition"}:
-            raise DeployError(f"CloudFormation would take {path}.{key} for a function. Rename it.")
-        return {key: _value(each, f"{path}.{key}") for key, each in value.items()}
+        reserved = value.keys() & {"Ref", "Condition"}
+        if reserved:
+            raise DeployError(f"CloudFormation would take {path}.{min(reserved)} for a function. Rename it.")
+        return {key: _value(item, f"{path}.{key}") for key, item in value.items()}
     if isinstance(value, list):
-        return [_value(each, path) for each in value]
+        return [_value(item, path) for item in value]
     return _text(value, path) if isinstance(value, str) else value
 
 
 def _text(text: str, path: str) -> object:
+    """Returns `text` in a form that CloudFormation leaves as it is. Raises DeployError if there is none."""
     if "{{resolve:" in text:  # found even in the result of a function, so nothing escapes it
         raise DeployError(
             f"{path} holds '{{{{resolve:', which CloudFormation would replace by a parameter or a "
@@ -158,7 +178,7 @@ def _text(text: str, path: str) -> object:
 
 
 def _action(action: str, step_policy: str | None) -> object:
-    """What is no ARN stands for that of the step policy before it, which exists only once it is made."""
+    """Returns an alarm's action. One that is no ARN becomes a reference to the step policy before it."""
     if action.startswith("arn:"):
         return action
     if step_policy is None:
@@ -167,12 +187,13 @@ def _action(action: str, step_policy: str | None) -> object:
 
 
 def _references(value: object) -> Iterator[tuple[str, str]]:
+    """Yields the kind and name of each resource that the properties `value` name."""
     if isinstance(value, list):
-        for each in value:
-            yield from _references(each)
+        for item in value:
+            yield from _references(item)
     elif isinstance(value, dict):
-        for key, each in value.items():
-            if key in _REFERENCES and isinstance(each, str):
-                yield _REFERENCES[key], each
+        for key, item in value.items():
+            if key in _REFERENCES and isinstance(item, str):
+                yield _REFERENCES[key], item
             elif key != "Environment":
-                yield from _references(each)
+                yield from _references(item)

@@ -25,7 +25,7 @@ from sagegen_deploy.terminal import console
 
 
 def list_all(account: Account) -> list[Json]:
-    """sagegen's endpoints, its batch jobs that are still running, and the bundles that ended jobs left."""
+    """Returns a row for each of sagegen's endpoints, running batch jobs, and bundles of ended jobs."""
     rows = []
     for item in account.items("sagemaker", "ListEndpoints"):
         with ignoring_missing():
@@ -34,19 +34,22 @@ def list_all(account: Account) -> list[Json]:
                 if found and found.ours:
                     rows.append(_summary(found, account.describe("EndpointConfig", found.config)))
     for item in account.items("sagemaker", "ListTransformJobs", StatusEquals="InProgress"):
-        if name := account.tags(item["TransformJobArn"]).get(naming.OWNER):
-            rows.append(_job(account, name, item["TransformJobName"]))
-    rows += _stored(account, {row["name"] for row in rows})
+        name = account.tags(item["TransformJobArn"]).get(naming.OWNER)
+        if name:
+            rows.append(_job_facts(account, name, item["TransformJobName"]))
+    rows += _stored_bundles(account, {row["name"] for row in rows})
     columns = ("name", "status", "mode", "hardware", "instances", "created")
     return sorted(({key: row[key] for key in columns} for row in rows), key=lambda row: row["name"])
 
 
 def status_of(account: Account, name: str) -> Json:
-    """Of the endpoint `name`, or else of the last batch job under that name."""
+    """Returns the facts of the endpoint `name`, or else of the last batch job under that name."""
     found = read_endpoint(account, name)
     if found is None:
         job = _last_job(account, name)
-        return _job(account, name, job) if job else no_such_endpoint(account, name)
+        if job is None:
+            no_such_endpoint(account, name)
+        return _job_facts(account, name, job)
     config = account.describe("EndpointConfig", found.config)
     variant = variant_of(config)
     model_name = found.version if found.has_component else variant.get("ModelName")
@@ -64,11 +67,18 @@ def status_of(account: Account, name: str) -> Json:
         "adopted_from": found.tags.get(naming.ADOPTED),
         "failure": found.reason,
     }
-    dimensions = {"EndpointName": name, "VariantName": variant.get("VariantName", "AllTraffic")}
+    return facts | _facts_if_permitted(account, found, variant.get("VariantName", "AllTraffic"))
+
+
+def _facts_if_permitted(account: Account, found: EndpointDescription, variant_name: str) -> Json:
+    """Returns an endpoint's traffic, added adapters and versions. Any that may not be read is None."""
+    name = found.name
+    dimensions = {"EndpointName": name, "VariantName": variant_name}
+    if found.component:
+        dimensions = {"InferenceComponentName": name}
+    facts = {}
     extras: dict[str, Callable[[], object]] = {
-        "last_hour": lambda: recent_traffic(
-            account, {"InferenceComponentName": name} if found.component else dimensions
-        ),
+        "last_hour": lambda: recent_traffic(account, dimensions),
         "added_adapters": lambda: list(adapters_of(account, name)) if found.component else None,
         "versions": lambda: _versions(account, found) if found.ours else None,
     }
@@ -84,36 +94,45 @@ def status_of(account: Account, name: str) -> Json:
 
 
 def log_of(account: Account, name: str) -> Log:
-    """An endpoint's log outlives the endpoint, so that a failed start can be read afterwards."""
-    if found := read_endpoint(account, name):
+    """Returns the log of an endpoint or a job. It outlives an endpoint, so a failed start can be read."""
+    found = read_endpoint(account, name)
+    if found:
         return Log.of_endpoint(account, name, component=found.has_component)
     logs = [Log.of_endpoint(account, name, component=component) for component in (False, True)]
-    if written := [(event["timestamp"], log) for log in logs for event in log.tail(1)]:
+    written = [(event["timestamp"], log) for log in logs for event in log.tail(1)]
+    if written:
         return max(written, key=itemgetter(0))[1]
     job = _last_job(account, name)
-    return Log.of_job(account, job) if job else no_such_endpoint(account, name)
+    if job is None:
+        no_such_endpoint(account, name)
+    return Log.of_job(account, job)
 
 
 def _versions(account: Account, found: EndpointDescription) -> list[Json]:
-    kept = (Version.read(account, found, name) for name in found.versions)
-    return [
-        {
-            "id": naming.version_id(version.name),
-            "serving": version.name == found.version,
-            "created": (version.model if version.component else version.config)["CreationTime"].isoformat(
-                timespec="seconds"
-            ),
-            "model": version.contents.model,
-            "hardware": hardware_of(version.variant),
-            "adapters": list(version.contents.adapters),
-            "settings": version.contents.settings,
-            "bundle": model_data_of(version.model),
-        }
-        for version in filter(None, kept)
-    ]
+    """Returns a row for each version that is kept, newest first."""
+    rows = []
+    for name in found.versions:
+        version = Version.read(account, found, name)
+        if version is None:
+            continue
+        described = version.model if version.component else version.config
+        rows.append(
+            {
+                "id": naming.version_id(version.name),
+                "serving": version.name == found.version,
+                "created": described["CreationTime"].isoformat(timespec="seconds"),
+                "model": version.contents.model,
+                "hardware": hardware_of(version.variant),
+                "adapters": list(version.contents.adapters),
+                "settings": version.contents.settings,
+                "bundle": model_data_of(version.model),
+            }
+        )
+    return rows
 
 
-def _stored(account: Account, listed: set[str]) -> list[Json]:
+def _stored_bundles(account: Account, listed: set[str]) -> list[Json]:
+    """Returns a row for each batch bundle that is stored under a name that is not `listed` yet."""
     idle = {"status": "Stored", "mode": "batch", "hardware": None, "instances": 0}
     rows = {}
     for item in account.items("sagemaker", "ListModels", NameContains=naming.BATCH):
@@ -125,24 +144,27 @@ def _stored(account: Account, listed: set[str]) -> list[Json]:
 
 
 def _last_job(account: Account, name: str) -> str | None:
+    """Returns the newest batch job that sagegen started for `name`, if there is one."""
     jobs = naming.owned(account, "TransformJob", name)
     return max(jobs, key=lambda job: int(job.rpartition("-")[2]), default=None)
 
 
 def _summary(found: EndpointDescription, config: Json) -> Json:
+    """Returns the facts that `sagegen list` shows of an endpoint."""
+    mode = mode_of(config)
+    instances = None if mode == "serverless" else found.variant.get("CurrentInstanceCount", 0)
     return {
         "name": found.name,
         "status": found.state,
-        "mode": mode_of(config),
+        "mode": mode,
         "hardware": hardware_of(variant_of(config)),
-        "instances": None
-        if mode_of(config) == "serverless"
-        else found.variant.get("CurrentInstanceCount", 0),
+        "instances": instances,
         "created": found.response["CreationTime"].isoformat(timespec="seconds"),
     }
 
 
-def _job(account: Account, name: str, job_name: str) -> Json:
+def _job_facts(account: Account, name: str, job_name: str) -> Json:
+    """Returns the facts of the batch job `job_name`, which sagegen started for `name`."""
     job = account.client("sagemaker").describe_transform_job(TransformJobName=job_name)
     return {
         "name": name,

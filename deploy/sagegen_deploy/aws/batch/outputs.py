@@ -24,6 +24,7 @@ def check_table(account: Account, uri: str) -> None:
 
 
 def upload_table(account: Account, path: Path, uri: str, kms_key: str | None) -> None:
+    """Uploads a table of answers to `uri`, marked as sagegen's so that a later job may replace it."""
     bucket, key = s3.split(uri)
     account.client("s3").upload_file(str(path), bucket, key, s3.encryption(kms_key) | {"Metadata": _MARK})
 
@@ -57,6 +58,7 @@ def check_results(account: Account, input: str, output: str) -> None:
 
 
 def _written_during(job: Json, items: Iterable[Json]) -> list[Json]:
+    """Returns those of the listed objects `items` that were written while `job` ran."""
     start = job["CreationTime"] - _CLOCK_SLACK
     items = [item for item in items if item["LastModified"] >= start]
     if "TransformEndTime" not in job:  # it is still running
@@ -65,5 +67,6 @@ def _written_during(job: Json, items: Iterable[Json]) -> list[Json]:
 
 
 def _output_of(account: Account, job: Json) -> str:
+    """Returns the S3 prefix that a listed job wrote to, with no slash at its end."""
     described = account.describe("TransformJob", job["TransformJobName"])
     return str(described.get("TransformOutput", {}).get("S3OutputPath", "")).rstrip("/")

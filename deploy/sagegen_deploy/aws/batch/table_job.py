@@ -148,6 +148,7 @@ class TableJob:
 
     @property
     def model(self) -> ModelSpec:
+        """The model that the job runs."""
         return self.job.model
 
     def calls(self) -> list[ApiCall]:
@@ -183,6 +184,7 @@ class TableJob:
         results = s3.split(job.spec.output)[1]
 
         def upload() -> None:
+            """Puts the table's parts where the job reads them."""
             for part in parts:
                 client.upload_file(str(part), bucket, inputs + part.name, s3.encryption(job.model.kms_key))
 
@@ -213,6 +215,7 @@ class TableJob:
         outputs.upload_table(account, self.saved.path, self.output, self.job.model.kms_key)
 
     def _output_exists(self) -> bool:
+        """Whether the output is there already, on this machine or in S3."""
         if not self.output.startswith("s3://"):
             return self.saved.path.is_file()
         bucket, key = s3.split(self.output)

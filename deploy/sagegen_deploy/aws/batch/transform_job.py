@@ -35,6 +35,7 @@ class TransformJob:
 
     @property
     def model(self) -> ModelSpec:
+        """The model that the job runs."""
         return self.spec.model
 
     def calls(self) -> list[ApiCall]:

@@ -63,9 +63,11 @@ class _Unchanged:
     request: object
 
     def answer(self, raw: bytes) -> bytes:
+        """Returns the response as it is."""
         return raw
 
     def stream(self, parts: Iterable[bytes]) -> Iterator[bytes]:
+        """Yields the parts as they are."""
         yield from parts
 
 

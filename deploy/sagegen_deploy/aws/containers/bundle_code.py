@@ -50,9 +50,11 @@ class BundleCode(Container):
         """Returns the Python and the packages of the default image."""
 
     def preview_memory_model(self, choices: Choices, footprint: Footprint) -> MemoryModel:
+        """Returns the memory model of sagegen's engine, for a model with no script."""
         return EngineMemory(footprint, is_batch_job=choices.mode == "batch")
 
     def plan_bundle(self, choices: Choices) -> Bundle:
+        """Lists the model's files with its code. Raises an error for a task that the model cannot do."""
         options = choices.options
         has_default_image = not options.image_uri
         bundle = packaging.plan_bundle(
@@ -82,6 +84,7 @@ class BundleCode(Container):
         return bundle
 
     def variables(self, workload: Workload) -> dict[str, str]:
+        """Returns the variables for the device, the task, the endpoint's name and the mode's limits."""
         choices = workload.choices
         settings = workload.bundle.source.settings
         has_gpu = workload.sizing.has_gpu
@@ -103,6 +106,7 @@ class BundleCode(Container):
         return variables
 
     def batch_size(self, workload: Workload) -> int:
+        """Returns how many requests one process works on at once: just one for a script's own model."""
         bundle = workload.bundle
         if bundle.scripts.own_model and not shares_an_engine(bundle):
             return 1
@@ -112,6 +116,7 @@ class BundleCode(Container):
         return max(batch_size, workload.sizing.requests or 0)
 
     def notices(self, workload: Workload) -> list[str]:
+        """Returns a warning if `request_timeout` is longer than SageMaker waits for an answer."""
         timeout = workload.bundle.source.settings.request_timeout
         limit = LONGEST_REQUEST if workload.choices.is_queued else _REALTIME_REQUEST
         if timeout is None or timeout < limit:
@@ -122,12 +127,14 @@ class BundleCode(Container):
         ]
 
     def kept_options(self, options: EndpointOptions, tags: Mapping[str, str]) -> Json:
+        """Returns the engine and --vendor, as the deployed model with `tags` has them."""
         kept = super().kept_options(options, tags)
         if not self.is_left_by(options):
             kept["vendor"] = naming.VENDORED in tags
         return kept
 
     def user_variables(self, deployed: DeployedModel) -> dict[str, str]:
+        """Returns the variables that came from --env, with the launcher's folder taken off PYTHONPATH."""
         variables = super().user_variables(deployed)
         if "PYTHONPATH" in variables:
             folders = [folder for folder in variables.pop("PYTHONPATH").split(":") if folder != LAUNCHER]
@@ -136,12 +143,15 @@ class BundleCode(Container):
         return variables
 
     def recomputed_variables(self, deployed: DeployedModel) -> Mapping[str, str | None]:
+        """Returns sagegen's fixed values, and the deployed value of each variable that it computes."""
         return {name: deployed.variables.get(name) for name in COMPUTED} | FIXED_VALUES
 
     def depends_on_variable(self, name: str) -> bool:
+        """Whether sagegen sets the variable `name` itself, or only a toolkit reads it."""
         return name.startswith(FOR_A_TOOLKIT) or name in ("PYTHONPATH", *COMPUTED, *FIXED_VALUES)
 
     def batching_warning(self, variables: Mapping[str, str], answer: str) -> str | None:
+        """Returns a warning if `answer` shows that a model_fn hid the engine from sagegen's server."""
         is_one_at_a_time = attributes.OWN_MODEL in answer and attributes.server_in(answer) == "sagegen"
         if not is_one_at_a_time or EXPECT_SHARED_ENGINE not in variables:
             return None
@@ -151,12 +161,15 @@ class BundleCode(Container):
         )
 
     def runs_earlier_code(self, variables: Mapping[str, str]) -> bool:
+        """Whether the bundle's sagegen is from before 0.2.0, which got no endpoint's name."""
         return ENDPOINT_NAME not in variables
 
     def ignores_adapter_defaults(self, variables: Mapping[str, str]) -> bool:
+        """Whether the bundle's sagegen is too old to read an adapter's own template and defaults."""
         return self.runs_earlier_code(variables)
 
     def check_added_adapter(self, deployed: DeployedModel, name: str, folder: Path, base: Path) -> None:
+        """Raises DeployError if the adapter's template or defaults differ from those in `base`."""
         ignored = ["chat template"] if adapter_defaults.has_own_template(folder, base) else []
         generation = adapter_defaults.generation_config(folder)
         keys = [key for key in generation if key not in _NOT_COMPARED]

@@ -14,6 +14,7 @@ class EngineMemory(MemoryModel):
     is_batch_job: bool = False  # which cannot choose another engine
 
     def weights_advice(self) -> str | None:
+        """Returns the setting that would next shrink the weights, if there is one."""
         footprint = self.footprint
         if footprint.keeps_float32 and not self.own_model:
             return "--set dtype=bfloat16 halves the weights, and rounds them"
@@ -23,9 +24,11 @@ class EngineMemory(MemoryModel):
         return None
 
     def cache_advice(self) -> str:
+        """Returns the setting that sizes the KV cache."""
         return "--set cache_memory=SIZE sets the cache"
 
     def warnings(self, fit: Fit) -> Iterator[str]:
+        """Yields a warning if the toolkit would lack memory, and one if several GPUs would take turns."""
         name = fit.instance.name
         if not fit.most_workers:
             yield f"{name} may run out of memory if the toolkit serves, even with one worker."

@@ -20,12 +20,15 @@ class OwnImage(BundleCode):
     bundle_suits_one_device = True  # the two images differ in their Python, and so in a bundle's wheels
 
     def is_asked_for(self, options: AnyOptions) -> bool:
+        """Whether the options have --streaming."""
         return bool(options.streaming)
 
     def recognises(self, image: str, variables: Mapping[str, str]) -> bool:
+        """Whether `image` is one that sagegen built and pushed."""
         return ecr.is_ours(image)
 
     def check_options(self, choices: Choices) -> None:
+        """Raises DeployError for another image, a mode that cannot stream, or a flag of the toolkit's."""
         options = choices.options
         if options.image_uri:
             raise DeployError("--streaming builds an image and --image-uri names one; give only one of them.")
@@ -39,12 +42,15 @@ class OwnImage(BundleCode):
             )
 
     def memory_model(self, choices: Choices, bundle: Bundle) -> MemoryModel:
+        """Returns the memory model of sagegen's engine."""
         return EngineMemory(footprint_of(choices, bundle))  # one process, so never a copy in each worker
 
     def libraries(self, bundle: Bundle, sizing: Sizing) -> requirements.Image:
+        """Returns the Python and the packages of sagegen's image for the sizing's device."""
         return docker.image(sizing.has_gpu)
 
     def default_image(self, workload: Workload) -> Image:
+        """Returns sagegen's image in the account's ECR, with the build that puts it there."""
         choices = workload.choices
         if choices.kept_model:  # whose bundle suits the image that it has
             return Image(choices.kept_model.image)
@@ -53,12 +59,15 @@ class OwnImage(BundleCode):
         return Image(build.uri, build=build)
 
     def is_default_image(self, uri: str, region: str) -> bool:
+        """Whether `uri` is an image that sagegen built and pushed."""
         return ecr.is_ours(uri)
 
     def variables(self, workload: Workload) -> dict[str, str]:
+        """Returns the variables of the bundle's code, and the one that turns on metrics."""
         return super().variables(workload) | metrics_variable(workload.choices)
 
     def kept_options(self, options: EndpointOptions, tags: Mapping[str, str]) -> Json:
+        """Returns the engine, --vendor, and --streaming unless a flag names another image or server."""
         kept = super().kept_options(options, tags)
         if not self.is_left_by(options):
             kept["streaming"] = not options.image_uri and options.server != "toolkit"

@@ -19,24 +19,29 @@ class StockImage(BundleCode):
     server: ClassVar[Server]  # the value of --server that selects it
 
     def default_image(self, workload: Workload) -> Image:
+        """Returns the stock image for the workload's device and its version of transformers."""
         region = workload.account.region
         return Image(
             images.stock_image(region, gpu=workload.sizing.has_gpu, image=workload.bundle.stock_image)
         )
 
     def is_default_image(self, uri: str, region: str) -> bool:
+        """Whether `uri` is one of the stock images that any release has chosen."""
         return uri in images.stock_images(region)
 
     def libraries(self, bundle: Bundle, sizing: Sizing) -> requirements.Image:
+        """Returns the Python and the packages of the stock image that the bundle's pins call for."""
         return bundle.stock_image
 
     def check_options(self, choices: Choices) -> None:
+        """Raises DeployError for --workers beside --server sagegen."""
         if choices.options.server == "sagegen" and choices.options.workers:
             raise DeployError(
                 "--workers counts the toolkit's processes, and --server sagegen is one process."
             )
 
     def check_hardware(self, choices: Choices, region: str) -> None:
+        """Raises DeployError for an instance type or a region that has no stock image."""
         super().check_hardware(choices, region)
         if not choices.options.image_uri:
             images.check_region(region)
@@ -50,6 +55,7 @@ class StockImage(BundleCode):
         return variables
 
     def repeated_options(self, options: EndpointOptions, deployed: DeployedModel, region: str) -> Json:
+        """Returns the user's image and this server, unless the options choose others."""
         repeated = super().repeated_options(options, deployed, region)
         if self.stays(options) and not options.workers:
             repeated["server"] = self.server

@@ -26,6 +26,7 @@ class StockServer(StockImage):
         return True
 
     def plan_bundle(self, choices: Choices) -> Bundle:
+        """Lists the bundle's files. Raises DeployError if its pins rule out the --server that is given."""
         bundle = super().plan_bundle(choices)
         if choices.options.server:
             problem = requirements.conflict(bundle.pins, *requirements.SERVER)
@@ -34,6 +35,7 @@ class StockServer(StockImage):
         return bundle
 
     def memory_model(self, choices: Choices, bundle: Bundle) -> MemoryModel:
+        """Returns the engine's memory model, or the toolkit's if the user's code will need that."""
         if not choices.options.server and _why_code_needs_toolkit(choices, bundle):
             return Toolkit().memory_model(choices, bundle)
         return EngineMemory(
@@ -52,12 +54,15 @@ class StockServer(StockImage):
         return Toolkit(unasked_because=reason) if reason else self
 
     def variables(self, workload: Workload) -> dict[str, str]:
+        """Returns the stock image's variables, and the one that turns on metrics."""
         return super().variables(workload) | metrics_variable(workload.choices)
 
     def environment(self, workload: Workload) -> dict[str, str]:
+        """Returns all of the variables, with the PYTHONPATH that starts sagegen's server."""
         return super().environment(workload) | launcher_variable(workload.choices)
 
     def fallback_warning(self, answer: str) -> str | None:
+        """Returns a warning if `answer`, a response's custom attributes, came from the toolkit."""
         if attributes.server_in(answer) != "toolkit":
             return None
         return (

@@ -39,14 +39,17 @@ class Toolkit(StockImage):
     has_only_invocations = True
 
     def is_asked_for(self, options: AnyOptions) -> bool:
+        """Whether the options have --server toolkit or --workers."""
         return options.server == "toolkit" or bool(options.workers)
 
     def recognises(self, image: str, variables: Mapping[str, str]) -> bool:
+        """Whether the variables have the launcher start the toolkit, or count workers with no launcher."""
         if LAUNCHER in variables.get("PYTHONPATH", "").split(":"):
             return variables.get(start.SERVER) == "toolkit"
         return WORKERS in variables  # a model of format 1, or one in the user's image
 
     def memory_model(self, choices: Choices, bundle: Bundle) -> MemoryModel:
+        """Returns the engine's memory model, which here also wants workers for a useful batch."""
         return ToolkitMemory(
             footprint_of(choices, bundle),
             own_model=holds_a_copy_a_worker(bundle),
@@ -54,6 +57,7 @@ class Toolkit(StockImage):
         )
 
     def environment(self, workload: Workload) -> dict[str, str]:
+        """Returns all of the variables. In the stock image, they have the launcher start the toolkit."""
         variables = super().environment(workload)
         # The stock image sets no PYTHONPATH. Another image may, and ours would replace it.
         if workload.choices.options.image_uri:
@@ -61,16 +65,19 @@ class Toolkit(StockImage):
         return variables | launcher_variable(workload.choices) | {start.SERVER: "toolkit"}
 
     def concurrency(self, workload: Workload) -> int:
+        """Returns the number of workers, or for a real-time endpoint as many as have room in a cache."""
         sizing = workload.sizing
         if workload.choices.is_queued or sizing.requests is None:
             return sizing.workers
         return min(_requests_at_once(fit, sizing.workers) for fit in sizing.fits)
 
     def describe_load(self, fit: Fit, workers: int) -> str:
+        """Returns a clause that says how many requests run at once, and through how many workers."""
         load = advice.load_clause(fit, _requests_at_once(fit, workers))
         return f"{load}, through {advice.counted(workers, 'toolkit worker')}"
 
     def notices(self, workload: Workload) -> list[str]:
+        """Returns why the toolkit runs if nobody asked for it, and any warning about time-outs."""
         notices = super().notices(workload)
         if self.unasked_because:
             reason = self.unasked_because
@@ -80,15 +87,18 @@ class Toolkit(StockImage):
         return notices
 
     def records(self, options: EndpointOptions) -> dict[str, str]:
+        """Returns the tag that keeps later updates on the toolkit, if --server asked for it."""
         return {naming.SERVER: "toolkit"} if options.server else {}
 
     def kept_options(self, options: EndpointOptions, tags: Mapping[str, str]) -> Json:
+        """Returns the engine, --vendor, and --server if the model's `tags` say that it was given."""
         kept = super().kept_options(options, tags)
         if self.stays(options):
             kept["server"] = tags.get(naming.SERVER)  # format 1 has no such tag, so it moves to the default
         return kept
 
     def repeated_options(self, options: EndpointOptions, deployed: DeployedModel, region: str) -> Json:
+        """Returns the image and the server, and the number of workers where that still applies."""
         repeated = super().repeated_options(options, deployed, region)
         is_serverless = options.mode == "serverless" or not deployed.instance_types
         if not self.stays(options) or options.workers or is_serverless:
@@ -101,6 +111,7 @@ class Toolkit(StockImage):
     def lost_choices(
         self, options: EndpointOptions, old: DeployedModel, new: DeployedModel, region: str
     ) -> Iterator[str]:
+        """Yields the user's image, the toolkit itself or its number of workers, if `new` lacks them."""
         yield from super().lost_choices(options, old, new, region)
         loses_toolkit = start.SERVER in old.variables and start.SERVER not in new.variables
         if loses_toolkit and options.server is None and not options.streaming:

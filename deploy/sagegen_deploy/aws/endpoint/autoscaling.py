@@ -13,10 +13,8 @@ from sagegen_deploy.aws.endpoint.description import is_for_components, mode_of, 
 _SERVICE = "application-autoscaling"
 _LOAD_POLICY = "sagegen-load"
 _WAKE_POLICY = "sagegen-wake"
-_LOADS = {  # by whether a variant is scaled
-    True: "SageMakerVariantConcurrentRequestsPerModelHighResolution",
-    False: "SageMakerInferenceComponentConcurrentRequestsPerCopyHighResolution",
-}
+_VARIANT_LOAD = "SageMakerVariantConcurrentRequestsPerModelHighResolution"
+_COMPONENT_LOAD = "SageMakerInferenceComponentConcurrentRequestsPerCopyHighResolution"
 _WAKE_ARN = "(the ARN that PutScalingPolicy returns)"
 
 
@@ -34,12 +32,12 @@ class Autoscaling:
 
     @classmethod
     def of(cls, name: str, config: Json) -> Self:
-        """No scaling, for the endpoint `name` with that config."""
+        """Returns no scaling at all, for the endpoint `name` with that config."""
         variant = None if is_for_components(config) else variant_of(config)["VariantName"]
         return cls(name, variant, mode_of(config) == "async")
 
     def read(self, account: Account) -> Self:
-        """The scaling that AWS has now."""
+        """Returns the scaling that AWS has now for the same variant or component."""
         target = self._target
         query = {**target, "ResourceIds": [target["ResourceId"]]}
         del query["ResourceId"]
@@ -62,7 +60,7 @@ class Autoscaling:
         return replace(scaling, bounds=(found["MinCapacity"], found["MaxCapacity"]), policies=policies)
 
     def foreign_rules(self, account: Account) -> list[str]:
-        """The policies and scheduled actions that sagegen did not make. They would go with the target."""
+        """Returns the policies and schedules that sagegen did not make. They would go with the target."""
         rules = self.foreign_policies
         if self.bounds:
             with ignoring(is_denied):  # the policy of earlier releases has no right to list them
@@ -71,42 +69,37 @@ class Autoscaling:
         return rules
 
     def within(self, bounds: tuple[int, int], concurrency: int) -> Self:
-        """What it should be for `bounds`. `concurrency` is how many requests an instance takes at once."""
-        if bounds[0] == bounds[1]:
+        """Returns the scaling for `bounds`, when an instance takes `concurrency` requests at once."""
+        fewest, most = bounds
+        if fewest == most:
             # sagegen registers no target for a fixed count, so one that is there is the user's.
             return self if self.bounds == bounds else self.none()
         if self.foreign_policies:  # they stay in charge, and sagegen adds none beside them
             return replace(self.none(), bounds=bounds)
-        load: Json = {"PredefinedMetricSpecification": {"PredefinedMetricType": _LOADS[bool(self.variant)]}}
-        if self.is_async:
-            backlog = metric("ApproximateBacklogSizePerInstance", {"EndpointName": self.name})
-            load = {"CustomizedMetricSpecification": backlog | {"Statistic": "Average"}}
+        policies = {_LOAD_POLICY: self._load_policy(concurrency)}
+        if fewest == 0:  # tracking alone would leave a short queue waiting for ever
+            policies[_WAKE_POLICY] = _wake_policy()
+        return replace(self, bounds=bounds, policies=policies, alarm=fewest == 0)
+
+    def _load_policy(self, concurrency: int) -> Json:
+        """Returns the policy that adds instances when they are three quarters full, and removes idle ones."""
         # An instance takes minutes to start, so another is asked for while the batches still have room.
-        tracking = {
+        tracking: Json = {
             "TargetValue": max(1.0, 0.75 * concurrency),
             "ScaleOutCooldown": 120,
             "ScaleInCooldown": 600,
         }
-        policies = {
-            _LOAD_POLICY: {
-                "PolicyType": "TargetTrackingScaling",
-                "TargetTrackingScalingPolicyConfiguration": tracking | load,
-            }
-        }
-        if bounds[0] == 0:  # tracking alone would leave a short queue waiting for ever
-            policies[_WAKE_POLICY] = {
-                "PolicyType": "StepScaling",
-                "StepScalingPolicyConfiguration": {
-                    "AdjustmentType": "ChangeInCapacity",
-                    "MetricAggregationType": "Average",
-                    "Cooldown": 300,
-                    "StepAdjustments": [{"MetricIntervalLowerBound": 0.0, "ScalingAdjustment": 1}],
-                },
-            }
-        return replace(self, bounds=bounds, policies=policies, alarm=bounds[0] == 0)
+        if self.is_async:
+            backlog = metric("ApproximateBacklogSizePerInstance", {"EndpointName": self.name})
+            tracking["CustomizedMetricSpecification"] = backlog | {"Statistic": "Average"}
+        else:
+            load = _VARIANT_LOAD if self.variant else _COMPONENT_LOAD
+            tracking["PredefinedMetricSpecification"] = {"PredefinedMetricType": load}
+        return {"PolicyType": "TargetTrackingScaling", "TargetTrackingScalingPolicyConfiguration": tracking}
 
     @property
     def foreign_policies(self) -> list[str]:
+        """The names of the policies that sagegen did not make."""
         return sorted(self.policies.keys() - {_LOAD_POLICY, _WAKE_POLICY})
 
     @property
@@ -117,12 +110,13 @@ class Autoscaling:
 
     @property
     def _target(self) -> Json:
-        resource, dimension = f"inference-component/{self.name}", "inference-component:DesiredCopyCount"
+        """The parameters by which Application Auto Scaling names what is scaled."""
         if self.variant:
-            resource, dimension = (
-                f"endpoint/{self.name}/variant/{self.variant}",
-                "variant:DesiredInstanceCount",
-            )
+            resource = f"endpoint/{self.name}/variant/{self.variant}"
+            dimension = "variant:DesiredInstanceCount"
+        else:
+            resource = f"inference-component/{self.name}"
+            dimension = "inference-component:DesiredCopyCount"
         return {
             "ServiceNamespace": "sagemaker",
             "ResourceId": resource,
@@ -131,50 +125,78 @@ class Autoscaling:
 
     @property
     def alarm_name(self) -> str:
+        """The name of the alarm that wakes the endpoint from zero."""
         return f"{_WAKE_POLICY}-{self.name}"
 
     def none(self) -> Self:
+        """Returns the same variant or component with no target, no policies and no alarm."""
         return replace(self, bounds=None, policies={}, alarm=False)
 
     def calls_to(self, wanted: "Autoscaling") -> list[ApiCall]:
-        target, calls = self._target, []
+        """Returns the calls that turn this scaling into `wanted`."""
+        target = self._target
+        calls = []
         if self.alarm and not wanted.alarm:
             calls.append(ApiCall("cloudwatch", "DeleteAlarms", {"AlarmNames": [self.alarm_name]}))
         for name in sorted(self.policies.keys() - wanted.policies.keys() - set(self.foreign_policies)):
             calls.append(ApiCall(_SERVICE, "DeleteScalingPolicy", {**target, "PolicyName": name}))
         if wanted.bounds is None:
-            return calls + ([ApiCall(_SERVICE, "DeregisterScalableTarget", target)] if self.bounds else [])
+            if self.bounds:
+                calls.append(ApiCall(_SERVICE, "DeregisterScalableTarget", target))
+            return calls
         if wanted.bounds != self.bounds:
             capacity = {"MinCapacity": wanted.bounds[0], "MaxCapacity": wanted.bounds[1]}
             calls.append(ApiCall(_SERVICE, "RegisterScalableTarget", target | capacity))
         # The alarm needs its policy's ARN, which comes from putting the policy.
-        wake = wanted.alarm and not (self.alarm and _WAKE_POLICY in self.policies)
+        needs_alarm = wanted.alarm and not (self.alarm and _WAKE_POLICY in self.policies)
         for name, policy in sorted(wanted.policies.items()):
-            if not _covers(self.policies.get(name), policy) or (wake and name == _WAKE_POLICY):
+            if not _covers(self.policies.get(name), policy) or (needs_alarm and name == _WAKE_POLICY):
                 calls.append(ApiCall(_SERVICE, "PutScalingPolicy", {**target, "PolicyName": name, **policy}))
-        return calls + ([self._wake_alarm()] if wake else [])
+        if needs_alarm:
+            calls.append(self._wake_alarm())
+        return calls
 
     def _wake_alarm(self) -> ApiCall:
-        wanting = metric("NoCapacityInvocationFailures", {"InferenceComponentName": self.name})
+        """Returns the call that creates the alarm for a request which finds no instance."""
         if self.is_async:
-            wanting = metric("HasBacklogWithoutCapacity", {"EndpointName": self.name})
+            demand = metric("HasBacklogWithoutCapacity", {"EndpointName": self.name})
+            statistic = "Average"
+            missing_data = "missing"
+        else:
+            demand = metric("NoCapacityInvocationFailures", {"InferenceComponentName": self.name})
+            statistic = "Maximum"
+            # Failures are reported only as they happen, and an alarm that stayed on would add copies.
+            missing_data = "notBreaching"
         alarm = {
             "AlarmName": self.alarm_name,
             "AlarmDescription": f"Starts an instance of {self.name} when a request finds none.",
-            **wanting,
-            "Statistic": "Average" if self.is_async else "Maximum",
+            **demand,
+            "Statistic": statistic,
             "Period": 60,
             "EvaluationPeriods": 1,
             "Threshold": 1.0,
             "ComparisonOperator": "GreaterThanOrEqualToThreshold",
-            # Failures are reported only as they happen, and an alarm that stayed on would add copies.
-            "TreatMissingData": "missing" if self.is_async else "notBreaching",
+            "TreatMissingData": missing_data,
             "AlarmActions": [_WAKE_ARN],
         }
         return ApiCall("cloudwatch", "PutMetricAlarm", alarm)
 
 
+def _wake_policy() -> Json:
+    """Returns the policy that adds one instance when its alarm goes off."""
+    return {
+        "PolicyType": "StepScaling",
+        "StepScalingPolicyConfiguration": {
+            "AdjustmentType": "ChangeInCapacity",
+            "MetricAggregationType": "Average",
+            "Cooldown": 300,
+            "StepAdjustments": [{"MetricIntervalLowerBound": 0.0, "ScalingAdjustment": 1}],
+        },
+    }
+
+
 def apply(account: Account, calls: list[ApiCall]) -> None:
+    """Makes the calls of `Autoscaling.calls_to`, giving an alarm the ARN of the policy before it."""
     policy_arn = None
     for call in calls:
         if call.operation == "PutMetricAlarm":
@@ -187,7 +209,7 @@ def apply(account: Account, calls: list[ApiCall]) -> None:
 
 
 def _covers(present: object, wanted: object) -> bool:
-    """AWS adds defaults to what it was given."""
+    """Whether `present` holds all that `wanted` does. It may hold more, since AWS adds defaults."""
     if isinstance(present, dict) and isinstance(wanted, dict):
         return all(_covers(present.get(key), value) for key, value in wanted.items())
     return present == wanted

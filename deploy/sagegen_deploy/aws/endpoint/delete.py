@@ -41,16 +41,19 @@ _BOOKKEEPING = (naming.OWNER, naming.PROVEN, naming.VERSIONS, naming.ADOPTED, na
 
 
 def delete_all(account: Account, name: str, bucket: str | None = None, keep_logs: bool = False) -> "Cleanup":
-    """`bucket` is for a run that was cut short before any model recorded where its upload went."""
+    """Deletes all that sagegen made for `name`, and returns the record of what went and what stayed.
+
+    `bucket` is for a run that was cut short before any model recorded where its upload went.
+    """
     present = read_endpoint(account, name)
     refuse_a_stacks(present)  # whose templates name the bundles that would go
-    flags = (f" --bucket {bucket}" if bucket else "") + (" --keep-logs" if keep_logs else "")
-    command = f"sagegen delete {name}{flags} {account.flags}"
+    command = _delete_command(account, name, bucket, keep_logs)
     with leaving(lambda: f"Parts of {name} may be left, and billed. To carry on:\n  {command}"):
         if present and present.ours:
             present = wait_until_idle(account, name)  # a busy endpoint cannot be deleted
         foreign = present if present and not present.ours else None
-        cleanup = Cleanup(account, name, keep=[foreign.config] if foreign else [])
+        keep = [foreign.config] if foreign else []
+        cleanup = Cleanup(account, name, keep=keep)
         if foreign:
             disown(account, foreign)
             cleanup.kept.append(f"the endpoint {name}, which is not sagegen's")
@@ -75,6 +78,16 @@ def delete_all(account: Account, name: str, bucket: str | None = None, keep_logs
     return cleanup
 
 
+def _delete_command(account: Account, name: str, bucket: str | None, keep_logs: bool) -> str:
+    """Returns the command that carries on with an interrupted `delete_all`."""
+    command = f"sagegen delete {name}"
+    if bucket:
+        command += f" --bucket {bucket}"
+    if keep_logs:
+        command += " --keep-logs"
+    return f"{command} {account.flags}"
+
+
 def prune(account: Account, name: str, bundle: str) -> list[str]:
     """Removes what an update no longer needs. `bundle` is the new version's URI. Returns what stays."""
     present = require_ours(account, name)
@@ -90,35 +103,39 @@ def prune(account: Account, name: str, bundle: str) -> list[str]:
 
 
 def delete_components(account: Account, name: str) -> list[str]:
-    """SageMaker does not delete them with their endpoint. Returns their names."""
+    """Deletes an endpoint's components, which SageMaker would leave behind, and returns their names."""
     found = components_of(account, name)
-    theirs = [
+    foreign = [
         key
-        for key, each in found.items()
-        if account.tags(each["InferenceComponentArn"]).get(naming.OWNER) != name
+        for key, summary in found.items()
+        if account.tags(summary["InferenceComponentArn"]).get(naming.OWNER) != name
     ]
-    if theirs:
+    if foreign:
         raise DeployError(
-            f"{name} also hosts the inference components {', '.join(theirs)}, which sagegen did not make. "
+            f"{name} also hosts the inference components {', '.join(foreign)}, which sagegen did not make. "
             "Delete those first."
         )
-    ordered = sorted(found, key=name.__eq__)  # adapters before their base
+    ordered = sorted(found, key=lambda component: component == name)  # adapters before their base
     for component in ordered:
         delete_component(account, component)
     return ordered
 
 
 def delete_endpoint(account: Account, name: str) -> None:
-    if (present := read_endpoint(account, name)) and present.has_component:
+    """Deletes an endpoint with its components, and waits until it is gone."""
+    present = read_endpoint(account, name)
+    if present and present.has_component:
         delete_components(account, name)
     # boto3 may have sent it again after losing the answer.
     with ignoring(lambda _: account.describe("Endpoint", name).get("EndpointStatus") in (None, "Deleting")):
         account.client("sagemaker").delete_endpoint(EndpointName=name)
-    if left := wait_until_idle(account, name):
+    left = wait_until_idle(account, name)
+    if left:
         raise DeployError(f"{name} was not deleted: {left.response.get('FailureReason', left.status)}")
 
 
 def disown(account: Account, endpoint: EndpointDescription) -> None:
+    """Takes sagegen's tags off an endpoint that is its old owner's again."""
     if endpoint.tagged:
         keys = [key for key in _BOOKKEEPING if key in endpoint.tags]
         account.client("sagemaker").delete_tags(ResourceArn=endpoint.response["EndpointArn"], TagKeys=keys)
@@ -143,15 +160,18 @@ class Cleanup:
             self._spare_other_endpoints()
 
     def report_kept(self) -> None:
+        """Prints what was left in place, and why."""
         for what in self.kept:
             console.print(f"Kept {harmless(what)}")
 
     def _owned(self, kind: str, *, but: Container[str]) -> dict[str, Json]:
-        names = [each for each in naming.owned(self._account, kind, self._name) if each not in but]
-        return {each: found for each in names if (found := self._account.describe(kind, each))}
+        """Describes each Model or EndpointConfig that sagegen made for the name, except those in `but`."""
+        names = [name for name in naming.owned(self._account, kind, self._name) if name not in but]
+        described = {name: self._account.describe(kind, name) for name in names}
+        return {name: description for name, description in described.items() if description}
 
     def _models_of(self, version: str) -> dict[str, Json]:
-        """The models of a config. A name that is no config's is that of a component's model."""
+        """Describes the models of a config. A name that is no config's is that of a component's model."""
         config = self._account.describe("EndpointConfig", version)
         names = [version]
         if config:
@@ -180,56 +200,65 @@ class Cleanup:
         """Deletes the endpoint with its components, its scaling and its log."""
         account = self._account
         name = self._name
-        hosted = any(map(is_for_components, self._configs.values()))
-        if hosted:
+        had_components = any(map(is_for_components, self._configs.values()))
+        if had_components:
             for component in components_of(account, name):
-                if archive := archive_of(account.describe("InferenceComponent", component)):
+                archive = archive_of(account.describe("InferenceComponent", component))
+                if archive:
                     self.buckets.add(s3.split(archive)[0])
-            self.deleted += [f"inference component {each}" for each in delete_components(account, name)]
+            for component in delete_components(account, name):
+                self.deleted.append(f"inference component {component}")
         configs = list(self._configs.values())
         if present:  # first, since nothing that goes wrong below should keep it running
-            if serving := account.describe("EndpointConfig", present.config):
+            serving = account.describe("EndpointConfig", present.config)
+            if serving:
                 configs.append(serving)
             delete_endpoint(account, name)
             self.deleted.append(f"endpoint {name}")
         self._remove_scaling(configs)
 
         group = Log.of_endpoint(account, name).group
-        if earlier := self._adopted_from(present):
+        earlier = self._adopted_from(present)
+        if earlier:
             self.kept.append(f"the config {earlier}, its model and the log {group}, from before the adoption")
         elif (present or configs) and not keep_logs:
             records = [present.response] if present else configs
             deployed_at = min(record["CreationTime"].timestamp() for record in records)
             self._remove_log(Log.of_endpoint(account, name), deployed_at)
-            if hosted:
+            if had_components:
                 self._remove_log(Log.of_endpoint(account, name, component=True), deployed_at)
 
     def _adopted_from(self, present: EndpointDescription | None) -> str | None:
-        """The config that the endpoint had before --adopt. Its later configs record that too."""
+        """Returns the config that the endpoint had before --adopt, which its later configs record too."""
         if present and naming.ADOPTED in present.tags:
             return present.tags[naming.ADOPTED]
         for config in self._configs.values():
-            if earlier := self._account.tags(config["EndpointConfigArn"]).get(naming.ADOPTED):
+            earlier = self._account.tags(config["EndpointConfigArn"]).get(naming.ADOPTED)
+            if earlier:
                 return earlier
         return None
 
     def _remove_scaling(self, configs: list[Json]) -> None:
+        """Removes sagegen's autoscaling under each of `configs`. A target with someone's own rules stays."""
         targets: list[Autoscaling] = []
         for config in configs:
-            if (target := Autoscaling.of(self._name, config)) not in targets:
+            target = Autoscaling.of(self._name, config)
+            if target not in targets:
                 targets.append(target)
         for target in targets:
             scaling = target.read(self._account)
             wanted = scaling.none()
-            if rules := scaling.foreign_rules(self._account):
+            rules = scaling.foreign_rules(self._account)
+            if rules:
                 wanted = replace(wanted, bounds=scaling.bounds)
                 self.kept.append(f"the scaling rules {', '.join(rules)}, which sagegen did not make")
-            if calls := scaling.calls_to(wanted):
+            calls = scaling.calls_to(wanted)
+            if calls:
                 autoscaling.apply(self._account, calls)
                 self.deleted.append(f"autoscaling of {self._name}")
 
     def _remove_log(self, log: Log, deployed_at: float) -> None:
-        """SageMaker creates the group after the endpoint. An older one is not this deployment's."""
+        """Deletes a log group, unless it is older than `deployed_at` and so is not this deployment's."""
         with self.noting_denial(f"the log {log.group}"), ignoring_missing():
             created_at = log.created_at()
             if created_at is None:
@@ -241,16 +270,20 @@ class Cleanup:
             self.deleted.append(f"log {log.group}")
 
     def remove_alarms(self) -> None:
+        """Deletes the alarms that an interrupted update left."""
         with self.noting_denial("any alarm of an interrupted update"):
-            self.deleted += [f"alarm {each}" for each in guardrails.remove_alarms(self._account, self._name)]
+            for alarm in guardrails.remove_alarms(self._account, self._name):
+                self.deleted.append(f"alarm {alarm}")
 
     def stop_jobs(self) -> None:
+        """Stops the name's running batch jobs, and waits until they have ended."""
         for job in naming.owned(self._account, "TransformJob", self._name, StatusEquals="InProgress"):
             self._account.client("sagemaker").stop_transform_job(TransformJobName=job)
             self._account.wait("TransformJob", job)
             self.deleted.append(f"running batch job {job}")
 
     def remove_bundles(self, bucket: str, *, report_foreign: bool = True) -> None:
+        """Deletes the name's bundles that no kept model needs. `report_foreign` notes others' files."""
         prefix = naming.bundles_prefix(self._name)
         needed = [uri for uri in map(model_data_of, self._needed.values()) if uri]  # a model may have no data
         places = (*needed, *map(naming.record_of, needed))
@@ -262,38 +295,42 @@ class Cleanup:
             self._note_foreign(bucket, sorted(set(unused) - set(ours)))
 
     def remove_adapters(self, bucket: str) -> None:
+        """Deletes the archives of the adapters that were added to the endpoint."""
         prefix = naming.adapters_prefix(self._name)
         keys = s3.list_objects(self._account, bucket, prefix)
         self._remove_objects("adapters", bucket, prefix, list(filter(naming.is_adapter_archive, keys)))
         self._note_foreign(bucket, [key for key in keys if not naming.is_adapter_archive(key)])
 
     def remove_requests(self, bucket: str) -> None:
-        """sagegen's own async requests go. The results of other callers are their data, and stay."""
+        """Deletes sagegen's own async requests. The results of other callers are their data, and stay."""
         home = naming.async_prefix(self._name)
         keys = s3.list_objects(self._account, bucket, home)
         ours = list(filter(naming.is_async_request, keys))
         s3.delete_objects(self._account, bucket, ours)
-        if results := len(keys) - len(ours):
+        results = len(keys) - len(ours)
+        if results:
             self.kept.append(f"{results:,} async results in s3://{bucket}/{home}, which are your data")
 
     def _remove_objects(self, kind: str, bucket: str, prefix: str, keys: list[str]) -> None:
+        """Deletes `keys`, and notes that the `kind` of objects under `prefix` went."""
         what = f"{kind} in s3://{bucket}/{prefix}"
         deleted = s3.delete_objects(self._account, bucket, keys)
         if deleted:
             self.deleted.append(what)
-        if any(each.get("DeleteMarker") for each in deleted):
+        if any(result.get("DeleteMarker") for result in deleted):
             self.kept.append(
                 f"versions of the deleted {what}, since the bucket is versioned. They are billed until "
                 "you or a lifecycle rule remove them."
             )
 
     def _note_foreign(self, bucket: str, keys: list[str]) -> None:
+        """Notes that `keys` stay, since sagegen did not write them."""
         if keys:
             others = f" and {len(keys) - 1:,} more" if len(keys) > 1 else ""
             self.kept.append(f"s3://{bucket}/{keys[0]}{others}, which sagegen did not write")
 
     def abort_uploads(self, bucket: str) -> None:
-        """A process that was killed leaves parts that no listing of objects shows, and they are billed."""
+        """Aborts the uploads that a killed process left. No listing shows their parts, which are billed."""
         with self.noting_denial(f"any unfinished upload to {bucket}"), ignoring_missing():
             unfinished: list[Json] = []
             for prefix in (naming.bundles_prefix(self._name), naming.adapters_prefix(self._name)):
@@ -308,11 +345,12 @@ class Cleanup:
                 self.deleted.append(f"unfinished uploads to s3://{bucket}")
 
     def remove_images(self) -> None:
+        """Removes the name's tags in ECR, but for those of the images that a kept model runs."""
         tags = ecr.remove_images(self._account, self._name, keep=map(image_of, self._needed.values()))
         self.deleted += [f"image {ecr.REPOSITORY}:{tag}" for tag in tags]
 
     def remove_configs_and_models(self) -> None:
-        """These go last, since they are the record of where the rest is."""
+        """Deletes the configs and the models. They go last, as they record where the rest is."""
         for kind, names in (("EndpointConfig", self._configs), ("Model", self._models)):
             for name in names:
                 with ignoring_missing():
@@ -321,7 +359,7 @@ class Cleanup:
 
     @contextmanager
     def noting_denial(self, what: str, certain: bool = False) -> Iterator[None]:
-        """A permission may be missing without anything being wrong, unless `what` is certain to exist."""
+        """Notes `what` as kept if the block lacks a permission. It raises if `what` is `certain` to exist."""
         try:
             yield
         except ClientError as error:

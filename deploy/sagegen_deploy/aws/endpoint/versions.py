@@ -79,10 +79,12 @@ class Version:
 
     @property
     def variant(self) -> Json:
+        """Its config's one production variant."""
         return variant_of(self.config)
 
     @property
     def variables(self) -> dict[str, str]:
+        """Its container's environment variables."""
         return variables_of(self.model)
 
     @property
@@ -92,6 +94,7 @@ class Version:
 
     @property
     def mode(self) -> Mode:
+        """Whether it is real-time, serverless or async."""
         return mode_of(self.config)
 
     @property

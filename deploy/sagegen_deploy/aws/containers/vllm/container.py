@@ -30,18 +30,23 @@ class Vllm(Container):
     shape_refusal = NO_SUCH_SHAPE
 
     def default_image(self, workload: Workload) -> Image:
+        """Returns AWS's vLLM image in the account's region."""
         return Image(images.vllm_image(workload.account.region))
 
     def is_default_image(self, uri: str, region: str) -> bool:
+        """Whether `uri` is AWS's vLLM image, in the version that sagegen chooses."""
         return region in images.REGISTRIES and uri == images.vllm_image(region)
 
     def variables(self, workload: Workload) -> dict[str, str]:
+        """Returns the bundle's layout and settings as vLLM's flags."""
         return flags.variables(workload.choices, workload.bundle, degree=workload.sizing.gpus or 1)
 
     def recognises(self, image: str, variables: Mapping[str, str]) -> bool:
+        """Whether any variable is one of vLLM's flags."""
         return any(name.startswith(PREFIX) for name in variables)
 
     def check_options(self, choices: Choices) -> None:
+        """Raises DeployError for serverless, a flag for sagegen's code, or a wrong number of GPUs."""
         if choices.mode == "serverless":
             choices.refuse_in_this_mode({"--engine vllm": True})
         super().check_options(choices)
@@ -50,6 +55,7 @@ class Vllm(Container):
             raise DeployError(f"--env {TENSOR_PARALLEL} must be a number of GPUs; got {quote(degree)}.")
 
     def check_hardware(self, choices: Choices, region: str) -> None:
+        """Raises DeployError for a type with no GPU or an unknown number of them, or an unknown region."""
         options = choices.options
         names = options.instance_types
         # vLLM has kernels for newer GPUs than sagegen has figures for.
@@ -76,11 +82,13 @@ class Vllm(Container):
         return replace(bundle, entries=entries)
 
     def memory_model(self, choices: Choices, bundle: Bundle) -> MemoryModel:
+        """Returns vLLM's memory model, with the memory that it keeps for adapters."""
         slots, rank = flags.lora_limits(choices, bundle)
         footprint = replace(Footprint.of(bundle.source), lora_ranks=slots * rank)
         return VllmMemory(footprint, asked_gpus=_asked_degree(choices))
 
     def environment(self, workload: Workload) -> dict[str, str]:
+        """Returns all of the variables. Raises DeployError for one that is too long for SageMaker."""
         variables = super().environment(workload)
         for name, value in variables.items():
             if len(value.encode()) > MAX_VALUE_BYTES:
@@ -91,12 +99,14 @@ class Vllm(Container):
         return variables
 
     def describe_load(self, fit: Fit, workers: int) -> str:
+        """Returns a clause that says how many requests run at once, and over how many GPUs."""
         load = super().describe_load(fit, workers)
         if fit.needs.gpus > 1:
             return f"{load}, split over {fit.needs.gpus} GPUs"
         return load
 
     def repeated_variables(self, options: EndpointOptions, deployed: DeployedModel) -> dict[str, str]:
+        """Returns the user's variables and the served names, or no flag of vLLM's on leaving it."""
         variables = super().repeated_variables(options, deployed)
         if self.is_left_by(options):
             return {name: value for name, value in variables.items() if not name.startswith(PREFIX)}
@@ -104,18 +114,23 @@ class Vllm(Container):
         return variables | {SERVED_NAMES: deployed.variables[SERVED_NAMES]}
 
     def recomputed_variables(self, deployed: DeployedModel) -> Mapping[str, str | None]:
+        """Returns the flags that sagegen would have given a deployed model."""
         return flags.recomputed(deployed)
 
     def depends_on_variable(self, name: str) -> bool:
+        """Whether the variable `name` is one of vLLM's flags, or the one that allows adding adapters."""
         return name.startswith(PREFIX) or name == flags.RUNTIME_LORA
 
     def request_format(self, body: object) -> RequestFormat:
+        """Returns `body` translated to OpenAI's shape, which is the only one that vLLM takes."""
         return Translation(body)
 
     def ignores_adapter_defaults(self, variables: Mapping[str, str]) -> bool:
+        """Returns True, since vLLM prompts and decodes every adapter as it does the base."""
         return True
 
     def check_added_adapter(self, deployed: DeployedModel, name: str, folder: Path, base: Path) -> None:
+        """Raises DeployError for an adapter with too high a rank, more than plain LoRA, or own defaults."""
         highest_rank = int(deployed.variables.get(flags.MAX_RANK, flags.ADDED_RANK))
         refusals.check_adapter(name, folder, base, highest_rank)
 

@@ -15,6 +15,7 @@ class VllmMemory(MemoryModel):
     gpus_take_turns = False
 
     def fit(self, instance: Instance, pool: Sequence[Instance] = ()) -> Fit:
+        """Returns the model's fit when it is split over as many of the instance's GPUs as it can be."""
         gpus = math.gcd(instance.gpus, *(other.gpus for other in pool))  # one degree must suit a whole pool
         degree = self.asked_gpus or self.footprint.tensor_parallel_degree(gpus)
         return Fit(
@@ -27,9 +28,11 @@ class VllmMemory(MemoryModel):
         )
 
     def wants_gpu(self) -> tuple[bool, str]:
+        """Returns True, and the reason: vLLM's image always needs a GPU."""
         return True, "the engine is vLLM"
 
     def check_device(self, instance: Instance, remedy: Callable[[], str]) -> None:
+        """Raises DeployError if `instance` has no GPU that the image supports, or fewer than were asked."""
         if not instance.gpus or ".p3." in instance.name:
             raise DeployError(
                 f"AWS's vLLM image needs a GPU that CUDA 13 supports, and {instance.name} has none. "
@@ -41,18 +44,22 @@ class VllmMemory(MemoryModel):
             )
 
     def describe_instance(self, fit: Fit) -> str:
+        """Names the instance, and says how many of its GPUs vLLM can use if that is not all."""
         instance = fit.instance
         if fit.gpus < instance.gpus:
             return f"{instance.name}, of whose {instance.gpus} GPUs vLLM can use {fit.gpus} here"
         return instance.name
 
     def weights_advice(self) -> str:
+        """Returns the kinds of smaller checkpoint that vLLM takes."""
         return "an AWQ, GPTQ or FP8 checkpoint is smaller"
 
     def cache_advice(self) -> str:
+        """Returns the setting that shrinks the least KV cache that vLLM needs."""
         return "--set max_input_tokens=N shortens the window"
 
     def warnings(self, fit: Fit) -> Iterator[str]:
+        """Yields a warning if some of the instance's GPUs would be idle."""
         instance = fit.instance
         if fit.gpus < instance.gpus and not self.asked_gpus:
             yield (
