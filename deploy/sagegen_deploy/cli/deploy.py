@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from sagegen.errors import SettingsError
+from sagegen_deploy.aws.arguments import EndpointOptions
 from sagegen_deploy.cli import aws_options as aws
 from sagegen_deploy.cli import endpoints, options
 from sagegen_deploy.cli.dry_run import print_calls
@@ -15,9 +16,8 @@ if TYPE_CHECKING:
     from sagegen_deploy.aws.endpoint.create_or_update import Deployment
 
 
-@aws.with_flags(aws.EndpointFlags, aws.ModelFlags)
+@aws.with_flags(EndpointOptions)
 def deploy(
-    name: Annotated[str, typer.Option("--name", metavar="NAME", help="The endpoint to create or update.")],
     model: Annotated[
         str | None,
         typer.Argument(
@@ -27,11 +27,6 @@ def deploy(
         ),
     ] = None,
     dry_run: aws.DryRun = False,
-    adopt: Annotated[
-        bool,
-        typer.Option("--adopt", help="Take over an endpoint that sagegen did not make, keeping its config."),
-    ] = False,
-    test_body: aws.TestBody = None,
     export: Annotated[
         Literal["cloudformation"] | None,
         typer.Option("--export", help="Upload the bundle and write a template, in place of deploying."),
@@ -55,15 +50,14 @@ def deploy(
     from sagegen_deploy.aws.client import explained
     from sagegen_deploy.aws.endpoint.create_or_update import Deployment
 
-    body = aws.json_value("--test-body", test_body)
-    given = aws.model_options(flags) | {"model": model, "name": name, "adopt": adopt, "test_body": body}
+    given = aws.read_flags(EndpointOptions, flags) | {"model": model}
     if output and not export:
         raise SettingsError("--output names the file of --export. Give that too, or leave it out.")
     if force and not export:
         raise SettingsError("--force is for the file of --export. An update takes --allow-removal.")
     with explained():
         if export:
-            _export(given, output or Path(f"{name}.template.json"), dry_run, force, as_json)
+            _export(given, output or Path(f"{given['name']}.template.json"), dry_run, force, as_json)
             return
         deployment = Deployment.new(given, dry_run=dry_run)
         _run_or_print(deployment, dry_run, as_json)

@@ -1,44 +1,27 @@
 """`sagegen transform`: a table, or files in S3, answered by Batch Transform."""
 
 import dataclasses
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
+from sagegen_deploy.aws.arguments import BatchOptions
 from sagegen_deploy.cli import aws_options as aws
 from sagegen_deploy.cli import options
 from sagegen_deploy.cli.dry_run import print_calls
 
 
-@aws.with_flags(aws.ModelFlags)
+@aws.with_flags(BatchOptions)
 def transform(
     model: options.Model,
-    input: Annotated[
-        str,
-        typer.Option(
-            "--input", metavar="FILE|S3_URI", help="A table here or in S3, or an S3 prefix of files."
-        ),
-    ],
-    output: Annotated[
-        str,
-        typer.Option(
-            "--output", "-o", metavar="FILE|S3_URI", help="A table's file, or the prefix for each FILE.out."
-        ),
-    ],
     template: options.Template = None,
     column: options.Column = None,
     sheet: options.Sheet = None,
-    chat: options.Chat = None,
-    force: options.Force = False,
     format: options.Format = None,
     encoding: options.Encoding = None,
     header: options.Header = None,
     quoting: options.Quoting = None,
     dry_run: aws.DryRun = False,
-    instances: Annotated[
-        int, aws.capacity(help="How many instances share the input's files.", show_default=True)
-    ] = 1,
-    vendor: options.Vendor = False,
     as_json: options.Json = False,
     **flags: Any,
 ) -> None:
@@ -46,10 +29,16 @@ def transform(
     from sagegen_deploy.aws.batch.table_job import batch_job
     from sagegen_deploy.aws.client import explained
 
-    given = aws.model_options(flags) | {"format": format, "instances": instances, "vendor": vendor}
-    given |= {"model": model, "input": input, "output": output, "encoding": encoding, "header": header}
-    given |= {"template": template, "column": column, "chat": chat, "quoting": quoting}
-    given |= {"sheet": sheet, "force": force}
+    given = aws.read_flags(BatchOptions, flags) | {
+        "model": model,
+        "template": template,
+        "column": column,
+        "sheet": sheet,
+        "format": format,
+        "encoding": encoding,
+        "header": header,
+        "quoting": quoting,
+    }
     with explained(), batch_job(given, dry_run=dry_run) as job:
         if dry_run:
             print_calls(job.model, job.calls(), as_json)
