@@ -9,7 +9,6 @@ from sagegen.errors import quote
 from sagegen_deploy.errors import DeployError
 from sagegen_deploy.secret_text import holds_a_credential, looks_secret
 
-TENSOR_PARALLEL = "SM_VLLM_TENSOR_PARALLEL_SIZE"
 _TAG_TEXT = r"[\w .:/=+@-]"
 
 
@@ -51,8 +50,6 @@ def check_variables(variables: dict[str, str]) -> dict[str, str]:
                 "The weights are in the bundle, so no Hub token is needed; keep others in Secrets Manager. "
                 "If it is no secret, give the variable another name."
             )
-        if name == TENSOR_PARALLEL and not re.fullmatch(r"[1-9][0-9]?", value):
-            raise DeployError(f"--env {name} must be a number of GPUs; got {quote(value)}.")
         if name == "HF_MODEL_ID":
             raise DeployError(
                 "--env HF_MODEL_ID would make the image skip the bundle. Give that id as MODEL."

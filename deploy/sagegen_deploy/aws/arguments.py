@@ -15,14 +15,13 @@ from typer.models import OptionInfo
 
 from sagegen.errors import explain, quote, suggest
 from sagegen.text.charsets import codec_name
-from sagegen_deploy.aws.argument_checks import TENSOR_PARALLEL as TENSOR_PARALLEL
 from sagegen_deploy.aws.argument_checks import check_bucket, check_tags, check_variables
 from sagegen_deploy.errors import DeployError
 
 Mode = Literal["realtime", "serverless", "async"]
 InputFormat = Literal["jsonl", "csv", "text"]
 SERVERLESS_MEMORY = (1024, 2048, 3072, 4096, 5120, 6144)
-_MAX_TAGS = 45  # AWS allows 50, and sagegen needs a few
+_MAX_TAGS = 44  # AWS allows 50, and sagegen needs up to six
 _S3Uri = Annotated[str, Field(pattern=r"^s3://[^/]+(/.*)?$")]
 
 # Each of these makes a flag in one panel of --help.
@@ -180,13 +179,6 @@ class ModelOptions(BaseModel):
             return []
         return [name.strip() for name in self.instance_type.split(",")]
 
-    @property
-    def tensor_parallel(self) -> int | None:
-        """Returns how many GPUs --env tells vLLM to use, or None if it does not say."""
-        if TENSOR_PARALLEL not in self.env:
-            return None
-        return int(self.env[TENSOR_PARALLEL])
-
 
 class EndpointOptions(ModelOptions):
     """The options of an endpoint.
@@ -263,8 +255,12 @@ class EndpointOptions(ModelOptions):
         bool | None, container_flag(help="Build sagegen's own image with Docker, push it to ECR and use it.")
     ] = None
     engine: Annotated[
-        Literal["sagegen", "vllm"] | None,
-        container_flag(help="vllm spreads a large model over several GPUs.", show_default="sagegen"),
+        str | None,  # the containers know the values
+        container_flag(
+            metavar="NAME",
+            help="sagegen, or vllm, which spreads a large model over several GPUs.",
+            show_default="sagegen",
+        ),
     ] = None
     ami_version: Annotated[
         str | None,
@@ -296,10 +292,9 @@ class EndpointOptions(ModelOptions):
             raise ValueError("--streaming builds an image and --image-uri names one; give only one of them")
         if self.canary and self.rolling:
             raise ValueError("--canary and --rolling are two ways to shift traffic; give only one of them")
-        if self.gradual and self.alarms is False:
-            raise ValueError(
-                f"{self.gradual} waits on alarms between its steps, so it cannot go with --no-alarms"
-            )
+        if (self.canary or self.rolling) and self.alarms is False:
+            flag = "--canary" if self.canary else "--rolling"
+            raise ValueError(f"{flag} waits on alarms between its steps, so it cannot go with --no-alarms")
         for name in self.unset_env:
             if name in self.env:
                 raise ValueError(f"--env and --unset-env both name {quote(name)}; give only one of them")
@@ -309,56 +304,6 @@ class EndpointOptions(ModelOptions):
                 f"Give another --subnet beside {self.subnets[0]}"
             )
         return self
-
-    def check_mode(self) -> None:
-        """Refuses what the mode has no use for. Called once a running endpoint has had its say."""
-        mode = self.mode or "realtime"
-        unusable: dict[str, object] = {"--memory": self.memory, "--max-concurrency": self.max_concurrency}
-        if mode == "serverless":
-            unusable = {
-                "--instance-type": self.instance_type,
-                "--min-instances": self.min_instances is not None,
-                "--max-instances": self.max_instances,
-                "--subnet": self.subnets,
-                "--network-isolation": self.network_isolation,
-                "--uncompressed": self.uncompressed,
-                "--workers": self.workers,
-                "--ami-version": self.ami_version,
-                "--engine vllm": self.engine == "vllm",
-                "--canary": self.canary,
-                "--rolling": self.rolling,
-            }
-        if mode != "realtime":
-            unusable |= {"--streaming": self.streaming, "--component": self.component}
-        elif self.streaming and self.workers:
-            raise DeployError("--workers does not apply with --streaming, whose server is one process.")
-        for flag in (flag for flag, value in unusable.items() if value):
-            raise DeployError(f"{flag} does not apply to {mode} endpoints; leave it out or change --mode.")
-        ours = {"--server": self.server, "--workers": self.workers, "--streaming": self.streaming}
-        for flag, value in (ours | {"--code": self.code, "--vendor": self.vendor}).items():
-            if value and self.engine == "vllm":
-                raise DeployError(f"{flag} does not apply to vLLM; leave it out, or give --engine sagegen.")
-        if self.is_component and self.component is False:
-            raise DeployError(
-                "Only an inference component takes a real-time endpoint to zero; drop --no-component."
-            )
-
-    @property
-    def is_component(self) -> bool:
-        """Whether the model runs as an inference component, and not as its endpoint's variant."""
-        return self.mode in (None, "realtime") and bool(self.component or self.min_instances == 0)
-
-    @property
-    def gradual(self) -> str | None:
-        """The flag that shifts traffic in steps."""
-        return "--canary" if self.canary else "--rolling" if self.rolling else None
-
-    @property
-    def instances(self) -> tuple[int, int]:
-        """The fewest and the most."""
-        default = 0 if self.mode == "async" else 1
-        fewest = default if self.min_instances is None else self.min_instances
-        return fewest, self.max_instances or max(fewest, 1)
 
 
 class BatchOptions(ModelOptions):
@@ -397,10 +342,8 @@ class BatchOptions(ModelOptions):
     header: Literal["present", "absent"] | None = None
 
     # What an endpoint chooses, and a job cannot.
-    mode: ClassVar[str] = "batch"
     streaming: ClassVar[bool] = False
     engine: ClassVar[str] = "sagegen"
-    uncompressed: ClassVar[bool] = False
 
     @model_validator(mode="after")
     def _check_places(self) -> Self:

@@ -8,6 +8,7 @@ from botocore.exceptions import ClientError
 from sagegen_deploy.aws.client import Account, Json, ignoring_missing, naming
 from sagegen_deploy.aws.client.cloudwatch import Log, recent_traffic
 from sagegen_deploy.aws.client.exceptions import is_denied, reword
+from sagegen_deploy.aws.client.formats import StoredFormatError
 from sagegen_deploy.aws.endpoint.adapters import adapters_of
 from sagegen_deploy.aws.endpoint.autoscaling import Autoscaling
 from sagegen_deploy.aws.endpoint.description import (
@@ -67,11 +68,11 @@ def status_of(account: Account, name: str) -> Json:
         "adopted_from": found.tags.get(naming.ADOPTED),
         "failure": found.reason,
     }
-    return facts | _facts_if_permitted(account, found, variant.get("VariantName", "AllTraffic"))
+    return facts | _optional_facts(account, found, variant.get("VariantName", "AllTraffic"))
 
 
-def _facts_if_permitted(account: Account, found: EndpointDescription, variant_name: str) -> Json:
-    """Returns an endpoint's traffic, added adapters and versions. Any that may not be read is None."""
+def _optional_facts(account: Account, found: EndpointDescription, variant_name: str) -> Json:
+    """Returns an endpoint's traffic, added adapters and versions. Any that cannot be read is None."""
     name = found.name
     dimensions = {"EndpointName": name, "VariantName": variant_name}
     if found.component:
@@ -90,6 +91,9 @@ def _facts_if_permitted(account: Account, found: EndpointDescription, variant_na
                 raise
             facts[key] = None
             console.print(f"{key} is left out. {reword(error)}")
+        except StoredFormatError as error:
+            facts[key] = None
+            console.print(f"{key} is left out. {error}")
     return facts
 
 
@@ -110,6 +114,7 @@ def log_of(account: Account, name: str) -> Log:
 
 def _versions(account: Account, found: EndpointDescription) -> list[Json]:
     """Returns a row for each version that is kept, newest first."""
+    found.check_tag_format()
     rows = []
     for name in found.versions:
         version = Version.read(account, found, name)

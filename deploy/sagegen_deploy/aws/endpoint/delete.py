@@ -24,11 +24,11 @@ from sagegen_deploy.aws.endpoint.adapters import archive_of, components_of, dele
 from sagegen_deploy.aws.endpoint.autoscaling import Autoscaling
 from sagegen_deploy.aws.endpoint.description import (
     EndpointDescription,
+    check_changeable,
     image_of,
     is_for_components,
     model_data_of,
     read_endpoint,
-    refuse_a_stacks,
     require_ours,
     wait_until_idle,
 )
@@ -37,7 +37,7 @@ from sagegen_deploy.aws.model.model_data import was_uploaded
 from sagegen_deploy.aws.model.role_and_bucket import default_bucket
 from sagegen_deploy.terminal import console, harmless
 
-_BOOKKEEPING = (naming.OWNER, naming.PROVEN, naming.VERSIONS, naming.ADOPTED, naming.INSTANCES)
+_BOOKKEEPING = (naming.OWNER, naming.FORMAT, naming.PROVEN, naming.VERSIONS, naming.ADOPTED, naming.INSTANCES)
 
 
 def delete_all(account: Account, name: str, bucket: str | None = None, keep_logs: bool = False) -> "Cleanup":
@@ -46,7 +46,7 @@ def delete_all(account: Account, name: str, bucket: str | None = None, keep_logs
     `bucket` is for a run that was cut short before any model recorded where its upload went.
     """
     present = read_endpoint(account, name)
-    refuse_a_stacks(present)  # whose templates name the bundles that would go
+    check_changeable(present)  # a stack's templates name the bundles that would go
     command = _delete_command(account, name, bucket, keep_logs)
     with leaving(lambda: f"Parts of {name} may be left, and billed. To carry on:\n  {command}"):
         if present and present.ours:

@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from sagegen_deploy.aws.client import Account, ApiCall, DeployError, Json, naming
+from sagegen_deploy.aws.client.formats import TAGS_FORMAT
 from sagegen_deploy.aws.endpoint import guardrails
 from sagegen_deploy.aws.endpoint.autoscaling import Autoscaling
 from sagegen_deploy.aws.endpoint.description import (
     EndpointDescription,
+    check_changeable,
     hardware_of,
     read_endpoint,
-    refuse_a_stacks,
     variant_of,
 )
 from sagegen_deploy.aws.endpoint.spec import EndpointSpec
@@ -86,7 +87,7 @@ class DeploymentPlan:
 
 def check_ownership(present: EndpointDescription | None, *, adopts: bool) -> None:
     """Raises DeployError for an endpoint that is not sagegen's, unless the deployment can adopt it."""
-    refuse_a_stacks(present)
+    check_changeable(present)
     if present is None or present.ours or present.status == "Deleting":
         return
     if not adopts:
@@ -153,7 +154,7 @@ def add_tags(present: EndpointDescription, tags: dict[str, str]) -> ApiCall:
 
 def _endpoint_tags(spec: EndpointSpec) -> dict[str, str]:
     """Returns the tags that the endpoint should have: the user's, and sagegen's record of it."""
-    tags = spec.tags | {naming.OWNER: spec.name}
+    tags = spec.tags | {naming.OWNER: spec.name, naming.FORMAT: str(TAGS_FORMAT)}
     if spec.version.mode != "serverless":
         tags[naming.INSTANCES] = str(spec.instances)
     if spec.version.component:

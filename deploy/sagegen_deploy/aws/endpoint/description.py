@@ -126,13 +126,13 @@ def read_endpoint(account: Account, name: str) -> EndpointDescription | None:
 def require_ours(account: Account, name: str) -> EndpointDescription:
     """Describes the endpoint `name`. Raises DeployError unless it exists and sagegen may change it."""
     present = read_endpoint(account, name) or no_such_endpoint(account, name)
-    refuse_a_stacks(present)
+    check_changeable(present)
     if not present.ours:
         raise DeployError(f"The endpoint {name} is not sagegen's, so it was left alone.")
     return present
 
 
-def refuse_a_stacks(present: EndpointDescription | None) -> None:
+def check_changeable(present: EndpointDescription | None) -> None:
     """Refuses an endpoint that a CloudFormation stack owns, or that has a later release's tags."""
     if present is None:
         return
