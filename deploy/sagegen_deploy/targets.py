@@ -20,11 +20,11 @@ from sagegen.service.ordered import answer_in_order
 from sagegen.service.texts import text_key
 from sagegen.settings import load_settings
 from sagegen_deploy.aws.client import DeployError, explained
+from sagegen_deploy.aws.client.answers import answer_error, decode_event
 from sagegen_deploy.aws.client.exceptions import ignoring, is_denied
 from sagegen_deploy.aws.endpoint.adapters import components_of
 from sagegen_deploy.aws.endpoint.description import no_such_endpoint, read_endpoint
 from sagegen_deploy.aws.predictor import Endpoint
-from sagegen_deploy.aws.runtime.events import answer_error, decode_event
 
 _TIMEOUT = urllib3.Timeout(connect=10, read=600)
 _NO_MODEL = (403, 404, 405, 502, 504)  # these say nothing of the request itself

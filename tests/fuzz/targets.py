@@ -29,7 +29,7 @@ from sagegen.sources import Source, unpack
 from sagegen.text.replies import ReplyParser
 from sagegen.text.tool_calls import FORMATS, MARKERS
 from sagegen.types import ModelInfo, ReplyFormat
-from sagegen_deploy.aws.runtime.events import read_events
+from sagegen_deploy.aws.client.answers import read_events
 from sagegen_deploy.bundle.pins import Pins
 from sagegen_deploy.bundle.requirements import listing, misfit, needs, stock_image
 from sagegen_deploy.bundle.scripts import Scripts

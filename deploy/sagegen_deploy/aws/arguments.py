@@ -168,8 +168,6 @@ class ModelOptions(BaseModel):
         """Refuses shared options that contradict each other."""
         if bool(self.subnets) != bool(self.security_groups):
             raise ValueError("A VPC needs both --subnet and --security-group")
-        if self.server == "sagegen" and self.workers:
-            raise ValueError("--workers counts the toolkit's processes, and --server sagegen is one process")
         return self
 
     @property
@@ -288,8 +286,6 @@ class EndpointOptions(ModelOptions):
             )
         if self.memory not in (None, *SERVERLESS_MEMORY):
             raise ValueError(f"--memory must be one of {SERVERLESS_MEMORY} (MB); got {self.memory}")
-        if self.streaming and self.image_uri:
-            raise ValueError("--streaming builds an image and --image-uri names one; give only one of them")
         if self.canary and self.rolling:
             raise ValueError("--canary and --rolling are two ways to shift traffic; give only one of them")
         if (self.canary or self.rolling) and self.alarms is False:

@@ -12,6 +12,7 @@ from sagegen.service.base import body_for
 from sagegen.service.texts import text_key, text_pieces, texts_of
 from sagegen_deploy.aws.arguments import check_name
 from sagegen_deploy.aws.client import Account, DeployError, Json, explained
+from sagegen_deploy.aws.client.answers import read_events
 from sagegen_deploy.aws.client.exceptions import ignoring, is_denied
 from sagegen_deploy.aws.endpoint import adapters
 from sagegen_deploy.aws.endpoint.create_or_update import Deployment
@@ -19,7 +20,6 @@ from sagegen_deploy.aws.endpoint.delete import delete_all
 from sagegen_deploy.aws.endpoint.description import no_such_endpoint, read_endpoint, variant_of
 from sagegen_deploy.aws.endpoint.versions import recognise_container
 from sagegen_deploy.aws.runtime import openai_route
-from sagegen_deploy.aws.runtime.events import read_events
 from sagegen_deploy.aws.runtime.invoke import Route
 from sagegen_deploy.aws.status import status_of
 

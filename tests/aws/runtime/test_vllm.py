@@ -10,8 +10,8 @@ from sagegen.protocol.shortfalls import warnings_of
 from sagegen_deploy import Endpoint
 from sagegen_deploy.aws.client import Account
 from sagegen_deploy.aws.containers import Vllm
+from sagegen_deploy.aws.containers.vllm.request_format import Translation
 from sagegen_deploy.aws.runtime.invoke import Route
-from sagegen_deploy.aws.runtime.vllm import Translation
 from support import adapters, checkpoints
 from support.cloud import ROLE, vllm
 from support.cloud.commands import answer, echo, run

@@ -22,11 +22,11 @@ from sagegen_deploy.aws.client import (
     naming,
     s3,
 )
+from sagegen_deploy.aws.client.answers import answer_error
 from sagegen_deploy.aws.client.exceptions import code, ignoring, is_callers, is_denied, reword
 from sagegen_deploy.aws.client.waiting import polling, retry
 from sagegen_deploy.aws.containers import Container
 from sagegen_deploy.aws.containers.variables import LONGEST_REQUEST
-from sagegen_deploy.aws.runtime.events import answer_error
 from sagegen_deploy.terminal import console
 
 TEST_BODY = {"inputs": "Hello", "parameters": {"max_new_tokens": 8}}

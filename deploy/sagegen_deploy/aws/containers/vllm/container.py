@@ -14,9 +14,9 @@ from sagegen_deploy.aws.containers.variables import MAX_VALUE_BYTES
 from sagegen_deploy.aws.containers.vllm import flags, refusals
 from sagegen_deploy.aws.containers.vllm.flags import PREFIX, SERVED_NAMES, TENSOR_PARALLEL
 from sagegen_deploy.aws.containers.vllm.memory import VllmMemory
+from sagegen_deploy.aws.containers.vllm.request_format import NO_SUCH_SHAPE, Translation
 from sagegen_deploy.aws.model import images
 from sagegen_deploy.aws.model.deployed import DeployedModel
-from sagegen_deploy.aws.runtime.vllm import NO_SUCH_SHAPE, Translation
 from sagegen_deploy.aws.sizing import instances
 from sagegen_deploy.aws.sizing.fit import Fit
 from sagegen_deploy.aws.sizing.footprint import Footprint

@@ -3,7 +3,7 @@
 import pytest
 
 from sagegen.errors import GenerationError, OverloadedError
-from sagegen_deploy.aws.runtime.events import read_events
+from sagegen_deploy.aws.client.answers import read_events
 
 STREAM = ': ping\n\nevent: token\r\ndata: {"text": "ü"}\r\n\r\ndata:{"text": "b"}\n\ndata: [DONE]'.encode()
 

@@ -14,8 +14,8 @@ from sagegen.protocol.responses.base import Responder
 from sagegen.settings import Settings
 from sagegen.types import Completion, ModelInfo, Piece, Token
 from sagegen_deploy.aws.client import Json
-from sagegen_deploy.aws.runtime.events import read_events
-from sagegen_deploy.aws.runtime.vllm_keys import NAMES, check_keys
+from sagegen_deploy.aws.client.answers import read_events
+from sagegen_deploy.aws.containers.vllm.request_keys import NAMES, check_keys
 
 NO_SUCH_SHAPE = "Cannot find suitable handler"  # how vLLM refuses `inputs` and `ask`
 _NEW_TOKENS = 256  # for a prompt, as on sagegen's engine; vLLM's own default is 16
