@@ -313,3 +313,18 @@ def test_a_pin_that_the_image_cannot_start_with_is_refused(tmp_path, pin, flags,
     assert re.search(message, run("deploy", folder, "--name", "demo", *OFFLINE, *flags, status=1).err)
     assert run("deploy", folder, "--name", "demo", *OFFLINE, "--image-uri", "example.com/mine").json
     assert "toolkit does not start" in run("package", folder, "-o", tmp_path / "out").err
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (("model", "--region", "us-est-1"), "Did you mean 'us-west-1'"),
+        (("model", "--instance-type", "g5.xlarge"), "Did you mean 'ml.g5.xlarge'"),
+        (("model", "--mode", "serverless", "--workers", 2), "--workers does not apply"),
+        (("model", "--engine", ""), "--engine must be sagegen or vllm"),
+        (("--engine", ""), "--engine must be sagegen or vllm"),
+    ],
+)
+def test_a_mistake_that_no_endpoint_could_make_right_needs_no_call(cloud, flags, reason):
+    assert reason in run("deploy", *flags, "--name", "demo", status=1).err
+    assert cloud.calls == []

@@ -95,10 +95,18 @@ def test_the_second_release_s_edited_files_are_kept_and_still_work(tmp_path):
     assert handled(new) == [[*answer, "hook", "handler"] for answer in ANSWERS]
 
 
-def test_a_handler_that_cannot_be_migrated_is_refused_with_the_way_out(tmp_path):
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("Call(hosted=True)", 'Call(hosted=True, id="mine")'),
+        ("import HookedModel, as_data", "import HookedModel as Base, as_data"),
+        ("import Call", "import Call, current_call"),
+    ],
+)
+def test_a_handler_that_cannot_be_migrated_is_refused_with_the_way_out(tmp_path, before, after):
     old = unpacked(releases.FIRST, tmp_path)
-    edit(old / "code/handler.py", "Call(hosted=True)", 'Call(hosted=True, id="mine")')
-    with pytest.raises(LoadError, match=r"handler.py uses Call .* invoke\(data\)"):
+    edit(old / "code/handler.py", before, after)
+    with pytest.raises(LoadError, match=r"handler.py uses .* invoke\(data\)"):
         plan(old)
 
 

@@ -69,7 +69,7 @@ def test_a_full_queue_refuses_and_a_cancelled_job_frees_its_place_and_blocks(gen
     with pytest.raises(OverloadedError, match="max_queue is 2"):
         generator.submit([task()])
     for job in jobs:
-        job.cancel()
+        job.close()
     gate.set()
     assert [list(job) for job in jobs] == [[]] * 4
     assert [type(event) for event in generator.submit([task()])] == [Completion]
@@ -105,7 +105,7 @@ def test_a_gpu_that_stays_broken_shows_as_a_problem(generator, monkeypatch):
     broken = Mock(side_effect=RuntimeError("CUDA error: an illegal memory access"))
     monkeypatch.setattr(TunedRunner, "forward", broken)
     monkeypatch.setattr(
-        "sagegen.engine.step.torch", Mock(**{"cuda.device_count": lambda: 1, "cuda.synchronize": broken})
+        "sagegen.engine.core.torch", Mock(**{"cuda.device_count": lambda: 1, "cuda.synchronize": broken})
     )
     (failure,) = generator.submit([task()])
     assert "illegal memory access" in generator.problem() == str(failure.error)

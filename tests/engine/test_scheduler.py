@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from sagegen.engine.beam_search import BeamStep
 from sagegen.engine.block_pool import BlockPool
 from sagegen.engine.choices import Choices
+from sagegen.engine.core import EngineCore
 from sagegen.engine.kv_cache_manager import blocks_needed
 from sagegen.engine.sequence import GenerationOptions, Request, Sampling
-from sagegen.engine.step import EngineCore
 from sagegen.models.runner import Capacity, Runner
 from sagegen.settings import Settings
 from sagegen.text.detokenizer import Detokenizer

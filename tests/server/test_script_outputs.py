@@ -111,3 +111,33 @@ predict_fn = lambda data, model: {1: (data["inputs"].pop(),)} if data else {"a s
         model.answer({"inputs": {"a"}})
     with pytest.raises(GenerationError, match="output_fn raised TypeError: a set cannot"):
         model.answer({})
+
+
+def test_our_output_fn_gives_a_script_the_same_text_on_generate(tmp_path):
+    script = (
+        "output_fn = lambda result, accept: json.loads(hooks.output_fn(result, accept))[0]['warnings'][0]"
+    )
+    assert generate(hooked(tmp_path, ECHO + script), {"result": [ONE]}) == b"Cut."
+
+
+REUSES_ITS_RESULT = """
+import time
+
+class Buffer:
+    def tolist(self):
+        time.sleep(0.005)  # as a copy from a GPU does, this lets other threads run
+        return self.value
+
+def model_fn(model_dir):
+    return Buffer()
+
+def predict_fn(data, buffer):
+    buffer.value = data["inputs"]
+    return {"echo": buffer}
+"""
+
+
+def test_a_result_that_the_script_reuses_is_copied_before_the_next_request(tmp_path):
+    prompts = list("012345")
+    lines = hooked(tmp_path, REUSES_ITS_RESULT).answer_records({"inputs": prompt} for prompt in prompts)
+    assert [line["echo"] for line in lines] == prompts

@@ -123,7 +123,7 @@ def test_a_time_out_in_a_list_of_prompts_keeps_the_text_that_there_is(llama, mon
         return forward(*call)
 
     clock, forward = SimpleNamespace(monotonic=time.monotonic), TunedRunner.forward
-    monkeypatch.setattr("sagegen.engine.step.time", clock)
+    monkeypatch.setattr("sagegen.engine.core.time", clock)
     monkeypatch.setattr(TunedRunner, "forward", after_an_hour)
     with Call(hosted=True).current():
         answer = llama.answer({"inputs": ["Hi"] * 10, "return_full_text": False, "stream": stream})

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 
 import torch
 
-from sagegen.engine.step import EngineCore
+from sagegen.engine.core import EngineCore
 from sagegen.models.loader import load_model
 from sagegen.parameters import Parameters
 from sagegen.protocol.bodies.tgi import InputsBody

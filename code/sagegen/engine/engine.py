@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from sagegen import heap
+from sagegen.engine.core import EngineCore
 from sagegen.engine.sequence import Request
-from sagegen.engine.step import EngineCore
 from sagegen.errors import AdapterError, GenerationError, NotReadyError, SagegenError
 from sagegen.models.device import current
 from sagegen.models.runner import Runner

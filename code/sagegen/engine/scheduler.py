@@ -93,7 +93,10 @@ class Scheduler:
         return num_tokens
 
     def branch(self, parent: Sequence, *, copy: bool = True) -> None:
-        """Adds a fork of `parent` to its request. `copy` is as in KVCacheManager.fork."""
+        """Adds to `parent`'s request a sequence that shares its full KV blocks.
+
+        With `copy`, its next step copies the partly filled one.
+        """
         child = parent.branch()
         self.cache.fork(parent, child, copy=copy)
         parent.request.sequences.append(child)

@@ -8,9 +8,7 @@ from typing import Any
 
 from sagegen import protocol
 from sagegen.errors import GenerationError
-from sagegen.protocol.encode import unwrap_list_of_one
 from sagegen.service.base import Service
-from sagegen.service.call import current_call
 from sagegen.service.loading import load
 
 
@@ -39,12 +37,5 @@ def predict_fn(data: Any, model: Any, context: Any = None) -> Any:
 
 
 def output_fn(prediction: Any, accept: str | None, context: Any = None) -> str:
-    """Returns a result or one event as JSON, or records as JSON Lines.
-
-    On TGI's `/generate`, a list of one is written as its item.
-    """
-    call = current_call()
-    if call.wants_one_object:
-        prediction = unwrap_list_of_one(prediction)
-        call.is_unwrapped = True
+    """Returns a result or one event as JSON, or records as JSON Lines."""
     return protocol.encode(prediction, accept)

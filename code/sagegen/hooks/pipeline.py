@@ -104,7 +104,7 @@ class HookedModel(Answerer):
         if not self._script_has("output_fn"):
             media.response_type(accept)  # no need to generate what cannot be sent
         data = self._hooks.input_fn(body, content_type, context)
-        if context.call.wants_stream:
+        if context.call.always_streams:
             data = self._ask_for_stream(data)
         prediction = self._hooks.predict_fn(data, self._model, context)
         return self._hooks.output_fn(prediction, accept, context)
@@ -125,11 +125,11 @@ class HookedModel(Answerer):
             context.set_response_content_type(0, output[1])
         context.response_headers.setdefault("content-type", _response_type(accept))
         if isinstance(output, Stream) and not self._script_writes_output:
-            return output  # encoded already
+            return output  # `Hooks` has encoded it, and the server will poll it
         if isinstance(output, Iterator):
             return self._run_generator(output, as_bytes, context.call)
         with mapping_errors("output_fn", self.settings):
-            if context.call.wants_one_object and not context.call.is_unwrapped:
+            if context.call.wants_one_object and self._script_writes_output:
                 return _unwrap_script_output(output)
             return as_bytes(output)
 
@@ -143,15 +143,15 @@ class HookedModel(Answerer):
         context = Context(self.host, call)
         with self._model_turn(call):
             prediction = self._predict_from_data(body, context)
-        if isinstance(prediction, SagegenError):
-            raise prediction
-        if context.status >= 400:
-            output = self._hooks.output_fn(prediction, media.JSON, context)
-            raise _error_for_status(context.status, self._encode_output(output, media.JSON, context))
-        if isinstance(prediction, Iterator):
-            return self._run_generator(prediction, copy_as_json, call)
-        with mapping_errors("output_fn", self.settings):
-            return copy_as_json(prediction)
+            if isinstance(prediction, SagegenError):
+                raise prediction
+            if context.status >= 400:
+                output = self._hooks.output_fn(prediction, media.JSON, context)
+                raise _error_for_status(context.status, self._encode_output(output, media.JSON, context))
+            if isinstance(prediction, Iterator):
+                return self._run_generator(prediction, copy_as_json, call)
+            with mapping_errors("output_fn", self.settings):
+                return copy_as_json(prediction)  # within the turn: the script may reuse what it returned
 
     def _answer_as_bytes(self, body: Any, call: Call) -> bytes | Iterator[bytes]:
         """Returns what the script's own `output_fn` or `transform_fn` writes for a body that is data."""

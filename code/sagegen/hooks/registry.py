@@ -17,6 +17,7 @@ from sagegen.hooks.script_errors import mapping_errors
 from sagegen.hooks.signatures import HOOK_NAMES, STEP_NAMES, Hook, with_context_keyword
 from sagegen.protocol import attributes, media, sse
 from sagegen.protocol.attributes import ADAPTER_HEADER
+from sagegen.protocol.encode import unwrap_list_of_one
 from sagegen.protocol.records import Records
 from sagegen.service.base import Service
 from sagegen.service.call import current_call
@@ -83,7 +84,10 @@ class Hooks:
         return load_settings(None, {})
 
     def hook(self, function: Hook, name: str | None = None) -> Hook:
-        """Registers `function` as the hook of its name, and returns it wrapped. Use it as a decorator."""
+        """A decorator that registers `function` as the hook of its name.
+
+        It returns this object's method of that name, which calls it and turns its errors into responses.
+        """
         name = name or function.__name__
         self._hooks[name] = with_context_keyword(name, function)
         self.script_hooks[name] = function
@@ -221,14 +225,15 @@ class Hooks:
             return self._write_stream(prediction, accept, host)
         if isinstance(prediction, Records):
             host.set_content_type(media.JSON_LINES)
+        if host.call.wants_one_object and "output_fn" not in self.script_hooks:
+            prediction = unwrap_list_of_one(prediction)  # a script's own gets the list on every route
         return self._call_hook("output_fn", host, prediction, accept)
 
     def _write_stream(self, events: Iterator[Any], accept: str | None, host: Host) -> Any:
         """Returns a stream's server-sent events: as an iterator if the host takes one, else as one text."""
         host.set_content_type(media.EVENT_STREAM)
-        host.call.wants_one_object = False  # that is about a whole result, and not about events
         if host.takes_iterators and isinstance(events, Stream) and "output_fn" not in self.script_hooks:
-            return events.through(sse.write_engine_events)  # no code of the script's runs, so no thread waits
+            return events.through(sse.write_json_events)  # no code of the script's runs, so no thread waits
         texts = encode_events(events, lambda event: self._call_hook("output_fn", host, event, accept))
         if host.takes_iterators:
             return texts

@@ -26,8 +26,8 @@ def write_event(text: str) -> str:
     return "".join(f"data: {line}" for line in lines) + "\n"
 
 
-def write_engine_events(events: Iterable[dict[str, Any] | None]) -> Generator[bytes | None, None, None]:
-    """Yields each of the engine's own events as bytes, and then the stream's ending. None passes through."""
+def write_json_events(events: Iterable[dict[str, Any] | None]) -> Generator[bytes | None, None, None]:
+    """Yields each of a Responder's events as bytes, and then the stream's ending. None passes through."""
     last_event = None
     for event in events:
         if event is None:

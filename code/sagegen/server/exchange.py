@@ -1,6 +1,7 @@
-"""One generation request. The event loop reads and writes; a thread runs the hooks and never waits for it.
+"""One generation request. The event loop reads and writes, and a thread runs the hooks.
 
-A stream that passes through no hook of a user's gives its thread back at once. The loop encodes its events.
+That thread never waits for the client. A stream that passes through no hook of a user's gives its thread
+back at once, and the loop encodes its events.
 """
 
 import asyncio
@@ -38,7 +39,8 @@ _END = object()  # follows a stream's chunks
 class Exchange(Response):
     """One generation request with its response, as an ASGI application.
 
-    `_serve` reads the request, `_run_hooks` answers it on a thread, and `_send_response` writes the answer.
+    `_serve` reads the request, `_answer_on_thread` answers it on a thread, and `_send_response` writes the
+    answer.
     In between, each chunk and then the outcome pass through `_enqueue`, on the loop.
     """
 
@@ -89,7 +91,7 @@ class Exchange(Response):
         context = Context(model.host, self._call, headers)
         self._state.admission.acquire()
         self._call.admitted = True
-        self._state.thread_pool.submit(self._run_hooks, model, body, context)
+        self._state.thread_pool.submit(self._answer_on_thread, model, body, context)
         watcher = asyncio.create_task(self._watch_for_disconnect(receive))
         try:
             await self._send_response(context)
@@ -117,7 +119,7 @@ class Exchange(Response):
             f"{quote(endpoint)}. The adapters are: {', '.join(info.adapters) or 'none'}."
         )
 
-    def _run_hooks(self, model: HookedModel, body: bytes, context: Context) -> None:
+    def _answer_on_thread(self, model: HookedModel, body: bytes, context: Context) -> None:
         """Runs the hooks in the request's thread, and posts what they give to the loop."""
         content_type = self._request.headers.get("content-type")
         accept = self._request.headers.get(self._dialect.accept_header)
@@ -273,7 +275,7 @@ def _new_call(request: Request, dialect: Dialect) -> Call:
     call = Call(
         hosted=True,
         can_stream=dialect.can_stream,
-        wants_stream=dialect.always_streams,
+        always_streams=dialect.always_streams,
         wants_one_object=dialect.gives_one_object,
         endpoint=request.path_params.get("name"),
     )

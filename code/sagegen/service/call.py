@@ -54,9 +54,8 @@ class Call:
     arrived: float = field(default_factory=time.monotonic)
     hosted: bool = False  # it came through an endpoint, which will not wait for ever
     can_stream: bool = False  # the host sends events as they come
-    wants_stream: bool = False  # its route streams, whatever the body says
+    always_streams: bool = False  # its route streams, whatever the body says
     wants_one_object: bool = False  # its route answers a list of one with the item
-    is_unwrapped: bool = False  # sagegen's output_fn has seen to that already
     admitted: bool = False  # the host has counted it, so the service does not
     adapter: str | None = None  # named in SageMaker's header, for all that the request generates
     endpoint: str | None = None  # the name in the path of a request to `sagegen serve`

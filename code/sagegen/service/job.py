@@ -19,12 +19,12 @@ class Job:
 
     def __init__(
         self,
-        sequences: list[int],
+        sequences_per_prompt: list[int],
         adapters: list[str | None],
         submit: Callable[[Request], None],
         resources: ExitStack,
     ) -> None:
-        self.sequences = sequences  # by task: how many completions it gives
+        self.sequences_per_prompt = sequences_per_prompt  # by task: how many completions it gives
         self.adapters = adapters  # by task: the name of the adapter that answers
         # When this is set, iterating gives None in place of waiting, and each new event calls it.
         self.wake: Callable[[], None] | None = None
@@ -32,7 +32,7 @@ class Job:
         self._resources = resources
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()  # None is the end
         self._lock = threading.Lock()
-        self._completions_owed = dict(enumerate(sequences))  # by task, until it ends
+        self._completions_owed = dict(enumerate(sequences_per_prompt))  # by task, until it ends
         self._running: dict[int, Request] = {}  # with the engine, by task
         self._backlog: deque[Request] = deque()  # built, and not yet with the engine
         self._caller = new_id()
@@ -52,8 +52,8 @@ class Job:
         self._unread = iter(requests)
         self._batch_size = batch_size
         self._read_ahead()
-        if not self.sequences:
-            self.cancel()
+        if not self.sequences_per_prompt:
+            self.close()
 
     def receive(self, event: Event) -> None:
         """Takes an event on the engine's thread. The end of a task lets the next one in."""
@@ -63,8 +63,8 @@ class Job:
         self._record_end(event)
         self._feed_engine()
 
-    def cancel(self) -> None:
-        """Stops what still runs and frees the job's resources. A job that has finished ends here too."""
+    def close(self) -> None:
+        """Ends the job, whether it has finished or not: stops what still runs, and frees its resources."""
         with self._lock:
             if self._ended:
                 return
@@ -88,7 +88,7 @@ class Job:
                     self._read_ahead()
                 yield event
         finally:
-            self.cancel()
+            self.close()
 
     def _queue_event(self, event: Event | None) -> None:
         """Hands an event to the reader, and wakes one that polls."""
@@ -135,4 +135,4 @@ class Job:
                 self._running.pop(event.task, None)
             finished = not self._completions_owed
         if finished:
-            self.cancel()
+            self.close()

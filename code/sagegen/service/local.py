@@ -101,7 +101,7 @@ class LocalService(Service):
         job = self.submit([body], call)
         outputs = raising_failures(counted_events(job, call, self.settings), job)
         if body.stream:
-            return Stream(responder.events(outputs, job.sequences), job)
+            return Stream(responder.events(outputs, job.sequences_per_prompt), job)
         [result] = collect_results([responder], outputs)
         if isinstance(result, SagegenError):
             raise result
@@ -163,10 +163,10 @@ class LocalService(Service):
                 requests = _all_or_first_refusal(requests)
             job.start(requests, self._batch_size)
         except BaseException:
-            job.cancel()
+            job.close()
             raise
         if call:
-            call.on_cancel(job.cancel)
+            call.on_cancel(job.close)
             if self.settings.log_text:
                 _log_prompts(bodies, call)
         return job

@@ -59,15 +59,17 @@ def raising_failures(events: Iterable[Event | None], job: Job) -> Iterator[Piece
         for event in events:
             if not isinstance(event, Failure):
                 yield event
-            elif isinstance(event.error, OverloadedError) and len(timed_out) + 1 < len(job.sequences):
+            elif isinstance(event.error, OverloadedError) and len(timed_out) + 1 < len(
+                job.sequences_per_prompt
+            ):
                 timed_out.append(event.task)
             else:
                 raise event.error
         for task in timed_out:
-            for index in range(job.sequences[task]):
+            for index in range(job.sequences_per_prompt[task]):
                 yield Completion(task, index, text="", tokens=(), finish_reason="timeout", prompt_tokens=0)
     finally:
-        job.cancel()
+        job.close()
 
 
 def collect_results(

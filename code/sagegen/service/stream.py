@@ -33,7 +33,7 @@ class Stream(Iterator[Item]):
     def close(self) -> None:
         """Ends the stream, and cancels what is still to be generated."""
         self._items.close()
-        self._job.cancel()
+        self._job.close()
 
     def through(self, stage: Callable[[PolledItems[Item]], PolledItems[NewItem]]) -> "Stream[NewItem]":
         """Returns the stream of what `stage` makes of the items. A stage never waits, and passes None on."""
@@ -49,4 +49,4 @@ def _cancel_if_alive(job_reference: "weakref.ref[Job]") -> None:
     """Cancels the job of a stream that was dropped, unless the job is gone too."""
     job = job_reference()
     if job is not None:
-        job.cancel()
+        job.close()

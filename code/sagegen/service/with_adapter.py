@@ -1,11 +1,15 @@
 """The model that a script gets for a request whose header names an adapter."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from sagegen.service.base import Service
 from sagegen.service.call import current_call
 from sagegen.types import EngineStats
+
+_Item = TypeVar("_Item")
 
 
 class ServiceWithAdapter(Service):
@@ -22,12 +26,23 @@ class ServiceWithAdapter(Service):
         """Returns the service's `settings` and `info`, and whatever a script's `model_fn` has put on it."""
         return getattr(object.__getattribute__(self, "_service"), name)
 
+    # Each of these calls the service's own, which a script may have replaced.
+
     def answer(self, body: Any) -> Any:
-        """Answers `body` with the adapter, on any thread. All other ways to generate call this."""
-        call = current_call()
-        call.adapter = self._adapter
-        with call.current():
+        with self._using_adapter():
             return self._service.answer(body)
+
+    def generate(self, prompt: Any, **parameters: Any) -> Any:
+        with self._using_adapter():
+            return self._service.generate(prompt, **parameters)
+
+    def stream(self, prompt: Any, **parameters: Any) -> Iterator[str]:
+        with self._using_adapter():
+            pieces = self._service.stream(prompt, **parameters)
+        return self._read_using_adapter(pieces)
+
+    def answer_records(self, records: Iterable[Any]) -> Iterator[dict[str, Any]]:
+        return self._read_using_adapter(self._service.answer_records(records))
 
     def problem(self) -> str | None:
         return self._service.problem()
@@ -43,3 +58,19 @@ class ServiceWithAdapter(Service):
 
     def close(self) -> None:
         self._service.close()
+
+    def _using_adapter(self) -> AbstractContextManager[None]:
+        """Returns a context in which this thread's call names the adapter."""
+        call = current_call()
+        call.adapter = self._adapter
+        return call.current()
+
+    def _read_using_adapter(self, items: Iterator[_Item]) -> Iterator[_Item]:
+        """Yields `items`, each read with the adapter named, since a generator runs only as it is read."""
+        while True:
+            with self._using_adapter():
+                try:
+                    item = next(items)
+                except StopIteration:
+                    return
+            yield item

@@ -48,6 +48,8 @@ def read_file(path: Path) -> Table:
     text = re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")  # \x1a is DOS's mark for the end of a file
     if not text.strip():
         raise SettingsError(f"{path} is empty. Restore it, or remove it to use the defaults.")
+    if "\0" in text:  # as a crash may leave it
+        raise SettingsError(f"{path} holds zero bytes. Restore it, or save it as UTF-8.")
     try:
         table = _parse_toml(text)
     except tomllib.TOMLDecodeError as error:

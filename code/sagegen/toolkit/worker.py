@@ -17,7 +17,7 @@ from sagegen.service.loading import EXPECT_SHARED_ENGINE, HostInfo
 from sagegen.service.request_log import log_request
 from sagegen.settings import Settings
 from sagegen.sources import Source
-from sagegen.toolkit import gate, shared_engine
+from sagegen.toolkit import gate
 
 _CALL_ATTRIBUTE = "sagegen_call"
 _DEFAULT_MAX_RESPONSE_BYTES = 6_553_500
@@ -29,11 +29,15 @@ class WorkerInfo(HostInfo):
     def run_model_fn(self, model_fn: Callable[[], Any]) -> Any:
         """Returns the model from `model_fn`. If deploy counted on a shared engine, it must have used that."""
         if os.environ.get(EXPECT_SHARED_ENGINE):
+            from sagegen.toolkit import shared_engine  # needs Unix, as the toolkits do
+
             model_fn = partial(shared_engine.require_attach, model_fn, self.gpu_id)
         return super().run_model_fn(model_fn)
 
     def start_service(self, source: Source) -> Service:
         """Attaches to the shared engine. A single worker, or one that may not share, starts its own."""
+        from sagegen.toolkit import shared_engine
+
         if source.settings.shared_engine and shared_engine.has_several_workers(self.gpu_id):
             return shared_engine.attach(source, self.gpu_id)
         return super().start_service(source)

@@ -83,7 +83,10 @@ class EndpointChoices(Choices):
         running_task: str | None = None,
         amendment: Amendment | None = None,
     ) -> Self:
-        """Lays `kept`, the options that the running endpoint supplies, over `given`, and adds defaults."""
+        """Fills the gaps in `given` from `kept`, and then from the defaults.
+
+        `kept` comes from the running endpoint. It holds only what the user left out, and merged tables.
+        """
         options = given.model_copy(update=kept)
         mode = options.mode or "realtime"
         fewest = options.min_instances

@@ -6,7 +6,6 @@ from pathlib import Path
 from sagegen.errors import LoadError
 from sagegen.hooks.user_code import UserCode, has_handler
 from sagegen.sources.files import HANDLER, INFERENCE, REQUIREMENTS
-from sagegen_deploy.bundle.migration import migrate_handler
 from sagegen_deploy.bundle.model import Files
 from sagegen_deploy.bundle.shipped import data_file, runtime_files
 
@@ -59,8 +58,6 @@ def code_files(users_files: dict[str, Path], code: UserCode) -> Files:
     files: Files = {name: data_file(f"code/{name}") for name in (INFERENCE, HANDLER)}
     files |= runtime_files()
     files |= {name: path for name, path in users_files.items() if name != REQUIREMENTS}
-    if HANDLER in users_files:
-        files[HANDLER] = migrate_handler(users_files[HANDLER])
     if code.script:
         text = code.script.read_bytes()
         _require_python(code.script, text)

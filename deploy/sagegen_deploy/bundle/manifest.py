@@ -17,6 +17,7 @@ from sagegen.sources.files import HANDLER, REQUIREMENTS
 from sagegen_deploy.bundle import lock, requirements, user_files
 from sagegen_deploy.bundle.code import code_files, endpoint_handler
 from sagegen_deploy.bundle.entry import Entry
+from sagegen_deploy.bundle.migration import migrate_handler
 from sagegen_deploy.bundle.model import Files, model_files
 from sagegen_deploy.bundle.pins import Pins
 from sagegen_deploy.bundle.scripts import Scripts
@@ -107,6 +108,10 @@ def plan(
     files[_REQUIREMENTS_PATH] = requirements_text.encode()
     if target == "hf-endpoint":
         files |= _hf_endpoint_files(gathered.code, found.code, scripts, requirements_text)
+    for name in (HANDLER, f"code/{HANDLER}"):
+        handler = files.get(name)
+        if isinstance(handler, Path):
+            files[name] = migrate_handler(handler)
     entries = tuple(without_saved_token(Entry.of(name, files[name])) for name in sorted(files))
     if deployed != "kept":
         refuse_secrets(entries, pins, [Path.cwd(), *found.code.folders])

@@ -36,6 +36,7 @@ def with_flags(options_class: type[ModelOptions]) -> Callable[[Command], Command
     """
 
     def decorate(command: Command) -> Command:
+        """Puts the options' flags into `command`'s signature, in place of `**flags`, and returns it."""
         parameters = _declared_parameters(options_class)
         for parameter in inspect.signature(command).parameters.values():
             if parameter.kind is not inspect.Parameter.VAR_KEYWORD:

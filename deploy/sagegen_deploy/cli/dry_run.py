@@ -11,7 +11,7 @@ from sagegen_deploy.terminal import console
 
 if TYPE_CHECKING:
     from sagegen_deploy.aws.client import ApiCall
-    from sagegen_deploy.aws.spec import ModelSpec
+    from sagegen_deploy.aws.model_spec import ModelSpec
 
 
 def print_calls(model: "ModelSpec | None", calls: list["ApiCall"], as_json: bool) -> None:

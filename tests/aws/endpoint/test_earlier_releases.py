@@ -89,7 +89,7 @@ def test_the_second_release_s_is_repackaged_rolled_back_and_deleted(cloud):
     assert repackaged["bundle"] != serving["bundle"] and repackaged["adapters"] == ["tuned"]
     assert cloud.params("CreateModel")["PrimaryContainer"]["Environment"]["LEVEL"] == "2"
     assert answer(prompt="one") == before and cloud.bounds() == [(1, 3)]
-    assert {"team": "a", "sagegen:format": "1"}.items() <= cloud.endpoint("demo").tags.items()
+    assert cloud.endpoint("demo").tags["team"] == "a"
 
     assert "variable LEVEL: REMOVED" in run("rollback", "demo", "--to", earlier["id"]).err
     assert answer(prompt="one") == before
@@ -110,6 +110,7 @@ def edit_contents(cloud, **keys):
 def test_what_a_later_release_adds_to_a_format_is_ignored(cloud, deploy, no_containers):
     deploy("v1", "--set", "max_queue=9")
     assert edit_contents(cloud, licence="MIT")["format"] == 1
+    assert cloud.endpoint("demo").tags["sagegen:format"] == "1"
     cloud.endpoint("demo").tags["sagegen:colour"] = "blue"
 
     [version] = run("status", "demo", "--json").json["versions"]

@@ -159,9 +159,9 @@ def test_what_cannot_work_is_refused(tmp_path, settings, instance, workers, mess
 )
 def test_the_choice_is_among_what_the_region_offers(tmp_path, region, priced, config, billions, expected):
     sizer = sizes(hollow(tmp_path, config, billions))
-    assert replace(sizer, choices=instances.choices(region, priced, batch=False)).place().instance_types == [
-        expected
-    ]
+    assert replace(
+        sizer, choices=instances.candidates(region, priced, batch=False)
+    ).place().instance_types == [expected]
 
 
 def test_a_type_that_is_given_is_used_and_a_small_batch_is_pointed_out(tmp_path):

@@ -110,7 +110,7 @@ def test_a_killed_engine_fails_what_is_in_flight_and_is_replaced(model, engines)
         before = one.generate("Hello", max_new_tokens=4)
         stream = two.answer(ENDLESS | {"stream": True})
         answer = pool.submit(one.answer, ENDLESS | {"inputs": ["Go on."] * 200})  # quick to validate
-        wait_for(lambda: one.stats().waiting)  # the stream alone would not overfill the batch
+        wait_for(lambda: one.stats().waiting > 1)  # the stream may be waiting too, but not alone
         [killed] = engines()
         killed.kill()
         for in_flight in (answer.result, lambda: list(stream)):
@@ -219,7 +219,7 @@ def test_a_failed_restart_is_reported_and_tried_again(model, engines):
 def test_a_process_whose_engine_thread_has_died_is_replaced(model, engines, tmp_path, monkeypatch):
     prelude = """
         import signal
-        from sagegen.engine.step import EngineCore
+        from sagegen.engine.core import EngineCore
         signal.signal(signal.SIGUSR1, lambda *_: setattr(EngineCore, "step", None))
     """
     monkeypatch.syspath_prepend(engine_prelude(tmp_path / "prelude", prelude))

@@ -43,7 +43,10 @@ class _Gpt(Decoder):
     def _load(
         self, config: Config, weights: Weights, attention: Attention, ffn_size: int, eps: float
     ) -> None:
-        """Reads every layer, the final norm, the embeddings and the head."""
+        """Reads the layers and the final norm, and initialises the Decoder with them.
+
+        A subclass's `__init__` calls this last.
+        """
         names = self.names
         layers = [
             self._read_layer(weights, f"{names.layers}.{index}", attention, config.hidden_size, ffn_size, eps)

@@ -7,9 +7,9 @@ from sagegen_deploy.aws.arguments import BatchOptions
 from sagegen_deploy.aws.batch.transform_input import TransformInput
 from sagegen_deploy.aws.choices import JobChoices
 from sagegen_deploy.aws.client import Account, DeployError
-from sagegen_deploy.aws.decide import checked_container, decide_model, print_notices
+from sagegen_deploy.aws.decide_model import checked_container, decide_model, print_notices
 from sagegen_deploy.aws.model.role_and_bucket import RoleAndBucket, needs_no_lookup
-from sagegen_deploy.aws.spec import ModelSpec
+from sagegen_deploy.aws.model_spec import ModelSpec
 from sagegen_deploy.tables.chat_choice import Sending, asked_sending, default_sending, takes_chats
 
 

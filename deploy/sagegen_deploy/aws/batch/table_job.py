@@ -24,7 +24,7 @@ from sagegen_deploy.aws.batch.transform_input import TransformInput
 from sagegen_deploy.aws.batch.transform_job import BatchResult, TransformJob
 from sagegen_deploy.aws.choices import JobChoices
 from sagegen_deploy.aws.client import Account, ApiCall, DeployError, Json, naming, s3
-from sagegen_deploy.aws.spec import ModelSpec
+from sagegen_deploy.aws.model_spec import ModelSpec
 from sagegen_deploy.tables import formats
 from sagegen_deploy.tables.chat_choice import Sending, under_own_key
 from sagegen_deploy.tables.output import Output
@@ -128,7 +128,7 @@ class TableJob:
         model = decide_table_model(account, JobChoices.of(options, num_files, place), dry_run=dry_run)
         sending = choose_sending(options, model)
         run = naming.fingerprint([table.digest, num_files, model.name, sending.value])
-        home = f"s3://{model.upload.place.bucket}/{naming.tables_prefix(model.owner)}{run}"
+        home = f"s3://{model.upload.role_and_bucket.bucket}/{naming.tables_prefix(model.owner)}{run}"
         spec = JobSpec(
             model=model,
             instances=num_files,

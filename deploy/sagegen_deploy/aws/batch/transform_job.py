@@ -10,8 +10,8 @@ from sagegen_deploy.aws.client import Account, ApiCall, DeployError, Json, leavi
 from sagegen_deploy.aws.client.cloudwatch import Log
 from sagegen_deploy.aws.containers.variables import LONGEST_REQUEST
 from sagegen_deploy.aws.model import images
+from sagegen_deploy.aws.model_spec import ModelSpec
 from sagegen_deploy.aws.sizing.instances import has_local_disk
-from sagegen_deploy.aws.spec import ModelSpec
 from sagegen_deploy.terminal import console
 
 _IN_FLIGHT_MB = 100  # SageMaker's limit on payload x concurrency
@@ -41,7 +41,7 @@ class TransformJob:
     def calls(self) -> list[ApiCall]:
         """Returns what `run` would call, apart from the upload and the waiting."""
         is_running = not self.model.offline and self.find_earlier("InProgress")
-        calls = [*self.model.upload.place.setup, *self._model_creation()]
+        calls = [*self.model.upload.role_and_bucket.setup, *self._model_creation()]
         if not is_running:
             calls.append(self._job_creation())
         return calls

@@ -30,7 +30,7 @@ OPTIONS = ("engine", "server", "streaming", "image_uri")
 
 def choose(options: AnyOptions) -> Container:
     """Returns the container that the options ask for. Raises DeployError for an unknown engine."""
-    engine = options.engine or DEFAULT.engine
+    engine = DEFAULT.engine if options.engine is None else options.engine
     for container in CONTAINERS:
         if container.engine == engine and container.is_asked_for(options):
             return container

@@ -14,6 +14,7 @@ from sagegen_deploy.aws.arguments import AnyOptions, EndpointOptions
 from sagegen_deploy.aws.choices import Choices
 from sagegen_deploy.aws.client import Account, DeployError, Json
 from sagegen_deploy.aws.containers import packaging
+from sagegen_deploy.aws.model import images
 from sagegen_deploy.aws.model.deployed import DeployedModel
 from sagegen_deploy.aws.model.ecr import ImageBuild
 from sagegen_deploy.aws.sizing import advice, instances
@@ -74,6 +75,7 @@ class _Unchanged:
 class Container(ABC):
     name: ClassVar[str]  # for messages
     engine: ClassVar[str]  # the value of --engine that selects it
+    has_aws_image: ClassVar[bool] = False  # AWS publishes its image, in some regions only
     has_workers: ClassVar[bool] = False  # it has processes that --workers counts
     has_only_invocations: ClassVar[bool] = False  # it has no route for OpenAI's clients or for adapters
     bundle_suits_one_device: ClassVar[bool] = False  # moving between CPUs and GPUs takes another bundle
@@ -119,8 +121,13 @@ class Container(ABC):
                     f"{flag} does not apply to {self.name}; leave it out, or give --engine sagegen."
                 )
 
-    def check_hardware(self, choices: Choices, region: str) -> None:
-        """Raises DeployError for an instance type or a region that this container has no image for."""
+    def check_region(self, options: AnyOptions, region: str) -> None:
+        """Raises DeployError for a region that has no image for this container."""
+        if self.has_aws_image and not options.image_uri:
+            images.check_region(region)
+
+    def check_hardware(self, choices: Choices) -> None:
+        """Raises DeployError for an instance type that this container has no image for."""
         options = choices.options
         instances.check_instance_types(
             options.instance_types, batch=choices.mode == "batch", any_image=bool(options.image_uri)

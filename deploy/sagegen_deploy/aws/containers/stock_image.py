@@ -18,6 +18,8 @@ from sagegen_deploy.bundle import Bundle, requirements
 class StockImage(BundleCode):
     server: ClassVar[Server]  # the value of --server that selects it
 
+    has_aws_image = True
+
     def default_image(self, workload: Workload) -> Image:
         """Returns the stock image for the workload's device and its version of transformers."""
         region = workload.account.region
@@ -39,12 +41,6 @@ class StockImage(BundleCode):
             raise DeployError(
                 "--workers counts the toolkit's processes, and --server sagegen is one process."
             )
-
-    def check_hardware(self, choices: Choices, region: str) -> None:
-        """Raises DeployError for an instance type or a region that has no stock image."""
-        super().check_hardware(choices, region)
-        if not choices.options.image_uri:
-            images.check_region(region)
 
     def variables(self, workload: Workload) -> dict[str, str]:
         """Returns the toolkit's variables even for sagegen's server, since the toolkit is its fall-back."""

@@ -88,7 +88,7 @@ class Deployment:
         plan = self._plan()
         self._review(plan)
         if self.spec.model:
-            return [*self.spec.model.upload.place.setup, *plan.calls]
+            return [*self.spec.model.upload.role_and_bucket.setup, *plan.calls]
         return plan.calls
 
     def run(self) -> Outcome:
@@ -122,7 +122,7 @@ class Deployment:
     def _plan(self) -> DeploymentPlan:
         """Returns the calls that are still needed, going by what AWS has at this moment."""
         offline = self.spec.model is not None and self.spec.model.offline
-        return DeploymentPlan.to(self.account, self.spec, first=offline)
+        return DeploymentPlan.to(self.account, self.spec, assume_absent=offline)
 
     def _versions_to_keep(self, present: EndpointDescription) -> list[str]:
         """Returns the names of the versions that stay once this one works, newest first.
@@ -394,8 +394,7 @@ class Deployment:
         """Removes the versions that are no longer kept. The endpoint works, so a failure only warns."""
         try:
             with explained():
-                for what in prune(self.account, self._name, model_data_of(self._version.model)):
-                    console.print(f"Kept {what}")
+                prune(self.account, self._name, model_data_of(self._version.model))
             self._may_have_alarms = False
         except DeployError as error:
             console.print(f"Earlier versions were not removed, and are billed as storage. {error}")

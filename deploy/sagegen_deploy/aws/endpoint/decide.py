@@ -5,11 +5,12 @@ Each kind reads the endpoint, fills the options' gaps from it, checks the result
 
 from dataclasses import replace
 
+from sagegen_deploy.aws import containers
 from sagegen_deploy.aws.arguments import EndpointOptions
 from sagegen_deploy.aws.choices import EndpointChoices
 from sagegen_deploy.aws.client import Account, DeployError, naming
 from sagegen_deploy.aws.client.pricing import PriceList
-from sagegen_deploy.aws.decide import checked_container, decide_model, print_notices
+from sagegen_deploy.aws.decide_model import checked_container, decide_model, print_notices
 from sagegen_deploy.aws.endpoint import amend, versions
 from sagegen_deploy.aws.endpoint.deployment_plan import check_ownership
 from sagegen_deploy.aws.endpoint.description import EndpointDescription, read_endpoint, require_ours
@@ -20,12 +21,14 @@ from sagegen_deploy.aws.endpoint.spec import EndpointSpec, Rollout
 from sagegen_deploy.aws.endpoint.versions import Version
 from sagegen_deploy.aws.model import images
 from sagegen_deploy.aws.model.role_and_bucket import RoleAndBucket, needs_no_lookup
-from sagegen_deploy.aws.spec import ModelSpec
+from sagegen_deploy.aws.model_spec import ModelSpec
+from sagegen_deploy.aws.sizing import instances
 from sagegen_deploy.terminal import console
 
 
 def decide_deployment(account: Account, options: EndpointOptions, *, dry_run: bool) -> EndpointSpec:
     """Decides a deployment with MODEL, which creates the endpoint or updates it."""
+    _check_before_asking_aws(account, options)
     offline = dry_run and not options.adopt and needs_no_lookup(options)
     present = None if offline else read_endpoint(account, options.name)
     check_ownership(present, adopts=options.adopt)
@@ -38,6 +41,7 @@ def decide_deployment(account: Account, options: EndpointOptions, *, dry_run: bo
 
 def decide_export(account: Account, options: EndpointOptions, *, dry_run: bool) -> EndpointSpec:
     """Decides the endpoint of a CloudFormation stack, which inherits nothing from the one that runs."""
+    _check_before_asking_aws(account, options)
     offline = dry_run and needs_no_lookup(options)
     present = None if offline else read_endpoint(account, options.name)
     if present and naming.STACK not in present.tags:
@@ -51,6 +55,7 @@ def decide_export(account: Account, options: EndpointOptions, *, dry_run: bool) 
 
 def decide_amendment(account: Account, options: EndpointOptions, *, dry_run: bool) -> EndpointSpec:
     """Decides a deployment with no MODEL, which changes the version that serves as the options say."""
+    containers.choose(options)  # which refuses an unknown engine
     present, serving = amend.read_serving_version(account, options.name, dry_run=dry_run)
     amend.check_unset_variables(options, serving)
     inherited = inherit(account, options, present)
@@ -87,6 +92,14 @@ def decide_rollback(account: Account, name: str, asked: str | None, test_body: o
     return replace(_spec(choices, version, model=None), is_rollback=True)
 
 
+def _check_before_asking_aws(account: Account, options: EndpointOptions) -> None:
+    """Refuses a mistake that no running endpoint could make right, before a failed call can hide it."""
+    containers.choose(options).check_region(options, account.region)
+    instances.check_instance_types(options.instance_types, batch=False, any_image=True)
+    if options.mode:
+        EndpointChoices.of(options, kept={}).check_mode()
+
+
 def _with_new_model(
     account: Account,
     choices: EndpointChoices,
@@ -99,12 +112,12 @@ def _with_new_model(
     """Checks the choices, packages and sizes their model, and refuses a version that would lose something."""
     _check_choices(choices, inherited)
     container = checked_container(choices, account.region)
-    place = RoleAndBucket.find(account, choices.options, offline=offline)
+    role_and_bucket = RoleAndBucket.find(account, choices.options, offline=offline)
     has_component = present is not None and bool(present.component)
     if choices.is_component and not (has_component or offline or export):
         _check_component_name(account, choices.endpoint)
 
-    model = decide_model(account, choices, container, place)
+    model = decide_model(account, choices, container, role_and_bucket)
     version = new_version(model, choices, inherited)
     if present and present.status != "Deleting":
         bundle = None if choices.amendment else model.bundle

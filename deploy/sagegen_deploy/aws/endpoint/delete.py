@@ -88,8 +88,8 @@ def _delete_command(account: Account, name: str, bucket: str | None, keep_logs: 
     return f"{command} {account.flags}"
 
 
-def prune(account: Account, name: str, bundle: str) -> list[str]:
-    """Removes what an update no longer needs. `bundle` is the new version's URI. Returns what stays."""
+def prune(account: Account, name: str, bundle: str) -> None:
+    """Removes what an update no longer needs, and says what stays. `bundle` is the new version's URI."""
     present = require_ours(account, name)
     cleanup = Cleanup(account, name, keep=[present.config, *present.versions])
     with ignoring(is_denied):  # then it could make none
@@ -99,7 +99,7 @@ def prune(account: Account, name: str, bundle: str) -> list[str]:
     if cleanup.uses_own_image:
         cleanup.remove_images()
     cleanup.remove_configs_and_models()
-    return cleanup.kept
+    cleanup.report_kept()
 
 
 def delete_components(account: Account, name: str) -> list[str]:

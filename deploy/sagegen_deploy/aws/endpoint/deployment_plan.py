@@ -36,18 +36,19 @@ class DeploymentPlan:
     resize: list[ApiCall]  # set a fixed number of instances
 
     @classmethod
-    def to(cls, account: Account, spec: EndpointSpec, *, first: bool = False) -> Self:
-        """Plans the calls that `spec` still needs. `first` asks AWS nothing, and plans a first deployment."""
+    def to(cls, account: Account, spec: EndpointSpec, *, assume_absent: bool = False) -> Self:
+        """Plans the calls that `spec` still needs. With `assume_absent` it asks AWS nothing."""
         version = spec.version
-        present = None if first else read_endpoint(account, spec.name)
+        present = None if assume_absent else read_endpoint(account, spec.name)
         check_ownership(present, adopts=spec.adopts)
         scaling = Autoscaling.of(spec.name, version.config)
-        if present or (not first and spec.instances.fewest == 0):  # the alarm that wakes it may be taken
+        # Even for a new endpoint, the name of the alarm that wakes it may be taken.
+        if present or (not assume_absent and spec.instances.fewest == 0):
             scaling = scaling.read(account)
         prepare = [
             ApiCall("sagemaker", f"Create{kind}", params)
             for kind, params in (("Model", version.model), ("EndpointConfig", version.config))
-            if first or not account.describe(kind, params[f"{kind}Name"])
+            if assume_absent or not account.describe(kind, params[f"{kind}Name"])
         ]
         if present is None or present.status in ("Failed", "Deleting"):
             launch = _creation_calls(spec, present)
@@ -225,7 +226,10 @@ def _tagging_calls(spec: EndpointSpec, present: EndpointDescription) -> list[Api
         untested = not present.proven and serving != spec.version.name
         if untested or not naming.is_version_of(spec.name, serving):
             tags[naming.PROVEN] = serving
-    changed = {key: value for key, value in tags.items() if present.tags.get(key) != value}
+    current = present.tags
+    if present.ours:  # an earlier release wrote no format, and may have left no room for another tag
+        current = {naming.FORMAT: "1"} | current
+    changed = {key: value for key, value in tags.items() if current.get(key) != value}
     return [add_tags(present, changed)] if changed else []
 
 

@@ -10,9 +10,9 @@ from sagegen_deploy.aws.endpoint.inherit import Inherited
 from sagegen_deploy.aws.endpoint.versions import LONGEST_START, Version
 from sagegen_deploy.aws.model import chosen, creation, images
 from sagegen_deploy.aws.model.contents import Contents
+from sagegen_deploy.aws.model_spec import ModelSpec
 from sagegen_deploy.aws.sizing.instances import GB, accelerator, has_local_disk, known, placement
 from sagegen_deploy.aws.sizing.sizer import Sizing
-from sagegen_deploy.aws.spec import ModelSpec
 
 _SERVERLESS_CONCURRENCY = 5
 # MB. It is a floor and not a limit, and SageMaker has refused 4,096 on an instance with 16 GB.
@@ -58,7 +58,7 @@ def _config(model: ModelSpec, choices: EndpointChoices, inherited: Inherited, st
     if choices.is_component:
         params |= model.access
     if choices.mode == "async":
-        output = naming.async_results(model.upload.place.bucket, choices.endpoint)
+        output = naming.async_results(model.upload.role_and_bucket.bucket, choices.endpoint)
         output |= encryption if inherited.output is None else inherited.output
         params["AsyncInferenceConfig"] = {
             "ClientConfig": {"MaxConcurrentInvocationsPerInstance": model.concurrency},

@@ -74,7 +74,7 @@ def _stack_calls(account: Account, spec: EndpointSpec) -> list[ApiCall]:
     name = spec.name
     version = spec.version
     updates = _update_calls(spec)
-    calls = DeploymentPlan.to(account, spec, first=True).calls
+    calls = DeploymentPlan.to(account, spec, assume_absent=True).calls
     if any(map(is_guarded, updates)):
         calls += guardrails.alarms(name, version)
     calls += updates

@@ -7,7 +7,7 @@ from sagegen_deploy.aws.arguments import EndpointOptions
 from sagegen_deploy.aws.choices import Bounds
 from sagegen_deploy.aws.containers import Container
 from sagegen_deploy.aws.endpoint.versions import Version
-from sagegen_deploy.aws.spec import ModelSpec
+from sagegen_deploy.aws.model_spec import ModelSpec
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from sagegen_deploy.aws.model.role_and_bucket import RoleAndBucket
 class Upload:
     account: Account
     owner: str  # the name that it is stored under
-    place: RoleAndBucket
+    role_and_bucket: RoleAndBucket
     uri: str  # where the bundle is, or will be
     data: ModelData | None  # None when a deployed bundle serves on
     image: ImageBuild | None  # None when the image is in a registry already
@@ -24,7 +24,7 @@ class Upload:
 
     def run(self) -> None:
         """Creates the bucket if it is missing, and sends whatever AWS does not have yet."""
-        for call in self.place.setup:
+        for call in self.role_and_bucket.setup:
             self.account.make(call)
         if self.image:
             self.image.publish()
@@ -33,7 +33,7 @@ class Upload:
 
     def describe_leftovers(self) -> str:
         """Returns a sentence that says where `run` may have left something that is billed."""
-        places = f"s3://{self.place.bucket}/{naming.bundles_prefix(self.owner)}"
+        places = f"s3://{self.role_and_bucket.bucket}/{naming.bundles_prefix(self.owner)}"
         if self.image:
             places += f" and {self.image.uri}"
         return f"What was uploaded is in {places}, which is billed as storage."
@@ -41,4 +41,4 @@ class Upload:
     @property
     def delete_command(self) -> str:
         """The command that removes the upload, with all else that sagegen has under its owner's name."""
-        return f"sagegen delete {self.owner} --bucket {self.place.bucket} {self.account.flags}"
+        return f"sagegen delete {self.owner} --bucket {self.role_and_bucket.bucket} {self.account.flags}"

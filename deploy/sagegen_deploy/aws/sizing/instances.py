@@ -64,7 +64,7 @@ def offered(*, batch: bool) -> list[str]:
     return list(sagemaker_shape(shape).enum)
 
 
-def choices(region: str, priced: Collection[str], *, batch: bool) -> list[str]:
+def candidates(region: str, priced: Collection[str], *, batch: bool) -> list[str]:
     """Returns the candidates that `region` has. `priced` is the types in its price list, if that was read."""
     anywhere = offered(batch=batch)
     names = [name for name in (*CPU_CHOICES, *GPU_CHOICES) if name in anywhere]

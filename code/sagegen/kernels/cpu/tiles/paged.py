@@ -37,7 +37,7 @@ def _loop_over_pages(tile: Tile, x_number_bytes: int) -> Iterator[Tile]:
 
 
 def accumulate_float_pages(tile: Tile, accumulators: list[Value], kind: str) -> None:
-    """Runs the loop over the depth for a float32 or float16 cache."""
+    """Writes the loop that adds x @ each page of a float32 or float16 KV cache to `accumulators`."""
     with _loop_over_pages(tile, x_number_bytes=4) as page:
         accumulate_floats(replace(page, ahead_stride=I64(tile.step_bytes)), accumulators, kind)
 

@@ -27,6 +27,7 @@ from sagegen_deploy.bundle import Bundle
 class Vllm(Container):
     name = "vLLM"
     engine = "vllm"
+    has_aws_image = True
     shape_refusal = NO_SUCH_SHAPE
 
     def default_image(self, workload: Workload) -> Image:
@@ -54,8 +55,8 @@ class Vllm(Container):
         if degree is not None and not re.fullmatch(r"[1-9][0-9]?", degree):
             raise DeployError(f"--env {TENSOR_PARALLEL} must be a number of GPUs; got {quote(degree)}.")
 
-    def check_hardware(self, choices: Choices, region: str) -> None:
-        """Raises DeployError for a type with no GPU or an unknown number of them, or an unknown region."""
+    def check_hardware(self, choices: Choices) -> None:
+        """Raises DeployError for a type with no GPU, or with an unknown number of them."""
         options = choices.options
         names = options.instance_types
         # vLLM has kernels for newer GPUs than sagegen has figures for.
@@ -66,8 +67,6 @@ class Vllm(Container):
                 raise DeployError(
                     f"sagegen does not know how many GPUs {name} has. Give --env {TENSOR_PARALLEL}=N."
                 )
-        if not options.image_uri:
-            images.check_region(region)
 
     def preview_memory_model(self, choices: Choices, footprint: Footprint) -> MemoryModel:
         """Returns the memory model of a Hub model's headers. Raises DeployError if vLLM cannot run it."""

@@ -1,4 +1,4 @@
-"""The model of an endpoint or a batch job, with everything about it decided. `decide.py` makes one."""
+"""The model of an endpoint or a batch job, with everything about it decided. `decide_model.py` makes one."""
 
 from dataclasses import dataclass
 from functools import cached_property

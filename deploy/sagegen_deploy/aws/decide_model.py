@@ -12,12 +12,12 @@ from sagegen_deploy.aws.model import creation
 from sagegen_deploy.aws.model.model_data import ModelData, is_stored_plain
 from sagegen_deploy.aws.model.role_and_bucket import RoleAndBucket
 from sagegen_deploy.aws.model.upload import Upload
+from sagegen_deploy.aws.model_spec import ModelSpec
 from sagegen_deploy.aws.sizing import instances
 from sagegen_deploy.aws.sizing.disk import check_disk
 from sagegen_deploy.aws.sizing.memory_model import MemoryModel
 from sagegen_deploy.aws.sizing.preview import preview
 from sagegen_deploy.aws.sizing.sizer import Sizer, Sizing, unsized
-from sagegen_deploy.aws.spec import ModelSpec
 from sagegen_deploy.bundle import Bundle
 from sagegen_deploy.terminal import console
 
@@ -26,15 +26,18 @@ def checked_container(choices: Choices, region: str) -> Container:
     """Returns the container that the choices ask for. Refuses what it can without the model's files."""
     container = containers.choose(choices.options)
     container.check_options(choices)
-    container.check_hardware(choices, region)
+    container.check_hardware(choices)
+    container.check_region(choices.options, region)
     return container
 
 
-def decide_model(account: Account, choices: Choices, asked: Container, place: RoleAndBucket) -> ModelSpec:
+def decide_model(
+    account: Account, choices: Choices, asked: Container, role_and_bucket: RoleAndBucket
+) -> ModelSpec:
     """Packages and sizes the model for the container `asked`, and settles all that CreateModel needs."""
     options = choices.options
-    prices = PriceList.read(account, choices.mode, offline=place.offline)
-    candidates = instances.choices(account.region, prices.prices, batch=choices.mode == "batch")
+    prices = PriceList.read(account, choices.mode, offline=role_and_bucket.offline)
+    candidates = instances.candidates(account.region, prices.prices, batch=choices.mode == "batch")
     _check_fit_before_download(choices, asked, candidates)
 
     bundle = asked.plan_bundle(choices)
@@ -45,7 +48,7 @@ def decide_model(account: Account, choices: Choices, asked: Container, place: Ro
     bundle = asked.finish_bundle(choices, bundle, sizing)
     disk_warning = check_disk(choices.mode, sizing.instance_types, bundle.size)
 
-    workload = Workload(choices, bundle, sizing, account, place.account_id)
+    workload = Workload(choices, bundle, sizing, account, role_and_bucket.account_id)
     container = asked.settle(workload)
     image = container.image(workload)
     variables = container.environment(workload)
@@ -64,15 +67,15 @@ def decide_model(account: Account, choices: Choices, asked: Container, place: Ro
         image=image,
         variables=dict(sorted(variables.items())),
         bundle=bundle,
-        upload=_upload(workload, owner, place, image),
+        upload=_plan_upload(workload, owner, role_and_bucket, image),
         sizing=sizing,
         concurrency=container.concurrency(workload),
-        access=creation.access_params(place.role, options),
+        access=creation.access_params(role_and_bucket.role, options),
         kms_key=options.kms_key,
         tags=options.tags | {naming.OWNER: owner},
         records={naming.VENDORED: "true"} if options.vendor else {},
         notices=tuple(notice for notice in notices if notice),
-        offline=place.offline,
+        offline=role_and_bucket.offline,
     )
 
 
@@ -113,16 +116,20 @@ def _price(prices: PriceList, choices: Choices, sizing: Sizing) -> str:
     return prices.of_instances(sizing.instance_types, *choices.instances)
 
 
-def _upload(workload: Workload, owner: str, place: RoleAndBucket, image: Image) -> Upload:
+def _plan_upload(workload: Workload, owner: str, role_and_bucket: RoleAndBucket, image: Image) -> Upload:
     """Returns what must be stored before the model can be created."""
     account = workload.account
     choices = workload.choices
     bundle = workload.bundle
     if choices.kept_model:
-        return Upload(account, owner, place, choices.kept_model.bundle_uri, data=None, image=image.build)
+        return Upload(
+            account, owner, role_and_bucket, choices.kept_model.bundle_uri, data=None, image=image.build
+        )
     uncompressed = choices.uncompressed
     if uncompressed is None:
-        is_plain = is_stored_plain(str(choices.options.model), place.bucket, bundle.size)
+        is_plain = is_stored_plain(str(choices.options.model), role_and_bucket.bucket, bundle.size)
         uncompressed = is_plain and choices.mode != "serverless"
-    data = ModelData(account, place.bucket, owner, bundle, choices.options.kms_key, uncompressed=uncompressed)
-    return Upload(account, owner, place, data.uri, data=data, image=image.build)
+    data = ModelData(
+        account, role_and_bucket.bucket, owner, bundle, choices.options.kms_key, uncompressed=uncompressed
+    )
+    return Upload(account, owner, role_and_bucket, data.uri, data=data, image=image.build)
