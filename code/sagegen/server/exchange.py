@@ -40,8 +40,7 @@ class Exchange(Response):
     """One generation request with its response, as an ASGI application.
 
     `_serve` reads the request, `_answer_on_thread` answers it on a thread, and `_send_response` writes the
-    answer.
-    In between, each chunk and then the outcome pass through `_enqueue`, on the loop.
+    answer. In between, each chunk and then the outcome pass through `_enqueue`, on the loop.
     """
 
     def __init__(self, request: Request, route: str, dialect: Dialect, state: AppState) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import partial
+from typing import Literal
 
 from sagegen.errors import CANNOT_READ, NotReadyError, OverloadedError, RequestError
 from sagegen.protocol import attributes
@@ -11,8 +12,10 @@ from sagegen_deploy.aws.runtime.invoke import ANSWER_ERRORS, TEST_BODY, Answer, 
 from sagegen_deploy.terminal import console, harmless
 
 
-def try_model(route: Route, body: object, variables: Mapping[str, str], patience: int) -> bool:
-    """Sends a test request, and returns whether the toolkit answered in place of sagegen's server.
+def try_model(
+    route: Route, body: object, variables: Mapping[str, str], patience: int
+) -> Literal["as deployed", "fallback"]:
+    """Sends a test request, and returns who answered: "fallback" is the toolkit, in place of our server.
 
     `body` is None for the default one, and `variables` are the container's.
     """
@@ -23,13 +26,13 @@ def try_model(route: Route, body: object, variables: Mapping[str, str], patience
             "This answer cannot say which server, device and kernels gave it. They are logged at the start: "
             f"`sagegen logs {route.name} --lines 1000 {route.account.flags}`."
         )
-        return False
+        return "as deployed"
     console.print(f"Served by: {harmless(served_by.removeprefix(attributes.ANSWER))}")
     fallback_warning = route.container.fallback_warning(served_by)
     warning = fallback_warning or route.container.batching_warning(variables, served_by)
     if warning:
         console.print(warning, style="yellow")
-    return fallback_warning is not None
+    return "fallback" if fallback_warning else "as deployed"
 
 
 def try_adapters(route: Route, body: object, adapters: Iterable[str], patience: int) -> None:
