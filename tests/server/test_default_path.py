@@ -30,7 +30,8 @@ while client.get("/ping").status_code != 200:
 for stream in (False, True):
     client.post("/invocations", json=body | {"stream": stream}).raise_for_status()
 
-print("loaded:", [name for name in sys.modules if name.startswith("sagegen.toolkit")], file=sys.stderr)
+loaded = [name for name in sys.modules if name.startswith("sagegen.toolkit")]
+os.write(2, f"loaded: {loaded}\\n".encode())  # in one write, which the server's log cannot split
 os._exit(0)
 """
 

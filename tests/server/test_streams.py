@@ -22,7 +22,7 @@ limits.CLIENT_SECONDS = 2
 
 def threads_in_requests():
     def is_in_request(frame):
-        request_code = exchange.Exchange._run_hooks.__code__
+        request_code = exchange.Exchange._answer_on_thread.__code__
         return frame is not None and (frame.f_code is request_code or is_in_request(frame.f_back))
 
     return sum(map(is_in_request, sys._current_frames().values()))
