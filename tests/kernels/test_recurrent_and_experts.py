@@ -7,9 +7,11 @@ from torch.nn import functional
 from sagegen.kernels.cpu.kernels import CpuKernels
 from sagegen.kernels.interface import CacheShape, Convolution, DeltaRule, Heads
 from sagegen.kernels.step import Span, Step
-from sagegen.kernels.torch import forms
+from sagegen.kernels.torch import forms, recurrent
 from sagegen.kernels.torch.kernels import TorchKernels
+from sagegen.kernels.torch.layout import BLOCK_SIZE, HostLayout
 from sagegen.kernels.triton.experts import expert_linear
+from sagegen.kernels.triton.recurrent import delta_rule
 from sagegen.kernels.triton.target import Target
 from sagegen.models.quantization.rounding import quantize
 
@@ -63,6 +65,23 @@ def test_a_delta_net_carries_its_state_from_step_to_step_and_to_a_copy(form, len
     torch.testing.assert_close(torch.cat(results), exact_delta_net(), atol=2e-5, rtol=0)
 
 
+def test_triton_s_delta_rule_in_chunks_and_steps_for_spans_that_start_anywhere(device):
+    rule = DeltaRule(1, 2, 24, 32, RULE.rates.to(device) / 9, torch.tensor([-1.0, 2.0], device=device))
+    spans = [(5, 1), (0, 35), (9, 16), (0, 3), (7, 17)]  # the tokens before each, and its own
+    step = Step.of(
+        [Span(0, [0] * count, start, [0] * 3, state=slot) for slot, (start, count) in enumerate(spans)],
+        BLOCK_SIZE,
+    )
+    rows = torch.from_numpy(HostLayout(step).arrays["rows"]).to(device)
+    x = (random(len(rows), 2 * 24 + 2 * 32) + 1).to(device, torch.float16)  # its keys overlap
+    gates = random(len(rows), 4).to(device, torch.float16)
+    states, expected_states = (random(len(spans), rule.state_size).to(device) for _ in range(2))
+    found = delta_rule(Target.of(x.device), x, gates, states, rows, rule)
+    expected = recurrent.delta_rule(x.float(), gates.float(), expected_states, rows, rule)
+    torch.testing.assert_close(found.float(), expected, atol=3e-3, rtol=0)
+    torch.testing.assert_close(states, expected_states, atol=5e-3, rtol=0)
+
+
 @pytest.mark.parametrize("num_tokens", [1, 5, 90])
 def test_the_cpu_s_experts_with_an_unused_one_that_is_not_finite(num_tokens):
     ups = random(5, 2 * 200, CHANNELS).bfloat16() / 16
@@ -95,7 +114,7 @@ def test_the_cpu_s_experts_with_an_unused_one_that_is_not_finite(num_tokens):
 def test_triton_s_experts_in_16_bits_with_an_unused_and_a_crowded_one(kind, device):
     weight = random(3 * 72, 160).to(device, torch.float16)
     experts = forms.Experts(weight if kind == "none" else quantize(weight, kind), weight[:, 0].clone(), 3)
-    choices = forms.Choices.of(torch.tensor([[2.0, 0.0]] * 17 + [[0.0, 2.0]], device=device), 3)
+    choices = forms.ExpertGroups.of(torch.tensor([[2.0, 0.0]] * 17 + [[0.0, 2.0]], device=device), 3)
     for rows in (18, 36):
         x = random(rows, 160).to(device, torch.float16)
         found = expert_linear(Target.of(x.device), x, experts, choices)

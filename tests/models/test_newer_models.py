@@ -11,6 +11,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from sagegen.errors import LoadError, RequestError
 from sagegen.kernels.triton.kernels import TritonKernels
 from sagegen.kernels.triton.target import Target
+from sagegen.models.transformers.recognize import gated_mlp_of, rms_norm_of
 from support import SMOL, adapters, tiny
 from support.graphs import Captures
 from support.oracle import PROMPTS, Oracle
@@ -24,6 +25,17 @@ T5GEMMA = {
     "decoder": T5GEMMA_STACK | {"bos_token_id": 1},
     "tie_word_embeddings": False,
 }
+T5GEMMA2_STACK = tiny.SHAPES["gemma3_text"] | VOCABULARY | {"layer_types": T5GEMMA_STACK["layer_types"]}
+T5GEMMA2 = {
+    "encoder": {
+        "text_config": T5GEMMA2_STACK | {"sliding_window": 10},
+        "vision_config": EYES,
+        "eoi_token_index": 260,  # " the"
+    },
+    "decoder": T5GEMMA2_STACK | {"bos_token_id": 1},
+}
+GEMMA4 = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_double_wide_mlp": True}
+GEMMA4 |= {"final_logit_softcapping": 4.0}
 # Each is a model_type, what its config has beyond the tiny shape, and the family that must run it.
 MODELS = {
     "qwen3_moe": ("qwen3_moe", {"mlp_only_layers": [0], "num_hidden_layers": 3}, "qwen3moe"),
@@ -33,11 +45,19 @@ MODELS = {
     "gpt_oss": ("gpt_oss", {}, "gptoss"),
     "umt5": ("umt5", {"relative_attention_max_distance": 24}, "t5"),
     "t5gemma": ("t5gemma", T5GEMMA, "t5gemma"),
-    "gemma4": ("gemma4_text", {}, "transformers' gemma4_text"),
+    "t5gemma2": ("t5gemma2", T5GEMMA2, "t5gemma2"),
+    "gemma4": ("gemma4_text", GEMMA4, "gemma4"),
+    "gemma4's code": ("gemma4_text", GEMMA4, "transformers' gemma4_text"),
     "granite4": ("granitemoehybrid", {}, "transformers' granitemoehybrid"),
 }
 LONG = PROMPTS[2] + PROMPTS[3]
 BEAMS = {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 4}
+
+
+def rig_for(case, folder, **settings):
+    return Rig(
+        folder, runner="transformers" if MODELS[case][2].startswith("transformers'") else "auto", **settings
+    )
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +69,7 @@ def saved(tmp_path_factory):
         model_type, overrides, _ = MODELS[case]
         folder = tmp_path_factory.mktemp(case)
         base = tiny.save(folder / "base", model_type, **overrides)
-        targets = r".*\.(q|o|q_proj|k_proj|o_proj|out_proj|in_proj|in_proj_qkv|in_proj_a)"
+        targets = r"(?!lm_head).*\.(q|o|q_proj|k_proj|o_proj|out_proj|in_proj|in_proj_qkv|in_proj_a)"
         adapter = adapters.save(folder / "adapter", base, target_modules=targets)
         return base, adapter, Oracle(base), adapters.oracle_for(adapter, base)
 
@@ -61,7 +81,7 @@ def saved(tmp_path_factory):
 def test_mixed_lengths_chunks_preemption_a_cached_prefix_beams_and_an_adapter(case, kernels, saved):
     base, adapter, oracle, tuned_oracle = saved(case)
     settings = {"max_step_tokens": 37, "max_batch_size": 5, "adapters": {"a": str(adapter)}}
-    with Rig(base, kernels=kernels, **settings) as rig:
+    with rig_for(case, base, kernels=kernels, **settings) as rig:
         assert rig.runner.name.startswith(f"{MODELS[case][2]} on "), rig.runner.notes
         short = rig.add(PROMPTS[1], max_new_tokens=9)
         long = rig.add(LONG, max_new_tokens=5)
@@ -90,7 +110,7 @@ def test_on_the_triton_kernels(case, saved, monkeypatch):
     prompt = PROMPTS[3] + " then one day it found a box of"
     beams = {"num_beams": 2, "max_new_tokens": 3}
     settings = {"max_step_tokens": 12, "max_batch_size": 3, "adapters": {"a": str(adapter)}}
-    with Rig(base, kernels="triton", **settings) as rig:
+    with rig_for(case, base, kernels="triton", **settings) as rig:
         assert rig.runner.name == f"{MODELS[case][2]} on triton kernels" and rig.runner.notes == []
         plain = rig.add(prompt, max_new_tokens=2)
         tuned = rig.add(PROMPTS[1], max_new_tokens=3, adapter_id="a")
@@ -107,7 +127,7 @@ def test_on_the_triton_kernels(case, saved, monkeypatch):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("case", ["qwen3_5_moe", "gemma4"])
+@pytest.mark.parametrize("case", ["qwen3_5_moe", "gemma4", "gemma4's code", "t5gemma2"])
 def test_graphs_of_padded_rows_replay_a_newer_model(case, saved, monkeypatch):
     captures = Captures()
     kernels = TritonKernels(torch.device("cpu"), torch.float32, 1, captures, target=Target(processors=1))
@@ -115,7 +135,7 @@ def test_graphs_of_padded_rows_replay_a_newer_model(case, saved, monkeypatch):
     monkeypatch.setattr("sagegen.kernels.torch.shapes._most_sequences", lambda batch: 2)
     monkeypatch.setattr("sagegen.models.loader.make_kernels", lambda *_: kernels)
     base, _, oracle, _ = saved(case)
-    with Rig(base, speculation=False) as rig:
+    with rig_for(case, base, speculation=False) as rig:
         handles = {prompt: rig.add(prompt, max_new_tokens=2) for prompt in (PROMPTS[0], PROMPTS[1])}
         rig.finish()
         assert rig.runner.notes == [] and captures.replayed > captures.captured
@@ -255,3 +275,45 @@ def test_a_real_model_on_transformers_code():
     with Rig(SMOL, runner="transformers") as rig:
         assert rig.runner.name == "transformers' llama on numba kernels"
         Oracle(SMOL).check_greedy(PROMPTS[2], rig.run(PROMPTS[2], max_new_tokens=6))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes"),
+    [
+        ("gpt_neo", {"num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 40}),
+        ("roberta", {"is_decoder": True, "max_position_embeddings": 200, "pad_token_id": 1}),
+        ("mamba", {"state_size": 4}),
+    ],
+)
+def test_older_attention_shifted_positions_and_the_first_mamba_in_chunks(model_type, sizes, tmp_path):
+    folder = tiny.save(tmp_path, model_type, **tiny.SHAPES["llama"] | sizes)
+    with Rig(folder, max_step_tokens=50) as rig:
+        assert rig.runner.name.startswith("transformers'")
+        handles = {prompt: rig.add(prompt, max_new_tokens=2) for prompt in (PROMPTS[1], LONG)}
+        rig.finish()
+    for prompt, handle in handles.items():  # not against generate(), which numbers RoBERTa's positions from 0
+        torch.testing.assert_close(
+            handle.logits, Oracle(folder).logits(prompt, handle.tokens), atol=1e-4, rtol=0
+        )
+
+
+def clamp_large_numbers(forward):
+    return lambda self, x: forward(self, x.clamp(-500, 500))
+
+
+@pytest.mark.parametrize("change", [lambda forward: forward, clamp_large_numbers], ids=["plain", "clamped"])
+def test_a_norm_or_an_mlp_is_replaced_only_if_it_agrees_on_huge_numbers_too(change, monkeypatch):
+    from transformers.models.gemma.modeling_gemma import GemmaConfig, GemmaMLP, GemmaRMSNorm
+
+    for kind in (GemmaMLP, GemmaRMSNorm):
+        monkeypatch.setattr(kind, "forward", change(kind.forward))
+    module = GemmaRMSNorm(8)
+    module.weight.data = torch.arange(8.0)
+    with torch.no_grad():
+        norm = rms_norm_of(module, 8)
+        mlp = gated_mlp_of(GemmaMLP(GemmaConfig(hidden_size=16, intermediate_size=24)))
+    if change is clamp_large_numbers:
+        assert norm is None and mlp is None
+    else:
+        assert norm.weight.tolist() == list(range(1, 9))
+        assert mlp == (["gate_proj", "up_proj", "down_proj"], "gelu_tanh")

@@ -106,6 +106,22 @@ def test_a_hybrid_s_plan_has_the_cache_and_the_states_that_its_runner_allocates(
     assert make_plan(facts, settings, Machine(1 << 30)).settings.max_batch_size == 4
 
 
+def test_gemma_4_s_plan_has_the_cache_that_its_runner_allocates(tmp_path):
+    folder = save(tmp_path, "gemma4_text")
+    with Rig(folder, kernels="torch") as rig:
+        token_bytes = rig.runner._kernels.block_bytes(rig.runner._model.cache) // 16
+    first_release = {"model_type": "gemma4_text", **SHAPES["gemma4_text"]}  # with `global_head_dim`
+    for sizes in (ModelFacts.of(locate(folder)).sizes, read_sizes(first_release)):
+        assert 4 * sizes.kv_numbers_per_token == token_bytes
+
+
+def test_roberta_s_window_lacks_the_rows_up_to_its_padding_token_s():
+    assert (
+        read_sizes({"model_type": "roberta", "max_position_embeddings": 514, "pad_token_id": 1}).max_positions
+        == 512
+    )
+
+
 def test_the_plan_knows_a_type_that_runs_one_request_at_a_time():
     plan = make_plan(ModelFacts({"model_type": "rwkv"}, Counter()), Settings(), Machine(1 << 30))
     assert plan.settings.max_batch_size == 1 and "interface for attention" in plan.why_general

@@ -106,6 +106,8 @@ def randomize(model, gain=1.5):
     for name, weight in (*model.named_parameters(), *model.named_buffers()):
         if name == "final_logits_bias":
             weight.normal_(0.0, 0.5)
+        elif name.endswith(("layer_scalar", "per_expert_scale", "router.scale")):
+            weight.uniform_(0.5, 1.5)
         elif not weight.requires_grad:  # sines and cosines
             continue
         elif name.endswith(("final_layer_norm.weight", "ln_f.weight", "norm_f.weight")):

@@ -3,6 +3,7 @@
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
@@ -10,6 +11,7 @@ from transformers.models.auto import modeling_auto
 
 from benchmarks.shapes import number_tokenizer
 from sagegen.errors import LoadError
+from sagegen.models import coverage
 from sagegen.models.registry import FAMILIES
 from support import tiny
 from support.rig import Rig
@@ -78,7 +80,8 @@ def _next_logits(model, prompt, new_tokens):
 def _load(folder, config):
     """The engine, and why it is not paged. What an earlier sweep found of this type plays no part."""
     if config.is_encoder_decoder or config.model_type in FAMILIES:
-        rig = Rig(folder, **_SETTINGS)
+        with patch.dict(coverage.NOT_PAGED, clear=True):
+            rig = Rig(folder, **_SETTINGS)
         return rig, "".join(rig.runner.notes[:1]).removeprefix("no tuned runner: ")
     try:
         return Rig(folder, runner="transformers", **_SETTINGS), ""

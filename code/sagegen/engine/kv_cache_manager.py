@@ -43,7 +43,9 @@ class KVCacheManager:
 
     def num_blocks_held_by_others(self, request: Request) -> int:
         """Counts a waiting request's cached blocks that running requests hold, and so cost it nothing."""
-        found = self._find_cached_encoder(request) + self._find_cached_prefix(request, request.sequences[0])
+        first = request.sequences[0]
+        found = self._find_cached_encoder(request)
+        found = found + self._resumable(first, self._find_cached_blocks(request, first))
         return sum(self.pool.ref_count(block) > 0 for block in found)
 
     def allocate(self, request: Request) -> int:
@@ -74,12 +76,13 @@ class KVCacheManager:
 
     def _hold_cached_prefix(self, request: Request, sequence: Sequence) -> tuple[list[int], int]:
         """Holds and returns a sequence's cached blocks, and a slot with its recurrent state after them."""
-        blocks = self.pool.share(self._find_cached_prefix(request, sequence))
+        known = self._find_cached_blocks(request, sequence)
+        blocks = self.pool.share(self._resumable(sequence, known))
         if not self.states:
             return blocks, 0
         if self._caches_prefixes:
             start = len(blocks) * self._block_size
-            num_known = len(self._find_cached_blocks(request, sequence)) * self._block_size
+            num_known = len(known) * self._block_size
             sequence.snapshots = snapshot_positions(len(request.prompt), start, num_known, self._block_size)
         return blocks, self.states.start(sequence.prefix_hashes[: len(blocks)])
 
@@ -200,9 +203,8 @@ class KVCacheManager:
         while len(table) * self._block_size < num_tokens:
             table.append(self.pool.allocate())
 
-    def _find_cached_prefix(self, request: Request, sequence: Sequence) -> list[int]:
-        """Returns the cached blocks after which the sequence can start to compute."""
-        blocks = self._find_cached_blocks(request, sequence)
+    def _resumable(self, sequence: Sequence, blocks: list[int]) -> list[int]:
+        """Returns those of a sequence's cached blocks after which it can start to compute."""
         if self.states:
             return blocks[: self.states.num_resumable(sequence.prefix_hashes[: len(blocks)])]
         return blocks

@@ -51,6 +51,18 @@ class CacheShape:
 
 
 @dataclass(frozen=True)
+class SpecialToken:
+    """A token whose embedding is not in the table."""
+
+    token: int
+    embedding: Tensor  # float32 [width], which takes no scale
+
+    def replace_in(self, x: Tensor, tokens: Tensor) -> None:
+        """Overwrites the rows of `x` that are this token's."""
+        x.copy_(self.embedding.where(tokens[:, None] == self.token, x))
+
+
+@dataclass(frozen=True)
 class Norm:
     """A layer norm or an RMS norm, with its weights."""
 
@@ -67,6 +79,7 @@ class Rotary:
 
     angles: Tensor  # [positions, size]: cosines, then sines
     norm: Norm | None = None  # an RMS norm of each head comes first; its weight is [queries + keys, size]
+    normalizes_values: bool = False  # they get that norm too, and its weight has further rows for them
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +89,8 @@ class Attention:
     heads: Heads
     scale: float
     # A token attends to its sequence up to itself, to all of it, or to its encoder's output.
-    kind: Literal["causal", "full", "cross"] = "causal"
+    # "merged" is "causal" and "cross" in one softmax. It may have a window, of its own keys, and no bias.
+    kind: Literal["causal", "full", "cross", "merged"] = "causal"
     window: int = 0  # it sees only keys that are fewer positions away than this. 0 is no sliding window
     # [heads, 2 * reach + 1], indexed by key position - query position + reach, clamped at both ends.
     bias: Tensor | None = None
@@ -173,7 +187,10 @@ class LowRank:
 class Ops(Protocol[Rows]):
     """The operations of one forward pass, over the spans of the current step."""
 
-    def embed(self, table: Tensor, scale: float = 1.0, positions: Tensor | None = None) -> Rows:
+    def embed(
+        self, table: Tensor, scale: float = 1.0, positions: Tensor | None = None,
+        special: SpecialToken | None = None,
+    ) -> Rows:  # fmt: skip
         """Starts the residual stream: each token's row of `table` times `scale`, plus its position's row.
 
         Only `norm`, `outputs` and an `add_to` take it.
@@ -182,7 +199,8 @@ class Ops(Protocol[Rows]):
     def norm(self, x: Rows, norm: Norm | None, add_to: Rows | None = None) -> Rows:
         """Returns a layer's input: the norm of the residual stream `x`, or with no `norm` the stream.
 
-        With `add_to`, `x` is a product instead, and its norm is added to that stream in place.
+        With `add_to`, `x` is a product instead, and its norm is added to that stream in place. An RMS norm
+        that is narrower than `x` then takes each part of a row alone.
         """
 
     def linear(self, x: Rows, matrix: Matrix, add_to: Rows | None = None) -> Rows:
@@ -209,7 +227,7 @@ class Ops(Protocol[Rows]):
         """Writes the keys and values that end each row to the KV cache. Queries may come before them.
 
         First, in place, the row is clamped to ±`clip` unless that is 0, and queries and keys are rotated.
-        The `heads` are the cache's first kind, unless they are given.
+        The `heads` are the cache's first kind, unless they are given. With no heads of keys, it only rotates.
         """
 
     def attend(self, x: Rows, layer: int, attention: Attention) -> Rows:
@@ -227,10 +245,11 @@ class Ops(Protocol[Rows]):
         A row of `x` has queries, keys and values, and a row of `gates` has every b and then every a.
         """
 
-    def route(self, scores: Rows, num_chosen: int, renormalize: bool) -> Rows:
+    def route(self, scores: Rows, num_chosen: int, renormalize: bool, scales: Tensor | None = None) -> Rows:
         """Returns each row's routes, in float32: the weights of its best experts, and then their numbers.
 
-        The weights come from a softmax over all scores, or with `renormalize` over the chosen ones.
+        The weights come from a softmax over all scores, or with `renormalize` over the chosen ones. Each is
+        then multiplied by its expert's entry in any `scales`.
         """
 
     def experts(
@@ -245,12 +264,18 @@ class Ops(Protocol[Rows]):
     def outputs(self, x: Rows) -> Rows:
         """Returns the rows that need logits. Every later operation works on those."""
 
+    def scale(self, x: Rows, factor: float) -> Rows:
+        """Multiplies the residual stream in place, and returns it."""
+
     def softcap(self, x: Rows, limit: float) -> Rows:
         """Returns limit * tanh(x / limit)."""
 
 
+Block = Callable[[Ops[Any], Any], Any]  # some operations, from rows to rows
+
+
 class EagerOps(Protocol):
-    """Those of Ops that transformers' own code needs. Each runs at once, and its rows are tensors."""
+    """What transformers' own code needs. Each operation runs at once, and its rows are contiguous tensors."""
 
     step: Step  # under a CUDA graph it is not the step that runs
     states: Tensor  # float32 [layers, slots, numbers]
@@ -259,13 +284,13 @@ class EagerOps(Protocol):
         """Returns each row's token and its position."""
 
     def on_rows(self, rows: Ints) -> "EagerOps":
-        """Returns operations whose `linear` takes just these of the step's rows."""
+        """Returns operations whose `run` takes just these of the step's rows."""
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+    def run(self, block: Block, x: Tensor) -> Tensor:
+        """Returns the block's result for `x`. An equal block must do the same, since it may be recorded.
 
-    def store(self, x: Tensor, layer: int, *, heads: Heads) -> None: ...
-
-    def attend(self, x: Tensor, layer: int, attention: Attention) -> Tensor: ...
+        A block that is only a norm may get several rows for each token.
+        """
 
     def experts(
         self, x: Tensor, routes: Tensor, up: Matrix, activate: Callable[[Tensor], Tensor], down: Matrix

@@ -25,6 +25,13 @@ class _FusedMatrix:
     orders: Mapping[str, torch.Tensor]  # of the outputs of those that were rearranged
     itemsize: int
 
+    def held_shapes(self) -> dict[str, Shape]:
+        """Returns its layers' shapes as the kernels have them. An order may repeat outputs."""
+        return {
+            module: (len(self.orders[module]) if module in self.orders else outputs, inputs)
+            for module, (outputs, inputs) in self.shapes.items()
+        }
+
 
 class LoraSlots:
     """Keeps each matrix's stacks of LoRA weights up to date as adapters come and go."""
@@ -81,7 +88,7 @@ class LoraSlots:
         old_stacks = {stack.column: stack for stack in self._kernels.updates(fused.matrix)}
         stacks = []
         column = 0
-        for module, (outputs, inputs) in fused.shapes.items():
+        for module, (outputs, inputs) in fused.held_shapes().items():
             ranks = _ranks_by_slot(self._ranks, module)
             if ranks:
                 num_slots = max(self._ranks) + 1
@@ -90,9 +97,8 @@ class LoraSlots:
                 up = torch.zeros(num_slots, max_rank, outputs, device=self._device)
                 for slot, rank in ranks.items():
                     if slot in new:
-                        down[slot, :rank], up[slot, :rank] = new[slot][module]
-                        if module in fused.orders:
-                            up[slot] = up[slot][:, fused.orders[module]]
+                        down[slot, :rank], saved_up = new[slot][module]
+                        up[slot, :rank] = saved_up[:, fused.orders.get(module, slice(None))]
                     else:
                         down[slot, :rank] = old_stacks[column].down[slot, :rank]
                         up[slot, :rank] = old_stacks[column].up[slot, :rank]
@@ -105,7 +111,7 @@ def _slot_bytes(fused: _FusedMatrix, ranks: Ranks) -> int:
     """Returns the most memory that one slot takes in a matrix's stacks, padded to their highest rank."""
     max_rank = 0
     width = 0
-    for module, (outputs, inputs) in fused.shapes.items():
+    for module, (outputs, inputs) in fused.held_shapes().items():
         layer_rank = max(_ranks_by_slot(ranks, module).values(), default=0)
         max_rank = max(max_rank, layer_rank)
         width += outputs

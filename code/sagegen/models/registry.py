@@ -5,8 +5,14 @@ from typing import Any
 
 # A config's model_type, and its class in `families/`. Named as text, since a deployment has no use for torch.
 SCRIPT_FAMILIES = {  # these also take over a model that a script has loaded
-    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "phi3"], "llama.Llama"),
-    **dict.fromkeys(["gemma", "gemma2", "gemma3", "gemma3_text"], "llama.Gemma"),
+    "llama": "llama.Llama",
+    "mistral": "llama.Mistral",
+    "phi3": "llama.Phi3",
+    "qwen2": "qwen.Qwen2",
+    "qwen3": "qwen.Qwen3",
+    "gemma": "gemma.Gemma",
+    "gemma2": "gemma.Gemma2",
+    **dict.fromkeys(["gemma3", "gemma3_text"], "gemma.Gemma3"),
     "gpt2": "gpt.Gpt2",
     "gptj": "gpt.GptJ",
     "gpt_neox": "gpt.GptNeoX",
@@ -20,10 +26,12 @@ SCRIPT_FAMILIES = {  # these also take over a model that a script has loaded
 FAMILIES = SCRIPT_FAMILIES | {
     "qwen3_moe": "qwen.Qwen3Moe",
     **dict.fromkeys(["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], "qwen.Qwen3_5"),
+    **dict.fromkeys(["gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"], "gemma4.Gemma4"),
     "lfm2": "lfm2.Lfm2",
     "gpt_oss": "gpt_oss.GptOss",
     "umt5": "t5.T5",
     "t5gemma": "t5gemma.T5Gemma",
+    "t5gemma2": "t5gemma2.T5Gemma2",
 }
 
 

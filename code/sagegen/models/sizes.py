@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 WINDOW_KEYS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
@@ -24,6 +25,11 @@ _FFN_SIZE_KEYS = ("d_ff", "decoder_ffn_dim", "intermediate_size", "ffn_dim", "n_
 # What configs call a layer with recurrent state, and one that is only an MLP.
 _RECURRENT_LAYERS = ("linear_attention", "conv", "mamba", "M")
 _MLP_LAYERS = ("mlp", "moe", "-", "E")
+
+# Their positions start after the row of the padding token, and their configs count the rows before too.
+_LIKE_ROBERTA = (
+    "camembert", "data2vec-text", "roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod",
+)  # fmt: skip
 
 # A config that names no layers or no width is taken for that of a model of 7 billion parameters.
 _ASSUMED_LAYERS = 32
@@ -78,18 +84,22 @@ def read_sizes(config: Mapping[str, Any]) -> ModelSizes:
         num_encoder_layers = _first_size(_with_nested(config, "encoder"), *_ENCODER_LAYER_KEYS)
     else:
         max_positions = _first_size(decoder, *WINDOW_KEYS, "n_positions", "context_length")
+        if max_positions and decoder.get("model_type") in _LIKE_ROBERTA:
+            max_positions -= _first_size(decoder, "pad_token_id") + 1
         max_encoder_positions = 0
         num_encoder_layers = 0
 
     layer_types = _layer_types(decoder)
     num_recurrent = sum(layer_type in _RECURRENT_LAYERS for layer_type in layer_types)
     num_mlps = sum(layer_type in _MLP_LAYERS for layer_type in layer_types)
+    all_heads = [layer_heads(decoder, index) for index in range(len(layer_types) or 1)]
+    num_kv_heads, head_size = max(all_heads, key=prod)  # every layer of the KV cache has room for the widest
     return ModelSizes(
         num_layers=_first_size(decoder, *_LAYER_KEYS) or len(layer_types) or _ASSUMED_LAYERS,
         hidden_size=hidden_size,
         num_heads=num_heads,
-        num_kv_heads=_count_kv_heads(decoder, num_heads),
-        head_size=_first_size(decoder, *_HEAD_SIZE_KEYS) or hidden_size // num_heads,
+        num_kv_heads=num_kv_heads,
+        head_size=head_size,
         ffn_size=_first_size(decoder, *_FFN_SIZE_KEYS),
         vocab_size=_first_size(decoder, "vocab_size"),
         max_positions=max_positions,
@@ -98,6 +108,23 @@ def read_sizes(config: Mapping[str, Any]) -> ModelSizes:
         num_layers_without_kv=num_recurrent + num_mlps + _first_size(decoder, "num_kv_shared_layers"),
         state_numbers=num_recurrent * _state_numbers(decoder, hidden_size),
     )
+
+
+def layer_heads(decoder: Mapping[str, Any], index: int) -> tuple[int, int]:
+    """Returns the number and the size of a layer's heads of keys. In Gemma 4 they differ among layers."""
+    own = dict(decoder)
+    by_layer = decoder.get("per_layer_config")
+    if isinstance(by_layer, Mapping):
+        for number, overrides in by_layer.items():
+            if str(number).lstrip("0") == str(index).lstrip("0") and isinstance(overrides, Mapping):
+                own |= overrides
+    elif _first_size(own, "global_head_dim") and _layer_types(own)[index : index + 1] == ["full_attention"]:
+        own["head_dim"] = own["global_head_dim"]
+        if own.get("attention_k_eq_v"):
+            own["num_key_value_heads"] = _first_size(own, "num_global_key_value_heads", "num_key_value_heads")
+    num_heads = _first_size(own, *_HEAD_KEYS) or 1
+    hidden_size = _first_size(own, *_HIDDEN_SIZE_KEYS) or _ASSUMED_HIDDEN_SIZE
+    return _count_kv_heads(own, num_heads), _first_size(own, *_HEAD_SIZE_KEYS) or hidden_size // num_heads
 
 
 def decoder_config(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from sagegen.models.quantization.rounding import quantize
 from sagegen.models.quantization.saved import read_mxfp4, read_saved
 from sagegen.models.quantization.schemes import WEIGHT_NAMES
 from sagegen.models.runner import UnsupportedError
+from sagegen.models.tensor_names import is_leftover
 from sagegen.models.unused import check_none_unused
 
 
@@ -46,7 +47,7 @@ class Weights:
             self._quantize = "none"
         self._tables: dict[str, Tensor] = {}
         self._tied: dict[str, str] = {}  # a weight that `first_saved` passed over, and the one that it took
-        self._language_model = ""  # what the checkpoint has after "model.", which the family leaves out
+        self._renaming = ("", "")  # how the family's names start, and how the checkpoint's do instead
         self.slots = LoraSlots(kernels, self._device)
         check_plain_lora(adapters)
 
@@ -64,8 +65,12 @@ class Weights:
             return "model"
         if any(name.startswith(wrapped) for adapter in self._adapters.all() for name in adapter.modules()):
             return wrapped
-        self._language_model = "language_model."
+        self.rename("model", wrapped)
         return "model"
+
+    def rename(self, module: str, saved: str) -> None:
+        """Finds the tensors of `module` under the name `saved`. Adapters still call it `module`."""
+        self._renaming = f"{module}.", f"{saved}."
 
     def first_saved(self, *modules: str) -> str:
         """Returns the first of these tied modules whose weight was saved, or the very first if none was.
@@ -216,7 +221,10 @@ class Weights:
         if not any(layer.endswith(HEADS) for layer in layers):  # it is tied, and has the embeddings' name
             layers.add(HEADS[0])
         for adapter in self._adapters.all():
-            unused = adapter.modules() - self.slots.shapes.keys()
+            # Training often adapts the parts that see images too, which text never meets.
+            unused = {
+                name for name in adapter.modules() - self.slots.shapes.keys() if not is_leftover(name, {})
+            }
             if unused:
                 raise UnsupportedError(f"an adapter changes {min(unused)}")
             adapter.check_complete(layers)
@@ -236,21 +244,22 @@ class Weights:
 
     def _saved_name(self, name: str) -> str:
         """Returns the checkpoint's name for a tensor. A model saved without its head lacks the first part."""
-        name = self._in_wrapper(name)
+        name = self._renamed(name)
         if name in self._checkpoint.shapes:
             return name
         return name.partition(".")[2]
 
-    def _in_wrapper(self, name: str) -> str:
-        """Returns a name with the part that `language_model` has left out of it, if any."""
-        if name.startswith("model."):
-            return f"model.{self._language_model}{name.removeprefix('model.')}"
+    def _renamed(self, name: str) -> str:
+        """Returns a name as `rename` has changed it."""
+        start, saved_start = self._renaming
+        if name.startswith(start):
+            return saved_start + name.removeprefix(start)
         return name
 
     def _read_weight(self, module: str, shape: Shape, wide: bool, transposed: bool) -> Tensor | Quantized:
         """Reads a layer's weight [outputs, inputs]: quantized as it was saved, or with any merged adapter."""
         if self._scheme:
-            saved = read_saved(self._checkpoint, self._scheme, self._in_wrapper(module), shape, self._device)
+            saved = read_saved(self._checkpoint, self._scheme, self._renamed(module), shape, self._device)
             if saved is not None:
                 return saved
 

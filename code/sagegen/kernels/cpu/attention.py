@@ -142,17 +142,36 @@ def attend(op: Record, run: Record, key_head: int, first_token: Record, blocks: 
         for i in range(count):
             position = first_token.position + (first_query + i) // heads_per_key - first_key
             head = first_head + (first_query + i) % heads_per_key
-            # The query is spent, so its place is free for the sum of its weights.
-            floats(work.queries + i * work.head_stride)[0] = _softmax(op, work, i, head, position)
+            # The query is spent, so its place is free for the sum of its weights and for its highest score.
+            kept = floats(work.queries + i * work.head_stride)
+            kept[0], kept[1] = _softmax(op, work, i, head, position)
         _multiply_by_values(op, work, count)
 
         for i in range(count):  # scatter the results, each divided by that sum
             row = run.first_row + (first_query + i) // heads_per_key
             head = first_head + (first_query + i) % heads_per_key
             divisor = _VALUE_NORM if op.cache_is_int16 else 1
-            total = floats(work.queries + i * work.head_stride)[0] * f32(divisor)
+            kept = floats(work.queries + i * work.head_stride)
+            factor = f32(1) / (kept[0] * f32(divisor))
+            result = work.results + i * work.head_stride
             out = op.out + row * op.out_stride + 4 * head * size
-            copy_scaled(work.results + i * work.head_stride, out, size, f32(1) / total)
+            if op.log_sums:
+                log_sum = op.log_sums + row * op.log_sums_stride + 4 * head
+                _merge(op, result, factor, kept[1] + np.log(kept[0]), log_sum, out)
+            else:
+                copy_scaled(result, out, size, factor)
+
+
+@kernel
+def _merge(op: Record, result: int, factor: f32, log_sum: f32, first_log_sum: int, out: int) -> None:
+    """Writes a result of the first of two ATTENDs that share a softmax, or blends the second's into it."""
+    if not op.adds_to_out:
+        floats(first_log_sum)[0] = log_sum
+        copy_scaled(result, out, op.head_size, factor)
+        return
+    share = f32(1) / (f32(1) + exp(floats(first_log_sum)[0] - log_sum))
+    for i in range(op.head_size):
+        floats(out)[i] += share * (floats(result)[i] * factor - floats(out)[i])
 
 
 @inlined_kernel
@@ -213,8 +232,8 @@ def _multiply_by_keys(op: Record, work: _Workspace, num_queries: int) -> None:
 
 
 @inlined_kernel
-def _softmax(op: Record, work: _Workspace, query: int, head: int, position: int) -> f32:
-    """Turns one query's scores into weights, and returns the sum that they are yet to be divided by.
+def _softmax(op: Record, work: _Workspace, query: int, head: int, position: int) -> tuple[f32, f32]:
+    """Turns one query's scores into weights. Returns the sum to divide them by, and the highest score.
 
     `position` counts from the workspace's first key. Each weight is multiplied by its value's norm, and a key
     that the query may not see gets 0.
@@ -262,7 +281,7 @@ def _softmax(op: Record, work: _Workspace, query: int, head: int, position: int)
     if op.cache_is_int16:
         rounded = work.rounded + query * _GROUP_BYTES
         round_to_int16(all_scores, rounded, work.num_keys, _GROUP_BYTES * TILE_ROWS)
-    return total
+    return total, peak
 
 
 @inlined_kernel

@@ -17,6 +17,14 @@ f32 = np.float32
 _ONE_THREAD: Any = np.int64(1)  # for a plain 1, numba would compile its callees twice
 
 
+@inlined_kernel
+def _known_expert(number: f32, num_experts: int) -> int:
+    """Returns a route's expert. A number that no expert has cannot lead outside the weights."""
+    whole: Any = np.int64(number)
+    expert: int = min(max(whole, 0), num_experts - 1)
+    return expert
+
+
 @kernel
 def route(op: Record, source: int, target: int) -> None:
     """Writes the weights of a token's best experts, and then their numbers."""
@@ -30,15 +38,15 @@ def route(op: Record, source: int, target: int) -> None:
         total += exp(scores[i] - peak)
     for i in range(num_chosen):
         weights[i] = exp(weights[i] - peak) / total
+        if op.expert_scales:
+            weights[i] *= floats(op.expert_scales)[_known_expert(weights[num_chosen + i], op.x_width)]
 
 
 @inlined_kernel
 def _expert_of(op: Record, choice: int) -> int:
-    """Returns the expert of a choice. A number that no expert has cannot lead outside the weights."""
+    """Returns the expert of a choice."""
     routes = floats(op.routes + choice // op.num_chosen * op.routes_stride)
-    number: Any = np.int64(routes[op.num_chosen + choice % op.num_chosen])
-    expert: int = min(max(number, 0), op.num_experts - 1)
-    return expert
+    return _known_expert(routes[op.num_chosen + choice % op.num_chosen], op.num_experts)
 
 
 @kernel

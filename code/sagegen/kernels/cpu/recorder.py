@@ -4,7 +4,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -33,6 +33,7 @@ from sagegen.kernels.interface import (
     LowRank,
     Norm,
     Rotary,
+    SpecialToken,
 )
 
 _BAND_BYTES = 300 << 10  # of `x`: well within a core's second cache
@@ -64,7 +65,7 @@ class Buffer:
         return self.memory[:, : self.width]
 
 
-class Choices(NamedTuple):
+class SortedChoices(NamedTuple):
     """The experts that a step's tokens chose, and the tape's fields that say in which rows those lie."""
 
     routes: Buffer
@@ -78,6 +79,7 @@ class Embedding(NamedTuple):
     table: Tensor
     scale: float
     positions: Tensor | None
+    special: SpecialToken | None
 
 
 class Recorder:
@@ -92,7 +94,7 @@ class Recorder:
     ) -> None:
         self.cache = cache
         self.max_rows = max_rows
-        self.embedding: Embedding | None = None
+        self.embeddings: list[Embedding] = []
         self.num_adapters = 0  # how many the tape's updates are stacked for, the base included
         self._tiles = tiles
         self._paged_tile = paged_tile
@@ -117,12 +119,15 @@ class Recorder:
         self._operations = []
         return operations
 
-    def embed(self, table: Tensor, scale: float = 1.0, positions: Tensor | None = None) -> Buffer:
+    def embed(
+        self, table: Tensor, scale: float = 1.0, positions: Tensor | None = None,
+        special: SpecialToken | None = None,
+    ) -> Buffer:  # fmt: skip
         """Notes the embedding, which is no operation: its rows are filled before the tape runs."""
-        if self._operations or self.embedding is not None:
-            raise NotImplementedError("the CPU tape takes one embedding, as its first operation")
+        if self._operations:
+            raise NotImplementedError("the CPU tape takes embeddings only before its other operations")
         out = self.new_buffer(table.shape[1], holds_output_rows=False)
-        self.embedding = Embedding(out.view(), table, scale, positions)
+        self.embeddings.append(Embedding(out.view(), table, scale, positions, special))
         return out
 
     def norm(self, x: Buffer, norm: Norm | None, add_to: Buffer | None = None) -> Buffer:
@@ -134,12 +139,13 @@ class Recorder:
         elif norm.replaces:
             out = x
         else:
-            out = self.new_buffer(x.width, x.holds_output_rows)
+            out = self.new_buffer(x.width, x.holds_output_rows, x.rows_per_token)
         return self._record(
             tape.NORM,
             x,
             out,
             adds_to_out=add_to is not None,
+            head_size=len(norm.weight),
             norm_weight=norm.weight,
             norm_bias=norm.bias,
             norm_eps=norm.eps,
@@ -193,14 +199,30 @@ class Recorder:
             if rotary.norm is not None:
                 fields["norm_weight"] = rotary.norm.weight
                 fields["norm_eps"] = rotary.norm.eps
-            self._record(tape.ROTATE, x, x, angles=rotary.angles, **fields)
+            self._record(
+                tape.ROTATE, x, x, angles=rotary.angles, normalizes_values=rotary.normalizes_values, **fields
+            )
+        if not heads.keys:
+            return
         first_key = x.width - 2 * heads.keys * heads.size
         self._record(tape.STORE, x, x, new_keys=x.memory[:, first_key:], **self._cache_fields(layer, heads))
 
     def attend(self, x: Buffer, layer: int, attention: Attention) -> Buffer:
         """Records an ATTEND. In a decode step, it also does the work of a STORE that comes just before it."""
         out = self.new_buffer(attention.heads.queries * attention.heads.size, holds_output_rows=False)
-        fields = self._cache_fields(layer, attention.heads)
+        if attention.kind != "merged":
+            return self._record_attention(x, out, layer, attention)
+        log_sums = self.new_buffer(attention.heads.queries, holds_output_rows=False).memory
+        fields = {"log_sums": log_sums, "log_sums_stride": 4 * log_sums.stride(0)}
+        self._record_attention(x, out, layer, replace(attention, kind="causal"), **fields)
+        cross = replace(attention, kind="cross", window=0)
+        return self._record_attention(x, out, layer, cross, adds_to_out=True, **fields)
+
+    def _record_attention(
+        self, x: Buffer, out: Buffer, layer: int, attention: Attention, **fields: Any
+    ) -> Buffer:
+        """Records an ATTEND of one of the tape's kinds, with these further fields."""
+        fields |= self._cache_fields(layer, attention.heads)
         if attention.bias is not None:
             fields["position_bias"] = attention.bias
             fields["position_bias_reach"] = attention.bias.shape[1] // 2
@@ -257,10 +279,14 @@ class Recorder:
             **_gate_fields(gates),
         )
 
-    def route(self, scores: Buffer, num_chosen: int, renormalize: bool) -> Buffer:
+    def route(
+        self, scores: Buffer, num_chosen: int, renormalize: bool, scales: Tensor | None = None
+    ) -> Buffer:
         """Records a ROUTE."""
         out = self.new_buffer(2 * num_chosen, scores.holds_output_rows)
-        return self._record(tape.ROUTE, scores, out, num_chosen=num_chosen, renormalizes=renormalize)
+        return self._record(
+            tape.ROUTE, scores, out, num_chosen=num_chosen, renormalizes=renormalize, expert_scales=scales
+        )
 
     def experts(
         self, x: Buffer, routes: Buffer, up: PackedMatrix, activate: Callable[[Buffer], Buffer],
@@ -270,7 +296,7 @@ class Recorder:
         choices = self.sort_choices(routes, up.num_experts)
         return self.experts_down(activate(self.experts_up(x, choices, up)), choices, down, add_to)
 
-    def sort_choices(self, routes: Buffer, num_experts: int) -> Choices:
+    def sort_choices(self, routes: Buffer, num_experts: int) -> SortedChoices:
         """Records a SORT_CHOICES."""
         num_chosen = routes.width // 2
         fields = {
@@ -283,9 +309,9 @@ class Recorder:
             "choice_rows": torch.empty(self.max_rows, num_chosen, dtype=torch.int64),
         }
         self._record(tape.SORT_CHOICES, routes, routes, **fields)
-        return Choices(routes, fields)
+        return SortedChoices(routes, fields)
 
-    def experts_up(self, x: Buffer, choices: Choices, matrix: PackedMatrix) -> Buffer:
+    def experts_up(self, x: Buffer, choices: SortedChoices, matrix: PackedMatrix) -> Buffer:
         """Records the product of each token's row with its experts. The result has a row for each choice."""
         num_chosen = choices.fields["num_chosen"]
         prepared = self._prepare_input(x, matrix)
@@ -296,7 +322,7 @@ class Recorder:
         return out
 
     def experts_down(
-        self, x: Buffer, choices: Choices, matrix: PackedMatrix, add_to: Buffer | None = None
+        self, x: Buffer, choices: SortedChoices, matrix: PackedMatrix, add_to: Buffer | None = None
     ) -> Buffer:
         """Records the product of each choice's row with its expert, and their weighted sum for each token."""
         prepared = self._prepare_input(x, matrix)
@@ -308,6 +334,14 @@ class Recorder:
     def outputs(self, x: Buffer) -> Buffer:
         """Records the COPY that gathers the rows that need logits."""
         return self._record(tape.COPY, x, self.new_buffer(x.width, holds_output_rows=True))
+
+    def copy(self, x: Buffer) -> Buffer:
+        """Records a COPY of all rows."""
+        return self._record(tape.COPY, x, self.new_buffer(x.width, x.holds_output_rows, x.rows_per_token))
+
+    def scale(self, x: Buffer, factor: float) -> Buffer:
+        """Records a SCALE."""
+        return self._record(tape.SCALE, x, x, factor=factor)
 
     def softcap(self, x: Buffer, limit: float) -> Buffer:
         """Records a SOFTCAP, which works in place."""

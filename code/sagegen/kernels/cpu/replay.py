@@ -55,6 +55,7 @@ from sagegen.kernels.cpu.tape import (
     ROUTE,
     ROW,
     RUN,
+    SCALE,
     SOFTCAP,
     SORT_CHOICES,
     STORE,
@@ -64,9 +65,11 @@ from sagegen.kernels.cpu.tape import (
 
 Array = NDArray[Any]
 _SPINS_BEFORE_YIELD = 1000
+# A tape's progress: how many operations it has, and whether no more will come.
+_WRITTEN, _IS_CLOSED = range(2)
 _SOURCES = sorted(Path(__file__).parent.rglob("*.py"))
 # The kinds of operation that this file runs. A kernel cannot raise, so the recorder refuses any other.
-REPLAYED = range(COMBINE + 1)
+REPLAYED = range(SCALE + 1)
 _ZERO: Any = np.int64(0)  # for a plain 0, numba would compile a callee twice
 
 
@@ -148,7 +151,10 @@ def _run_row(op: Record, row: int, token: Record, step_row: int) -> None:
     x = op.x + row * op.x_stride
     out = op.out + row * op.out_stride
     if op.kind == NORM:
-        rowwise.norm(op, x, op.norm_weight, out, op.x_width)
+        for offset in range(0, 4 * op.x_width, 4 * op.head_size):
+            rowwise.norm(op, x + offset, op.norm_weight, out + offset, op.head_size)
+    elif op.kind == SCALE:
+        rowwise.scale(x, op.x_width, op.factor)
     elif op.kind == QUANTIZE:
         activations.quantize(op, x, out)
     elif op.kind == ACTIVATE:
@@ -176,7 +182,16 @@ def _run_row(op: Record, row: int, token: Record, step_row: int) -> None:
     elif op.kind == COMBINE:
         experts.combine(op, row)
     elif op.kind == COPY:
-        rowwise.copy_bits(op.x + step_row * op.x_stride, out, op.x_width)
+        rowwise.copy_bits(op.x + step_row * op.x_stride if op.on_output_rows else x, out, op.x_width)
+
+
+@inlined_kernel
+def _spin(spins: int) -> int:
+    """Waits for a moment, and returns how often it has. A long wait offers the core to other threads."""
+    pause()
+    if spins > _SPINS_BEFORE_YIELD:
+        yield_core()
+    return spins + 1
 
 
 @inlined_kernel
@@ -186,10 +201,18 @@ def _finish_operation(done_counter: int, num_finished: int, num_items: int) -> N
         fetch_add(done_counter, num_finished)
     spins = 0
     while atomic_load(done_counter) < num_items:
-        spins += 1
-        pause()
-        if spins > _SPINS_BEFORE_YIELD:
-            yield_core()
+        spins = _spin(spins)
+
+
+@inlined_kernel
+def _await_operation(progress: int, number: int) -> bool:
+    """Waits until the tape has an operation of that number. Returns False if it is closed before."""
+    spins = 0
+    while atomic_load(progress + 8 * _WRITTEN) <= number:
+        if atomic_load(progress + 8 * _IS_CLOSED):
+            return False
+        spins = _spin(spins)
+    return True
 
 
 def _make_replay() -> Any:
@@ -208,13 +231,21 @@ def _make_replay() -> Any:
         output_rows: Array,
         counters: Array,
         all_scratch: Array,
+        progress: Array,
         thread: int,
+        first_number: int,
+        end_number: int,
     ) -> None:
-        """Does one thread's part of every operation on the tape."""
+        """Does one thread's part of these operations of the tape. Thread 0 has just written them."""
         fill_registers()
+        progress_address: Any = np.int64(progress.ctypes.data)
+        if thread == 0:
+            fetch_add(progress_address + 8 * _WRITTEN, end_number - first_number)
         num_threads = all_scratch.shape[0] if version else 0  # never 0: this puts `version` in the closure
         scratch: Any = np.int64(all_scratch.ctypes.data) + thread * all_scratch.strides[0]
-        for number in range(len(tape)):
+        for number in range(first_number, end_number):
+            if not _await_operation(progress_address, number):
+                return
             op = tape[number]
             num_rows = len(output_rows) if op.on_output_rows else len(rows)
             rows_per_token = op.num_chosen if op.on_choices else 1
@@ -276,6 +307,24 @@ def cache_is_stale() -> bool:
     return written <= max(path.stat().st_mtime for path in _SOURCES)
 
 
+class Replay:
+    """A tape that is under way. The helpers spin for each next operation, until its last or until `close`."""
+
+    def __init__(self, work: tuple[Array, ...]) -> None:
+        self.num_done = 0
+        self._work = work
+
+    def run(self, count: int) -> None:
+        """Runs the tape's next `count` operations, and returns when they are done."""
+        first = self.num_done
+        self.num_done += count
+        _replay(*self._work, 0, first, self.num_done)
+
+    def close(self) -> None:
+        """Lets the helpers go before the tape's end."""
+        self._work[-1][_IS_CLOSED] = 1
+
+
 class ThreadPool:
     """Replays tapes on the calling thread and `threads - 1` helper threads."""
 
@@ -291,11 +340,15 @@ class ThreadPool:
 
     def replay(self, tape: Array, step: StepArrays, scratch: Array) -> None:
         """Runs the tape, and returns when it is done. `scratch` has a row for each thread."""
+        self.begin(tape, step, scratch).run(len(tape))
+
+    def begin(self, tape: Array, step: StepArrays, scratch: Array) -> Replay:
+        """Wakes the helpers for a tape, whose operations may still be written."""
         counters = np.zeros((len(tape), self.threads + 1, CACHE_LINE // 8), np.int64)
-        work = (tape, *step, counters, scratch)
+        work = (tape, *step, counters, scratch, np.zeros(2, np.int64))
         for inbox in self._inboxes:
             inbox.put(work)
-        _replay(*work, 0)
+        return Replay(work)
 
     def run_rowwise(self, num_rows: int, num_operations: int = 1, **fields: int | Array) -> None:
         """Runs operations with these fields, on rows that belong to no step.
@@ -340,4 +393,4 @@ class ThreadPool:
 def _run_helper(inbox: "queue.SimpleQueue[tuple[Array, ...] | None]", thread: int) -> None:
     """Joins in each replay that arrives in the inbox, until None does."""
     while (work := inbox.get()) is not None:
-        _replay(*work, thread)
+        _replay(*work, thread, 0, len(work[0]))

@@ -6,7 +6,6 @@ A row is passed as the address of its float32 numbers.
 import numpy as np
 
 from sagegen.kernels.cpu.intrinsics import (
-    addresses,
     as_exponent,
     floats,
     inlined_kernel,
@@ -14,6 +13,7 @@ from sagegen.kernels.cpu.intrinsics import (
     larger,
     ordered_kernel,
     prefetch,
+    shorts,
 )
 from sagegen.kernels.cpu.machine import CACHE_LINE
 from sagegen.kernels.cpu.tape import CLAMPED_SWIGLU, GELU, GELU_TANH, IDENTITY, RELU, SILU, Record
@@ -193,6 +193,18 @@ def rotate(op: Record, address: int, position: int) -> None:
             sin = angles[half + i]
             x[i] = first * cos - second * sin
             x[half + i] = second * cos + first * sin
+    if op.normalizes_values:
+        for head in range(op.query_heads + op.key_heads, op.query_heads + 2 * op.key_heads):
+            head_address = address + 4 * head * size
+            norm(op, head_address, op.norm_weight + 4 * head * size, head_address, size)
+
+
+@kernel
+def scale(address: int, width: int, factor: f32) -> None:
+    """Multiplies a row in place."""
+    x = floats(address)
+    for i in range(width):
+        x[i] *= factor
 
 
 @kernel
@@ -284,9 +296,9 @@ def top_scores(address: int, width: int, out_scores: int, out_tokens: int, count
 
 @kernel
 def copy_bits(source: int, target: int, width: int) -> None:
-    """Copies `width` numbers bit for bit. It goes two at a time, since rows have room for one more."""
-    for i in range((width + 1) // 2):
-        addresses(target)[i] = addresses(source)[i]
+    """Copies `width` numbers bit for bit."""
+    for i in range(2 * width):
+        shorts(target)[i] = shorts(source)[i]
 
 
 @kernel

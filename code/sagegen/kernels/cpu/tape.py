@@ -30,6 +30,7 @@ SORT_CHOICES = 18  # gives each of those choices a row, so that an expert's rows
 GATHER = 19  # copies each token's row to the rows of its choices
 EXPERT_LINEAR = 20  # multiplies each expert's rows by its matrix
 COMBINE = 21  # sums the weighted rows of each token's choices
+SCALE = 22  # multiplies by a number, in place
 
 # The activation functions.
 RELU = 0
@@ -102,13 +103,15 @@ OPERATION = np.dtype(
         ("gates_width", _Int),
         # CLAMP, SOFTCAP and the clamped SwiGLU
         ("limit", _Float),
-        # NORM, and the norm of each head that a ROTATE or a GATE may start with
+        ("factor", _Float),  # SCALE's
+        # NORM, and the norm of each head that a ROTATE or a GATE may start with. All take `head_size` numbers
         ("norm_eps", _Float),
         ("norm_weight", _Address),
         ("norm_bias", _Address),
         ("norm_centered", _Flag),  # it subtracts the mean
         # ROTATE
         ("angles", _Address),  # [positions, head_size]: cosines, then sines
+        ("normalizes_values", _Flag),
         # ROTATE, STORE, ATTEND and DELTA_RULE
         ("query_heads", _Int),
         ("key_heads", _Int),
@@ -131,6 +134,10 @@ OPERATION = np.dtype(
         ("position_bias_reach", _Int),
         ("alibi_slopes", _Address),  # [query_heads]
         ("sinks", _Address),  # [query_heads]
+        # Two ATTENDs share one softmax through these: the first writes the logarithm of each head's sum of
+        # weights, and the second, which `adds_to_out`, reads it.
+        ("log_sums", _Address),  # the first row's [query_heads]
+        ("log_sums_stride", _Bytes),
         # CONVOLVE and DELTA_RULE
         ("states", _Address),  # what the operation keeps of the sequence in slot 0
         ("state_stride", _Bytes),
@@ -144,6 +151,7 @@ OPERATION = np.dtype(
         ("num_experts", _Int),
         ("num_chosen", _Int),
         ("renormalizes", _Flag),
+        ("expert_scales", _Address),  # [num_experts]
         ("routes", _Address),  # the first token's: the weights of its experts, and then their numbers
         ("routes_stride", _Bytes),
         ("expert_starts", _Address),  # [num_experts + 1]: each expert's first row

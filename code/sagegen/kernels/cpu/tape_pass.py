@@ -7,7 +7,7 @@ from sagegen.kernels.cpu import tape
 from sagegen.kernels.cpu.attention import scratch_floats
 from sagegen.kernels.cpu.machine import PANEL, PART, TILE_ROWS
 from sagegen.kernels.cpu.recorder import Buffer, Recorder
-from sagegen.kernels.cpu.replay import Array, StepArrays, ThreadPool
+from sagegen.kernels.cpu.replay import Array, Replay, StepArrays, ThreadPool
 from sagegen.kernels.step import ADAPTER, ENCODER_LENGTH, LENGTH, STATE, Step
 
 
@@ -54,9 +54,9 @@ class Replayer:
             return arrays._replace(spans=step.runs(len(rows)).view(tape.RUN).ravel())
         return arrays
 
-    def replay(self, operations: Array, arrays: StepArrays) -> None:
-        """Runs a tape on a step that has begun."""
-        self._pool.replay(operations, arrays, self._scratch)
+    def replay(self, operations: Array, arrays: StepArrays) -> Replay:
+        """Starts a tape on a step that has begun."""
+        return self._pool.begin(operations, arrays, self._scratch)
 
 
 class TapePass:
@@ -64,21 +64,24 @@ class TapePass:
 
     def __init__(self, replayer: Replayer, result: Buffer | None) -> None:
         recorder = replayer.recorder
-        if recorder.embedding is None:
-            raise NotImplementedError("the CPU tape takes one embedding, as its first operation")
+        if not recorder.embeddings:
+            raise NotImplementedError("the CPU tape must start with an embedding")
         self._replayer = replayer
-        self._embedding = recorder.embedding
+        self._embeddings = recorder.embeddings
         self._tape = recorder.finish_tape()
         self._logits = torch.empty(0, 0) if result is None else result.view()
 
     def __call__(self, step: Step) -> Tensor:
         """Embeds a step's tokens, replays the tape, and returns the logits."""
         arrays = self._replayer.begin(step)
-        embedded, table, scale, positions = self._embedding
-        x = embedded[: len(step.tokens)].copy_(table.index_select(0, torch.from_numpy(step.tokens)))
-        if scale != 1:
-            x *= scale
-        if positions is not None:
-            x += positions.index_select(0, torch.from_numpy(arrays.rows["position"].copy()))
-        self._replayer.replay(self._tape, arrays)
+        tokens = torch.from_numpy(step.tokens)
+        for embedded, table, scale, positions, special in self._embeddings:
+            x = embedded[: len(tokens)].copy_(table.index_select(0, tokens))
+            if scale != 1:
+                x *= scale
+            if special:
+                special.replace_in(x, tokens)
+            if positions is not None:
+                x += positions.index_select(0, torch.from_numpy(arrays.rows["position"].copy()))
+        self._replayer.replay(self._tape, arrays).run(len(self._tape))
         return self._logits[: len(arrays.output_rows)]

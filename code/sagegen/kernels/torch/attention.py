@@ -1,6 +1,7 @@
 """Attention in torch: it copies each sequence's blocks side by side, and adds a dense mask."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -29,8 +30,8 @@ def _attend_gather(
 ) -> None:
     """Computes attention for the sequences of one Gather, in slices that bound the memory it takes."""
     heads = attention.heads
-    crosses = attention.kind == "cross"
-    width = gather.encoder_blocks if crosses else gather.blocks
+    parts = _parts(attention, gather)
+    width = sum(part_width for _, part_width in parts)
     query_bytes = heads.queries * width * BLOCK_SIZE * _SCORE_BYTES
     keeps_masks = len(group.rows) * query_bytes <= _BYTES_AT_ONCE  # for the later layers
 
@@ -39,9 +40,10 @@ def _attend_gather(
     shape = (*rows.shape[:2], heads.keys, -1, heads.size)
     queries = x[:, : out.shape[1]].view(shape)
     results = out.view(shape)
-    table_key = (id(gather), crosses)
+    table_key = (id(gather), attention.kind)
     if table_key not in group.memo:
-        group.memo[table_key] = _block_tables(rows[:, 0], group.blocks, width, crosses)
+        tables = [_block_tables(part, rows[:, 0], group.blocks, width) for part, width in parts]
+        group.memo[table_key] = _joined(tables)
 
     for sequence_slice in _slices(gather.sequences, width * cache[:, 0].nbytes + query_bytes):
         keys, values = cache[:, group.memo[table_key][sequence_slice]].flatten(2, 3).transpose(2, 3)
@@ -49,7 +51,8 @@ def _attend_gather(
             mask_key = (id(gather), attention, x.dtype, sequence_slice.start, query_slice.start)
             mask = group.memo.get(mask_key)
             if mask is None:
-                mask = _mask(attention, rows[sequence_slice, query_slice], width * BLOCK_SIZE, x.dtype)
+                some_rows = rows[sequence_slice, query_slice]
+                mask = _joined([_mask(part, some_rows, width * BLOCK_SIZE, x.dtype) for part, width in parts])
                 if keeps_masks:
                     group.memo[mask_key] = mask
             # [sequences, heads of keys, sharing heads, queries, size]
@@ -57,6 +60,21 @@ def _attend_gather(
             attended = _dense_attention(folded.flatten(2, 3), keys, values, mask, attention)
             unfolded = attended.unflatten(2, folded.shape[2:4]).permute(0, 3, 1, 2, 4)
             results[sequence_slice, query_slice] = unfolded
+
+
+def _parts(attention: Attention, gather: Gather) -> list[tuple[Attention, int]]:
+    """Returns each kind of attention whose keys lie side by side, with its number of blocks."""
+    if attention.kind == "cross":
+        return [(attention, gather.encoder_blocks)]
+    if attention.kind != "merged":
+        return [(attention, gather.blocks)]
+    cross = replace(attention, kind="cross", window=0)
+    return [(replace(attention, kind="causal"), gather.blocks), (cross, gather.encoder_blocks)]
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    """Returns tensors side by side. One alone is not copied."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
 
 def _dense_attention(
@@ -83,8 +101,9 @@ def _slices(count: int, bytes_each: int) -> Iterator[slice]:
     return (slice(first, first + size) for first in range(0, count, size))
 
 
-def _block_tables(rows: Tensor, blocks: Tensor, width: int, crosses: bool) -> Tensor:
+def _block_tables(attention: Attention, rows: Tensor, blocks: Tensor, width: int) -> Tensor:
     """Returns each sequence's block table as [sequences, width], padded with the blank block."""
+    crosses = attention.kind == "cross"
     table_column = ENCODER_TABLE if crosses else TABLE
     length_column = ENCODER_LENGTH if crosses else LENGTH
     numbers = torch.arange(width, device=rows.device)

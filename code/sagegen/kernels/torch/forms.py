@@ -86,7 +86,7 @@ class Experts:
 
 
 @dataclass(frozen=True)
-class Choices:
+class ExpertGroups:
     """A step's choices of experts, grouped by expert. They are numbered by token, and then by rank."""
 
     order: Tensor  # [choices]: their numbers, sorted by expert
@@ -94,7 +94,7 @@ class Choices:
     num_tokens: int
 
     @classmethod
-    def of(cls, chosen: Tensor, num_experts: int) -> "Choices":
+    def of(cls, chosen: Tensor, num_experts: int) -> "ExpertGroups":
         """Groups [tokens, experts of each], with no wait for the device."""
         experts, order = chosen.flatten().sort(stable=True)
         numbers = torch.arange(num_experts, dtype=chosen.dtype, device=chosen.device)
@@ -143,23 +143,28 @@ def store(x: Tensor, cache: Tensor, rows: Tensor, heads: Heads, rotary: Rotary |
     if clip:
         x.clamp_(-clip, clip)
     by_head = x.unflatten(1, (-1, heads.size))
+    first_value = by_head.shape[1] - heads.keys
     if rotary:
-        _rotate(by_head[:, : -heads.keys], rows, rotary)
-    pairs = by_head[:, -2 * heads.keys :].unflatten(1, (2, heads.keys)).transpose(0, 1)
-    cache.flatten(1, 2).index_copy_(1, rows[:, SLOT], pairs)
+        _rotate(by_head, first_value, rows, rotary)
+    if heads.keys:
+        pairs = by_head[:, -2 * heads.keys :].unflatten(1, (2, heads.keys)).transpose(0, 1)
+        cache.flatten(1, 2).index_copy_(1, rows[:, SLOT], pairs)
 
 
-def _rotate(x: Tensor, rows: Tensor, rotary: Rotary) -> None:
-    """Applies any head norm and the rotary positions to queries and keys [rows, heads, size], in place."""
+def _rotate(x: Tensor, first_value: int, rows: Tensor, rotary: Rotary) -> None:
+    """Applies any head norm to [rows, heads, size], and the rotary positions to its queries and keys."""
     normed = x
     if rotary.norm:
-        normed = functional.rms_norm(x.float(), (x.shape[2],), eps=rotary.norm.eps) * rotary.norm.weight
+        gains = rotary.norm.weight
+        normed = functional.rms_norm(x[:, : len(gains)].float(), (x.shape[2],), eps=rotary.norm.eps) * gains
+    if rotary.normalizes_values:
+        x[:, first_value:] = normed[:, first_value:]
     cos, sin = rotary.angles[rows[:, POSITION], None].chunk(2, dim=2)
-    halves = normed.unflatten(2, (2, -1))
+    halves = normed[:, :first_value].unflatten(2, (2, -1))
     rotated = halves * cos[:, :, None]
     rotated[:, :, 0].addcmul_(halves[:, :, 1], sin, value=-1)
     rotated[:, :, 1].addcmul_(halves[:, :, 0], sin)
-    x.copy_(rotated.flatten(2))
+    x[:, :first_value] = rotated.flatten(2)
 
 
 def copy_blocks(cache: Tensor, copies: Tensor) -> None:
@@ -203,7 +208,7 @@ def quantized_linear(x: Tensor, weight: Quantized, dequantize: Dequantize) -> Te
     return functional.linear(x, dequantize(weight, x.dtype))
 
 
-def expert_linear(x: Tensor, experts: Experts, choices: Choices) -> Tensor:
+def expert_linear(x: Tensor, experts: Experts, choices: ExpertGroups) -> Tensor:
     """Returns each choice's input times its expert. `x` has a row for each token, or for each choice.
 
     It waits for the device, to learn which experts have rows.

@@ -12,6 +12,7 @@ from torch.nn import functional
 from sagegen.kernels.interface import (
     Activation,
     Attention,
+    Block,
     Convolution,
     DeltaRule,
     Gate,
@@ -19,9 +20,10 @@ from sagegen.kernels.interface import (
     Norm,
     Quantized,
     Rotary,
+    SpecialToken,
 )
 from sagegen.kernels.step import ADAPTER, POSITION, TOKEN, Ints
-from sagegen.kernels.torch.forms import Choices, Experts, Forms, Lora
+from sagegen.kernels.torch.forms import ExpertGroups, Experts, Forms, Lora
 from sagegen.kernels.torch.layout import Layout
 from sagegen.kernels.transfer import upload
 
@@ -95,12 +97,20 @@ class TorchOps:
         return self._rows[:, TOKEN], self._rows[:, POSITION]
 
     def on_rows(self, rows: Ints) -> "TorchOps":
-        """Returns operations whose `linear` takes just these of the step's rows."""
+        """Returns operations whose `run` takes just these of the step's rows."""
         ops = copy.copy(self)
         ops._rows = self._rows[upload(rows, self._rows.device)]
         return ops
 
-    def embed(self, table: Tensor, scale: float = 1.0, positions: Tensor | None = None) -> Residual:
+    def run(self, block: Block, x: Tensor) -> Tensor:
+        """Returns the block's result for `x`."""
+        result: Tensor = block(self, x)
+        return result
+
+    def embed(
+        self, table: Tensor, scale: float = 1.0, positions: Tensor | None = None,
+        special: SpecialToken | None = None,
+    ) -> Residual:  # fmt: skip
         """Starts the residual stream: each token's row of `table` times `scale`, plus its position's row."""
         x = functional.embedding(self._rows[:, TOKEN], table).float()
         position_rows = None
@@ -108,17 +118,22 @@ class TorchOps:
             position_rows = functional.embedding(self._rows[:, POSITION], positions)
         if scale != 1:
             x = x * scale
+        if special:
+            special.replace_in(x, self._rows[:, TOKEN])
         return Residual(x, position_rows)
 
-    def norm(self, x: Any, norm: Norm | None, add_to: Residual | None = None) -> Tensor | Residual:
-        """Returns the normalized residual stream, or with no `norm` the stream itself.
+    def norm(self, x: Any, norm: Norm | None, add_to: Residual | Tensor | None = None) -> Tensor | Residual:
+        """Returns the normalized residual stream or product, or with no `norm` the stream itself.
 
-        With `add_to`, `x` is a product, whose norm is added to that stream.
+        With `add_to`, `x` is a product, whose norm is added to that.
         """
         if norm is None:
             return cast(Residual, x).settle().to(self._cache.dtype)
-        if add_to:  # Gemma's gains take this past float16's range
-            return add_to.add(self._forms.add_norm(x, None, norm, torch.float32))
+        if add_to is not None:  # Gemma's gains take this past float16's range
+            addend = self._forms.add_norm(x.view(-1, len(norm.weight)), None, norm, torch.float32)
+            return add_to.add(addend.view(x.shape))
+        if isinstance(x, Tensor):
+            return self._forms.add_norm(x, None, norm, x.dtype)
         addend = x.addend
         x.addend = None
         return self._forms.add_norm(x.sums, addend, norm, self._cache.dtype)
@@ -169,7 +184,8 @@ class TorchOps:
     ) -> None:  # fmt: skip
         """Clips and rotates `x` in place, and writes its keys and values to the layer's KV cache."""
         heads = heads or self._heads
-        self._forms.store(x, self._layer_cache(layer, heads), self._rows, heads, rotary, clip)
+        cache = self._layer_cache(layer, heads) if heads.keys else self._cache[layer]
+        self._forms.store(x, cache, self._rows, heads, rotary, clip)
 
     def attend(self, x: Tensor, layer: int, attention: Attention) -> Tensor:
         """Returns the attention of the queries that start each row, over the layer's KV cache."""
@@ -198,13 +214,17 @@ class TorchOps:
         """Returns the gated delta rule over each sequence, and advances that layer of its state."""
         return self._forms.delta_rule(x, gates, self.states[layer, :, -rule.state_size :], self._rows, rule)
 
-    def route(self, scores: Tensor, num_chosen: int, renormalize: bool) -> Tensor:
+    def route(
+        self, scores: Tensor, num_chosen: int, renormalize: bool, scales: Tensor | None = None
+    ) -> Tensor:
         """Returns the weights of each row's best experts, and then their numbers."""
         if renormalize:
             best, experts = scores.topk(num_chosen)
             weights = best.softmax(1, dtype=torch.float32)
         else:
             weights, experts = scores.softmax(1, dtype=torch.float32).topk(num_chosen)
+        if scales is not None:
+            weights *= scales[experts]
         return torch.cat([weights, experts], dim=1)
 
     def experts(
@@ -213,7 +233,7 @@ class TorchOps:
     ) -> Tensor | Residual:  # fmt: skip
         """Returns the weighted sum of down(activate(up(x))) over each row's experts, or adds it to that."""
         weights, chosen = routes.chunk(2, dim=1)
-        choices = Choices.of(chosen, up.count)
+        choices = ExpertGroups.of(chosen, up.count)
         hidden = activate(self._forms.expert_linear(x, up, choices))
         products = self._forms.expert_linear(hidden.contiguous(), down, choices)
         by_token = products.view(*weights.shape, down.outputs)
@@ -234,6 +254,11 @@ class TorchOps:
         if x.addend is not None:
             selection.addend = x.addend[selected]
         return selection
+
+    def scale(self, x: Residual, factor: float) -> Residual:
+        """Multiplies the residual stream in place, and returns it."""
+        x.settle().mul_(factor)
+        return x
 
     def softcap(self, x: Tensor, limit: float) -> Tensor:
         """Returns limit * tanh(x / limit), in float32."""

@@ -23,6 +23,7 @@ from sagegen.kernels.triton.target import Target, dot
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
 _COLUMNS = tl.constexpr(step.COLUMNS)
 _POSITION = tl.constexpr(step.POSITION)
+_ENCODER_TABLE = tl.constexpr(step.ENCODER_TABLE)
 _FIRST_ROW = tl.constexpr(pieces.FIRST_ROW)
 _ROW_COUNT = tl.constexpr(pieces.ROW_COUNT)
 _PART = tl.constexpr(pieces.PART)
@@ -75,7 +76,7 @@ def _plan_launch(target: Target, heads: Heads, dtype: torch.dtype, decodes: bool
 def _tile_sizes(target: Target, decodes: bool, width: int, dtype: torch.dtype) -> tuple[int, int, int, int]:
     """Returns a tile's queries and keys, its warps and its stages. They fit shared memory with no spills."""
     if not target.has_tensor_cores(dtype):
-        if decodes:
+        if decodes or width > 256:
             return 1, 4096 // width, 4, 1
         return 16, 16, 8, 1
     stages = 2 if target.capability >= 80 else 1
@@ -84,7 +85,7 @@ def _tile_sizes(target: Target, decodes: bool, width: int, dtype: torch.dtype) -
     long_side = 64 if width <= 128 else 32
     if decodes:
         return 16, long_side, 4, stages
-    return long_side, 32, 4, stages
+    return long_side, 32, 4 if width <= 128 else 8, stages
 
 
 class PagedAttention:
@@ -115,7 +116,8 @@ class PagedAttention:
             attention.sinks, shares, self._arrivals, attention.scale, TILES=launch.tiles,
             LEAST_KEYS=launch.cut.least_keys, SLOT_STRIDE=cache.stride(2),
             X_STRIDE=x.stride(0), KEY_HEADS=heads.keys, SHARING=heads.queries // heads.keys, SIZE=heads.size,
-            TABLE=table_column, CAUSAL=attention.kind == "causal", WINDOW=attention.window,
+            TABLE=table_column, CAUSAL=attention.kind in ("causal", "merged"),
+            MERGED=attention.kind == "merged", WINDOW=attention.window,
             SOFTCAP=float(attention.softcap), REACH=reach, M=launch.queries,
             N=launch.keys, D=launch.width, TENSOR_CORES=self._target.has_tensor_cores(x.dtype),
             num_warps=launch.warps, num_stages=launch.stages,
@@ -130,8 +132,8 @@ def _paged_attention(
     Arrivals: tl.tensor, scale: tl.tensor, TILES: tl.constexpr, LEAST_KEYS: tl.constexpr,
     SLOT_STRIDE: tl.constexpr, X_STRIDE: tl.constexpr,
     KEY_HEADS: tl.constexpr, SHARING: tl.constexpr, SIZE: tl.constexpr, TABLE: tl.constexpr,
-    CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, REACH: tl.constexpr, M: tl.constexpr,
-    N: tl.constexpr, D: tl.constexpr, TENSOR_CORES: tl.constexpr,
+    CAUSAL: tl.constexpr, MERGED: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
+    REACH: tl.constexpr, M: tl.constexpr, N: tl.constexpr, D: tl.constexpr, TENSOR_CORES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Computes attention for one tile of a piece's queries, over that piece's part of the keys."""
     # Programs are numbered by piece, then tile, then head. So the longest start first, and padding last.
@@ -156,6 +158,10 @@ def _paged_attention(
     begin = 0
     if WINDOW:
         begin = tl.maximum(start + first_query // SHARING + 1 - WINDOW, 0) // N * N
+    first_own = begin
+    if MERGED:  # the encoder's keys take the numbers before the first of the sequence's own
+        encoder_table = Blocks + tl.load(row_info + _ENCODER_TABLE)
+        begin -= tl.load(row_info + _ENCODER_TABLE + 1).to(tl.int32)
     keys_per_split = tl.maximum(tl.cdiv(end - begin, parts * N) * N, LEAST_KEYS)
     splits = tl.cdiv(end - begin, keys_per_split)  # fewer than the parts, where a window or a mask hides keys
     if split >= splits:
@@ -180,7 +186,12 @@ def _paged_attention(
     stop = tl.minimum(begin + (split + 1) * keys_per_split, end)
     for first_key in range(begin + split * keys_per_split, stop, N):
         n = first_key + tl.arange(0, N)
-        slot = tl.load(table + n // _BLOCK_SIZE, n < stop, 0) * _BLOCK_SIZE + n % _BLOCK_SIZE
+        if MERGED:
+            is_encoded = n < first_own
+            own_slot = _slots(table, n, (n >= first_own) & (n < stop))
+            slot = tl.where(is_encoded, _slots(encoder_table, n - begin, is_encoded), own_slot)
+        else:
+            slot = _slots(table, n, n < stop)
         kv_offsets = (slot * SLOT_STRIDE + key_head * SIZE)[:, None] + d[None, :]
         kv_mask = (n < stop)[:, None] & (d < SIZE)[None, :]
         scores = dot(q, tl.trans(tl.load(Keys + kv_offsets, kv_mask, 0.0)), TENSOR_CORES) * scale  # [M, N]
@@ -191,7 +202,9 @@ def _paged_attention(
         is_visible = (n < stop)[None, :] & is_query[:, None]
         if CAUSAL:
             is_visible &= distance <= 0
-        if WINDOW:
+        if WINDOW and MERGED:
+            is_visible &= (tl.abs(distance) < WINDOW) | is_encoded[None, :]
+        elif WINDOW:
             is_visible &= tl.abs(distance) < WINDOW
         if Bias is not None:
             bucket = tl.minimum(tl.maximum(distance, -REACH), REACH) + REACH
@@ -229,6 +242,12 @@ def _paged_attention(
                 merged = _merge_shares(shares, splits, TILES * KEY_HEADS * M * (D + 4), SIZE, D)
                 place = (query // SHARING * KEY_HEADS * SHARING + query % SHARING) * SIZE
                 tl.store(out + place + d, merged, d < SIZE)
+
+
+@triton.jit
+def _slots(Table: tl.tensor, keys: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Returns the places in the KV cache of these keys of a block table."""
+    return tl.load(Table + keys // _BLOCK_SIZE, mask, 0) * _BLOCK_SIZE + keys % _BLOCK_SIZE
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sagegen.kernels.interface import QUANTIZED_RUN, Quantized
 from sagegen.kernels.torch import forms
-from sagegen.kernels.torch.forms import Choices, Experts
+from sagegen.kernels.torch.forms import ExpertGroups, Experts
 from sagegen.kernels.triton.quantized import has_whole_words, load_weights, pinned, unpack
 from sagegen.kernels.triton.target import Target, dot
 
@@ -28,7 +28,7 @@ def _tile_sizes(has_tensor_cores: bool, num_tokens: int) -> tuple[int, int, int]
     return 64, 64, 64
 
 
-def expert_linear(target: Target, x: Tensor, experts: Experts, choices: Choices) -> Tensor:
+def expert_linear(target: Target, x: Tensor, experts: Experts, choices: ExpertGroups) -> Tensor:
     """Returns each choice's input times its expert. `x` has a row for each token, or for each choice."""
     weight = experts.weight
     num_choices = len(choices.order)
@@ -75,8 +75,8 @@ def _expert_product(
     if end == 0:
         return
     m = tl.sum(tl.where(is_owner, starts + tile * M, 0), 0) + tl.arange(0, M)
-    choices = tl.load(Order + m, m < end, 0)
-    x_rows = choices // SHARING * INPUTS
+    choices = tl.load(Order + m, m < end, 0).to(tl.int32)
+    x_rows = (choices // SHARING).to(tl.int64) * INPUTS
     n = tl.program_id(1) * N + tl.arange(0, N)
     first_output = tl.sum(tl.where(is_owner, experts, 0), 0).to(tl.int64) * OUTPUTS
     top = first_output + tl.program_id(1) * N
@@ -103,4 +103,6 @@ def _expert_product(
         sums *= tl.load(Scales + first_output + n, exists, 0.0)[:, None]
     if Bias is not None:
         sums += tl.load(Bias + first_output + n, exists, 0.0).to(tl.float32)[:, None]
-    tl.store(Out + choices[None, :] * OUTPUTS + n[:, None], sums, (m < end)[None, :] & exists[:, None])
+    tl.store(
+        Out + choices.to(tl.int64)[None, :] * OUTPUTS + n[:, None], sums, (m < end)[None, :] & exists[:, None]
+    )

@@ -38,7 +38,7 @@ def triton_forms(target: Target, device: torch.device) -> Forms:
         decode_attention=attention,
         prefill_attention=attention,
         convolve=recurrent.convolve,
-        delta_rule=recurrent.delta_rule,
+        delta_rule=partial(recurrent.delta_rule, target),
         expert_linear=partial(experts.expert_linear, target),
         dequantize=quantized.dequantize,
         quantized_linear=quantized.QuantizedLinear(target, device),

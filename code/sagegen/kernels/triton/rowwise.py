@@ -153,7 +153,7 @@ def store(x: Tensor, cache: Tensor, rows: Tensor, heads: Heads, rotary: Rotary |
     _store[len(x), triton.cdiv(queries + 2 * heads.keys - first_head, heads_at_once)](
         x, cache[0], cache[1], rows, angles, gains, eps, CLIP=float(clip), FIRST=first_head, QUERIES=queries,
         KEYS=heads.keys, SIZE=heads.size, HEADS=heads_at_once, HALF=half, X_STRIDE=x.stride(0),
-        SLOT_STRIDE=cache.stride(2),
+        SLOT_STRIDE=cache.stride(2), NORMED=0 if gains is None else len(gains),
     )  # fmt: skip
 
 
@@ -162,7 +162,7 @@ def _store(
     X: tl.tensor, Keys: tl.tensor, Values: tl.tensor, Rows: tl.tensor, Angles: tl.tensor, Gains: tl.tensor,
     eps: tl.tensor, CLIP: tl.constexpr, FIRST: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
     SIZE: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr, X_STRIDE: tl.constexpr,
-    SLOT_STRIDE: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr, NORMED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Clips, normalizes and rotates HEADS of one row's heads, and stores the keys and values among them.
 
@@ -183,8 +183,9 @@ def _store(
     if Gains is not None:
         scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / SIZE + eps)[:, None]
         gains = Gains + head * SIZE + i
-        first *= tl.where(rotates, scale * tl.load(gains, mask & rotates, 0.0), 1.0)
-        second *= tl.where(rotates, scale * tl.load(gains + SIZE // 2, mask & rotates, 0.0), 1.0)
+        is_normed = head < NORMED
+        first *= tl.where(is_normed, scale * tl.load(gains, mask & is_normed, 0.0), 1.0)
+        second *= tl.where(is_normed, scale * tl.load(gains + SIZE // 2, mask & is_normed, 0.0), 1.0)
     if Angles is not None:
         angles = Angles + tl.load(Rows + row * _COLUMNS + _POSITION) * SIZE + i
         cos = tl.load(angles, i < SIZE // 2, 0.0)

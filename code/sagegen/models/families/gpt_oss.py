@@ -7,12 +7,14 @@ from torch import Tensor
 
 from sagegen.kernels.interface import SWIGLU_ALPHA, SWIGLU_LIMIT, Matrix
 from sagegen.models.families.decoder import require_options
-from sagegen.models.families.llama import Llama
+from sagegen.models.families.llama import FULL, SLIDING, Llama
 from sagegen.models.families.sublayers import Mixture, SelfAttention
 from sagegen.models.weights import Weights
 
 
 class GptOss(Llama):
+    layer_kinds = (FULL, SLIDING)
+
     def read_attention(self, weights: Weights, module: str, layer_type: str) -> SelfAttention:
         """Reads an attention module, with its sinks."""
         mixer = super().read_attention(weights, module, layer_type)

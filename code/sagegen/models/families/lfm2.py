@@ -9,6 +9,8 @@ from sagegen.models.weights import Weights
 
 class Lfm2(Llama):
     layer_kinds = (FULL, "conv")
+    attention_bias = False
+    norm_eps_key = "norm_eps"
     mixer_norm_name = "operator_norm"
     mlp_norm_name = "ffn_norm"
     final_norm_name = "embedding_norm"

@@ -1,6 +1,6 @@
-"""Models with RMS norms and a gated MLP: Llama, SmolLM, Mistral, Qwen 2 and 3, Phi-3 and 4, and Gemma.
+"""Llama, with its RMS norms and its gated MLP, and its near kin: Mistral, and Phi-3 and 4.
 
-`Llama` is also the base of the newer families, each of which replaces the parts that it has its own of.
+`Llama` is the base of most other families, each of which replaces the parts that it has its own of.
 """
 
 from dataclasses import replace
@@ -18,21 +18,21 @@ from sagegen.models.weights import Weights
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
-# The starts of the model types that have these.
-_HEAD_NORMS = ("qwen3", "gemma3", "lfm2")
-_LISTED_LAYERS = ("qwen", "gemma2", "gemma3", "lfm2", "gpt_oss")
-_PARTIAL_ROTATION = ("phi3", "qwen3_5")
 
 
 class Llama(Decoder):
-    layer_kinds: tuple[str, ...] = (FULL, SLIDING)  # those that `read_mixer` knows
+    layer_kinds: tuple[str, ...] = ()  # those that its config's `layer_types` may list
+    all_layers_slide = False  # if its config has a `sliding_window`
+    rotates_in_part = False  # only some of a head's numbers may turn
+    has_rope_by_layer_type = False
+    norm_eps_key = "rms_norm_eps"
     gain_offset = 0.0  # what is added to each norm's saved weight
     # What the checkpoint calls these modules.
     mixer_norm_name = "input_layernorm"
     mlp_norm_name = "post_attention_layernorm"
     final_norm_name = "norm"
     attention_out_name = "o_proj"
-    head_norm_names = ("q_norm", "k_norm")
+    head_norm_names: tuple[str, ...] = ()  # of queries and of keys, in a model that has such norms
 
     def __init__(self, config: Config, weights: Weights, body: str = "model", head: str = "lm_head") -> None:
         """`body` and `head` name those modules, where this is one part of a larger model."""
@@ -41,8 +41,10 @@ class Llama(Decoder):
         self.heads = Heads(
             queries=config.num_attention_heads, keys=config.num_key_value_heads, size=head_size
         )
-        layer_types = _layer_types(config, self.layer_kinds)
-        self._attentions = _attention_by_layer_type(config, self.heads)
+        layer_types = self._layer_types()
+        full = self.full_attention()
+        sliding = replace(full, window=getattr(config, "sliding_window", None) or 0)
+        self._attentions = {FULL: full, SLIDING: sliding}
         self._angles = self._angles_by_layer_type(weights, set(layer_types))
 
         layers = [
@@ -58,6 +60,21 @@ class Llama(Decoder):
             head=head,
         )
 
+    def _layer_types(self) -> list[str]:
+        """Returns each layer's kind, as transformers' class for the model would take it."""
+        config = self.config
+        listed: list[str] = getattr(config, "layer_types", None) or []
+        if listed and set(listed) <= set(self.layer_kinds):
+            return listed
+        slides = bool(getattr(config, "sliding_window", None))
+        if listed or (slides and not self.all_layers_slide):
+            raise UnsupportedError(f"a {config.model_type} config has layer_types or sliding_window")
+        return [SLIDING if slides else FULL] * int(config.num_hidden_layers)
+
+    def full_attention(self) -> Attention:
+        """Returns how a layer with no sliding window attends."""
+        return Attention(self.heads, scale=self.heads.size**-0.5)
+
     def _angles_by_layer_type(self, weights: Weights, layer_types: set[str]) -> dict[str, Tensor]:
         """Returns the rotary table of each type of layer, and records how many pairs of a head turn."""
         config = self.config
@@ -67,11 +84,11 @@ class Llama(Decoder):
             frequencies, factor = rope_frequencies(config, head_size, layer_type)
             angles = rotary_angles(weights, head_size, frequencies, factor)
             self.rotary_pairs = len(frequencies)
-            if 2 * self.rotary_pairs < head_size and not config.model_type.startswith(_PARTIAL_ROTATION):
+            if 2 * self.rotary_pairs < head_size and not self.rotates_in_part:
                 raise UnsupportedError("it rotates only part of each head")
             return angles
 
-        if config.model_type == "gemma3_text":  # which alone has a rope for each type
+        if self.has_rope_by_layer_type:
             return {layer_type: make_angles(layer_type) for layer_type in layer_types}
         return dict.fromkeys(layer_types, make_angles(None))
 
@@ -95,10 +112,13 @@ class Llama(Decoder):
 
     @property
     def attention_bias(self) -> bool:
-        """Returns whether all of attention's projections have biases. Some classes ignore that option."""
-        if self.config.model_type in ("mistral", "qwen2", "phi3", "lfm2"):
-            return False
+        """Returns whether all of attention's projections have biases."""
         return bool(self.config.attention_bias)
+
+    @property
+    def qkv_bias(self) -> bool:
+        """Returns whether the projections to queries, keys and values have biases."""
+        return self.attention_bias
 
     def read_attention(self, weights: Weights, module: str, layer_type: str) -> SelfAttention:
         """Reads an attention module, but for its last projection."""
@@ -110,12 +130,8 @@ class Llama(Decoder):
         width = self.config.hidden_size
         query_size = self.heads.queries * self.heads.size
         kv_size = self.heads.keys * self.heads.size
-        if self.config.model_type == "phi3":  # saved fused
-            fused = f"{module}.qkv_proj"
-            orders = {fused: qkv_order(self.heads, self.rotary_pairs)}
-            return weights.linear({fused: query_size + 2 * kv_size}, width, orders=orders)
         outputs = {f"{module}.q_proj": query_size, f"{module}.k_proj": kv_size, f"{module}.v_proj": kv_size}
-        return weights.linear(outputs, width, bias=self.attention_bias or self.config.model_type == "qwen2")
+        return weights.linear(outputs, width, bias=self.qkv_bias)
 
     def read_mlp(self, weights: Weights, prefix: str) -> Mlp | Mixture:
         """Reads a block's MLP."""
@@ -123,7 +139,7 @@ class Llama(Decoder):
 
     def _read_head_norms(self, weights: Weights, module: str) -> Norm | None:
         """Reads the norms of queries and keys as one, with a row for each head. Most models have none."""
-        if not self.config.model_type.startswith(_HEAD_NORMS):
+        if not self.head_norm_names:
             return None
         heads = self.heads
         query_name, key_name = self.head_norm_names
@@ -135,41 +151,33 @@ class Llama(Decoder):
     def read_norm(self, weights: Weights, module: str, width: int | None = None) -> Norm:
         """Reads an RMS norm. Its width is the model's, unless one is given."""
         config = self.config
-        eps = config.norm_eps if config.model_type == "lfm2" else config.rms_norm_eps
+        eps = getattr(config, self.norm_eps_key)
         return weights.norm(module, width or config.hidden_size, eps, offset=self.gain_offset)
 
 
-class Gemma(Llama):
-    """Gemma 1, 2 and 3. Of a Gemma 3 that also sees images, this is the language model alone."""
+class Mistral(Llama):
+    all_layers_slide = True
+    attention_bias = False  # whatever its config says
 
-    gain_offset = 1.0
 
-    def __init__(self, config: Config, weights: Weights) -> None:
-        text_config = config.get_text_config()
-        if getattr(text_config, "use_bidirectional_attention", False):
-            raise UnsupportedError("its attention is bidirectional")
-        self.embedding_scale = text_config.hidden_size**0.5
-        if text_config is config:
-            root = ""
-            self.softcap = getattr(config, "final_logit_softcapping", None) or 0.0
-        else:
-            root = "model.language_model."
-        super().__init__(text_config, weights, body=f"{root}model", head=f"{root}lm_head")
+class Phi3(Mistral):
+    """Its projections were saved fused."""
 
-    def read_layer(self, weights: Weights, prefix: str, layer_type: str) -> Layer:
-        """Reads a block. From Gemma 2 on, attention and the MLP each have a norm before and after them."""
-        layer = super().read_layer(weights, prefix, layer_type)
-        if self.config.model_type == "gemma":
-            return layer
-        assert isinstance(layer.mlp, Mlp)
-        return replace(
-            layer,
-            norm_after_mixer=layer.mlp_norm,  # post_attention_layernorm, which in Llama leads the MLP
-            mlp_norm=self.read_norm(weights, f"{prefix}.pre_feedforward_layernorm"),
-            mlp=replace(
-                layer.mlp, norm_after=self.read_norm(weights, f"{prefix}.post_feedforward_layernorm")
-            ),
-        )
+    rotates_in_part = True
+
+    def read_qkv(self, weights: Weights, module: str) -> Matrix:
+        """Reads the projection to queries, keys and values."""
+        fused = f"{module}.qkv_proj"
+        order = qkv_order(self.heads, self.rotary_pairs)
+        return weights.linear({fused: len(order)}, self.config.hidden_size, orders={fused: order})
+
+    def read_mlp(self, weights: Weights, prefix: str) -> Mlp:
+        """Reads a block's gated MLP."""
+        width = self.config.hidden_size
+        ffn_size = self.config.intermediate_size
+        up = weights.linear({f"{prefix}.mlp.gate_up_proj": 2 * ffn_size}, width)
+        down = weights.linear({f"{prefix}.mlp.down_proj": width}, ffn_size)
+        return Mlp(up, down, activation_of(self.config.hidden_act), gated=True)
 
 
 def read_gated_mlp(config: Config, weights: Weights, module: str, ffn_size: int) -> Mlp:
@@ -178,35 +186,7 @@ def read_gated_mlp(config: Config, weights: Weights, module: str, ffn_size: int)
     width = config.hidden_size
     bias = config.model_type == "llama" and config.mlp_bias
     outputs = {f"{module}.gate_proj": ffn_size, f"{module}.up_proj": ffn_size}
-    if config.model_type == "phi3":  # saved fused
-        outputs = {f"{module}.gate_up_proj": 2 * ffn_size}
     up = weights.linear(outputs, width, bias=bias)
     return Mlp(
         up, weights.linear({f"{module}.down_proj": width}, ffn_size, bias=bias), activation, gated=True
     )
-
-
-def _layer_types(config: Config, kinds: tuple[str, ...]) -> list[str]:
-    """Returns which of these kinds each layer is, as transformers' class for the model would take it."""
-    model_type = config.model_type
-    listed: list[str] = getattr(config, "layer_types", None) or []
-    if listed and model_type.startswith(_LISTED_LAYERS) and set(listed) <= set(kinds):
-        return listed
-    slides = bool(getattr(config, "sliding_window", None))
-    if listed or (slides and model_type not in ("mistral", "phi3")):
-        raise UnsupportedError(f"a {model_type} config has layer_types or sliding_window")
-    layer_type = SLIDING if slides else FULL
-    return [layer_type] * int(config.num_hidden_layers)
-
-
-def _attention_by_layer_type(config: Config, heads: Heads) -> dict[str, Attention]:
-    """Returns the attention of a full layer and of a sliding one."""
-    scale = heads.size**-0.5
-    if config.model_type in ("gemma2", "gemma3_text"):
-        scale = config.query_pre_attn_scalar**-0.5
-    softcap = 0.0
-    if config.model_type == "gemma2":
-        softcap = config.attn_logit_softcapping or 0.0
-    full = Attention(heads, scale, softcap=softcap)
-    sliding = replace(full, window=getattr(config, "sliding_window", None) or 0)
-    return {FULL: full, SLIDING: sliding}

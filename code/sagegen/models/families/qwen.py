@@ -1,4 +1,4 @@
-"""Qwen's mixtures of experts and hybrids: Qwen3-MoE, Qwen3.5 and Qwen3.5-MoE."""
+"""Qwen 2 and 3, and their mixtures of experts and hybrids: Qwen3-MoE, Qwen3.5 and Qwen3.5-MoE."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ import torch
 from sagegen.kernels.interface import DELTA_COLUMNS, MAX_DELTA_KEY_SIZE, DeltaRule, Matrix
 from sagegen.models.config import Config
 from sagegen.models.families.decoder import activation_of, require_options
-from sagegen.models.families.llama import FULL, Llama, read_gated_mlp
+from sagegen.models.families.llama import FULL, SLIDING, Llama, read_gated_mlp
 from sagegen.models.families.positions import pairs_order
 from sagegen.models.families.sublayers import DeltaNet, Mixer, Mixture, Mlp, SelfAttention
 from sagegen.models.runner import UnsupportedError
@@ -15,7 +15,18 @@ from sagegen.models.tensor_names import layer_number
 from sagegen.models.weights import Weights
 
 
-class Qwen3Moe(Llama):
+class Qwen2(Llama):
+    layer_kinds = (FULL, SLIDING)
+    attention_bias = False
+    qkv_bias = True
+
+
+class Qwen3(Llama):
+    layer_kinds = (FULL, SLIDING)
+    head_norm_names = ("q_norm", "k_norm")
+
+
+class Qwen3Moe(Qwen3):
     """Qwen 3, with a mixture of experts in place of some or all of its MLPs."""
 
     def read_mlp(self, weights: Weights, prefix: str) -> Mlp | Mixture:
@@ -28,7 +39,7 @@ class Qwen3Moe(Llama):
         return replace(_read_mixture(config, weights, f"{prefix}.mlp"), renormalize=config.norm_topk_prob)
 
 
-class Qwen3_5(Llama):
+class Qwen3_5(Qwen3):
     """Gated delta-net in most layers, and gated attention in the others.
 
     Of a model that also sees images, this is the language model alone. For text, its rope is the usual one.
@@ -36,6 +47,7 @@ class Qwen3_5(Llama):
 
     layer_kinds = (FULL, "linear_attention")
     gain_offset = 1.0
+    rotates_in_part = True
 
     def __init__(self, config: Config, weights: Weights) -> None:
         config = config.get_text_config()
@@ -110,18 +122,21 @@ def _read_delta_net(config: Config, weights: Weights, module: str) -> DeltaNet:
 
 
 def _read_mixture(config: Config, weights: Weights, module: str) -> Mixture:
-    """Reads a mixture of experts, which were saved together or one by one."""
+    """Reads a mixture of experts, with its router."""
+    up, down = read_experts(config, weights, f"{module}.experts")
+    router = weights.router({f"{module}.gate": config.num_experts}, config.hidden_size)
+    return Mixture(router, up, down, activation_of(config.hidden_act), config.num_experts_per_tok)
+
+
+def read_experts(config: Config, weights: Weights, module: str) -> tuple[Matrix, Matrix]:
+    """Reads the two layers of gated experts, which were saved together or one by one."""
     count = config.num_experts
     width = config.hidden_size
     ffn_size = config.moe_intermediate_size
-    experts = f"{module}.experts"
-    if weights.has(f"{experts}.gate_up_proj"):
-        up = weights.experts(weights.read(f"{experts}.gate_up_proj", count, 2 * ffn_size, width), count)
-        down = weights.experts(weights.read(f"{experts}.down_proj", count, width, ffn_size), count)
-    else:
-        ups = [f"{experts}.{number}.{name}" for number in range(count) for name in ("gate_proj", "up_proj")]
-        downs = [f"{experts}.{number}.down_proj" for number in range(count)]
-        up = weights.experts((weights.layer_weight(name, (ffn_size, width)) for name in ups), count)
-        down = weights.experts((weights.layer_weight(name, (width, ffn_size)) for name in downs), count)
-    router = weights.router({f"{module}.gate": count}, width)
-    return Mixture(router, up, down, activation_of(config.hidden_act), config.num_experts_per_tok)
+    if weights.has(f"{module}.gate_up_proj"):
+        up = weights.experts(weights.read(f"{module}.gate_up_proj", count, 2 * ffn_size, width), count)
+        return up, weights.experts(weights.read(f"{module}.down_proj", count, width, ffn_size), count)
+    ups = [f"{module}.{number}.{name}" for number in range(count) for name in ("gate_proj", "up_proj")]
+    downs = [f"{module}.{number}.down_proj" for number in range(count)]
+    up = weights.experts((weights.layer_weight(name, (ffn_size, width)) for name in ups), count)
+    return up, weights.experts((weights.layer_weight(name, (width, ffn_size)) for name in downs), count)

@@ -107,10 +107,17 @@ class Mlp:
 
     def add(self, ops: Ops[Rows], normed: Rows, x: Rows) -> Rows:
         """Adds its result for `normed` to the residual stream `x`."""
+        return add_projection(ops, x, self._hidden(ops, normed), self.down, self.norm_after)
+
+    def run(self, ops: Ops[Rows], normed: Rows) -> Rows:
+        """Returns its result, before any `norm_after`."""
+        return ops.linear(self._hidden(ops, normed), self.down)
+
+    def _hidden(self, ops: Ops[Rows], normed: Rows) -> Rows:
         hidden = ops.activate(ops.linear(normed, self.up), self.activation, self.gated)
-        if self.sigmoid_gate is not None:
-            hidden = ops.gate(hidden, ops.linear(normed, self.sigmoid_gate), "sigmoid")
-        return add_projection(ops, x, hidden, self.down, self.norm_after)
+        if self.sigmoid_gate is None:
+            return hidden
+        return ops.gate(hidden, ops.linear(normed, self.sigmoid_gate), "sigmoid")
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,28 @@
 
 from dataclasses import dataclass, replace
 
-from sagegen.kernels.interface import Attention, CacheShape, Heads, Matrix, Norm, Ops, Rotary, Rows
+from torch import Tensor
+
+from sagegen.kernels.interface import (
+    Attention,
+    CacheShape,
+    Heads,
+    Matrix,
+    Norm,
+    Ops,
+    Rotary,
+    Rows,
+    SpecialToken,
+)
 from sagegen.models.config import Config
 from sagegen.models.families.llama import FULL, SLIDING, read_gated_mlp
 from sagegen.models.families.positions import rope_frequencies, rotary_angles
 from sagegen.models.families.sublayers import Mlp, SelfAttention, add_projection
 from sagegen.models.runner import UnsupportedError
 from sagegen.models.weights import Weights
+
+HEAD = "lm_head.out_proj"
+_EMBEDDING = "model.decoder.embed_tokens"
 
 
 @dataclass(frozen=True)
@@ -21,7 +36,7 @@ class _Surroundings:
 
 
 @dataclass(frozen=True)
-class _CrossAttention:
+class CrossAttention:
     queries: Matrix
     keys_and_values: Matrix  # the encoder's pass runs it
     around: _Surroundings
@@ -31,18 +46,20 @@ class _CrossAttention:
 class _Layer:
     self_attention: SelfAttention
     around: _Surroundings
-    cross_attention: _CrossAttention | None
+    cross_attention: CrossAttention | None
     mlp_norm: Norm
     mlp: Mlp
 
 
-class _Stack:
-    """The encoder or the decoder."""
+class Stack:
+    """The encoder or the decoder, whose layers' names start with `body`."""
 
-    def __init__(self, config: Config, weights: Weights, name: str, embedding: str) -> None:
+    special: SpecialToken | None = None
+
+    def __init__(self, config: Config, weights: Weights, body: str, embedding: str) -> None:
         self._config = config
         self._weights = weights
-        self._encodes = name == "encoder"
+        self._encodes = "encoder" in body
         self.heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
         self.cross = Attention(
             self.heads,
@@ -50,19 +67,18 @@ class _Stack:
             kind="cross",
             softcap=config.attn_logit_softcapping or 0.0,
         )
-        frequencies, factor = rope_frequencies(config, config.head_dim)
-        self._rotary = Rotary(rotary_angles(weights, config.head_dim, frequencies, factor, self._encodes))
+        self._angles = self._angles_by_layer_type()
         self.layers = [
-            self._read_layer(f"model.{name}.layers.{index}", layer_type)
+            self._read_layer(f"{body}.layers.{index}", layer_type)
             for index, layer_type in enumerate(config.layer_types)
         ]
-        self.final_norm = self._read_norm(f"model.{name}.norm")
+        self.final_norm = self._read_norm(f"{body}.norm")
         self._embedding = weights.embedding(embedding, config.vocab_size, config.hidden_size)
         del self._weights
 
     def run(self, ops: Ops[Rows]) -> Rows:
         """Returns the residual stream after the last layer."""
-        x = ops.embed(self._embedding, self._config.hidden_size**0.5)
+        x = ops.embed(self._embedding, self._config.hidden_size**0.5, special=self.special)
         for index, layer in enumerate(self.layers):
             cache_layer = 0 if self._encodes else index  # the encoder's own keys are scratch
             around = layer.around
@@ -77,31 +93,46 @@ class _Stack:
             x = layer.mlp.add(ops, ops.norm(x, layer.mlp_norm), x)
         return x
 
+    def _angles_by_layer_type(self) -> dict[str, Tensor]:
+        """Returns the rotary table of each type of layer."""
+        return dict.fromkeys((FULL, SLIDING), self._make_angles(None))
+
+    def _make_angles(self, layer_type: str | None) -> Tensor:
+        size = self.heads.size
+        frequencies, factor = rope_frequencies(self._config, size, layer_type)
+        return rotary_angles(self._weights, size, frequencies, factor, self._encodes)
+
     def _read_layer(self, prefix: str, layer_type: str) -> _Layer:
         """Reads the block whose tensors' names start with `prefix`."""
+        if layer_type not in (FULL, SLIDING):
+            raise UnsupportedError(f"it has a layer of {layer_type}")
         config = self._config
         qkv = self._read_projections(f"{prefix}.self_attn", "qkv", config.hidden_size)
-        cross_attention = None
-        if not self._encodes:
-            module = f"{prefix}.cross_attn"
-            cross_attention = _CrossAttention(
-                queries=self._read_projections(module, "q", config.hidden_size),
-                keys_and_values=self._read_projections(module, "kv", config.cross_attention_hidden_size),
-                around=self._read_surroundings(prefix, "cross_attn"),
-            )
+        rotary = Rotary(self._angles[layer_type], self._read_head_norms(f"{prefix}.self_attn"))
         mlp = read_gated_mlp(config, self._weights, f"{prefix}.mlp", config.intermediate_size)
         return _Layer(
-            self_attention=SelfAttention(qkv, self._rotary, self._self_attention(layer_type)),
+            self_attention=SelfAttention(qkv, rotary, self._self_attention(layer_type)),
             around=self._read_surroundings(prefix, "self_attn"),
-            cross_attention=cross_attention,
+            cross_attention=None if self._encodes else self._read_cross_attention(prefix),
             mlp_norm=self._read_norm(f"{prefix}.pre_feedforward_layernorm"),
             mlp=replace(mlp, norm_after=self._read_norm(f"{prefix}.post_feedforward_layernorm")),
         )
 
+    def _read_head_norms(self, module: str) -> Norm | None:
+        """Reads the norms of queries and keys, in a model that has them."""
+        return None
+
+    def _read_cross_attention(self, prefix: str) -> CrossAttention | None:
+        """Reads the cross attention of a decoder's block."""
+        module = f"{prefix}.cross_attn"
+        return CrossAttention(
+            queries=self._read_projections(module, "q", self._config.hidden_size),
+            keys_and_values=self._read_projections(module, "kv", self._config.cross_attention_hidden_size),
+            around=self._read_surroundings(prefix, "cross_attn"),
+        )
+
     def _self_attention(self, layer_type: str) -> Attention:
         """Returns how a layer attends. An encoder's sliding window includes the keys at its ends."""
-        if layer_type not in (FULL, SLIDING):
-            raise UnsupportedError(f"it has a layer of {layer_type}")
         window = 0
         if layer_type == SLIDING:
             window = self._config.sliding_window + int(self._encodes)
@@ -130,16 +161,18 @@ class _Stack:
 
 class T5Gemma:
     def __init__(self, config: Config, weights: Weights) -> None:
-        embedding = "model.decoder.embed_tokens"
-        head = "lm_head.out_proj"
-        tied = (embedding, head) if config.tie_word_embeddings else ()
-        self._encoder = _Stack(config.encoder, weights, "encoder", "model.encoder.embed_tokens")
-        self._decoder = _Stack(config.decoder, weights, "decoder", weights.first_saved(embedding, *tied))
+        tied = (_EMBEDDING, HEAD) if config.tie_word_embeddings else ()
+        self._encoder = Stack(config.encoder, weights, "model.encoder", "model.encoder.embed_tokens")
+        self._decoder = Stack(
+            config.decoder, weights, "model.decoder", weights.first_saved(_EMBEDDING, *tied)
+        )
+        self._read_head(config, weights, weights.first_saved(HEAD, *tied))
+
+    def _read_head(self, config: Config, weights: Weights, head: str) -> None:
+        """Reads the head, once both stacks are there."""
         self.cache = CacheShape(len(self._decoder.layers), (self._decoder.heads, self._encoder.heads))
         self.vocabulary = config.decoder.vocab_size
-        self._head = weights.head(
-            weights.first_saved(head, *tied), self.vocabulary, config.decoder.hidden_size
-        )
+        self._head = weights.head(head, self.vocabulary, config.decoder.hidden_size)
         self._softcap = config.decoder.final_logit_softcapping
 
     def encode(self, ops: Ops[Rows]) -> None:

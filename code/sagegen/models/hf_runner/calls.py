@@ -29,6 +29,13 @@ class SequenceState:
     tokens: tuple[int, ...] = ()  # kept only for a model that has no cache
 
 
+@dataclass
+class _Encoded(BaseModelOutput):  # type: ignore[misc]
+    """An encoder's output, with the field that models with experts read."""
+
+    router_logits: None = None
+
+
 def _logits_to_keep(spans: Sequence[Span]) -> int:
     """Returns how many of the last tokens need logits in a call on these spans, which is at least one."""
     return max(1, *(span.outputs for span in spans))
@@ -74,7 +81,7 @@ class Calls:
         if encoded is None or not self._use_cache:  # with neither, FSMT's decoder would see later tokens
             inputs["input_ids"] = self._on_device([prompt])
         if encoded is not None:
-            inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=encoded)
+            inputs["encoder_outputs"] = _Encoded(last_hidden_state=encoded)
         return inputs
 
     def _forward(self, spans: Sequence[Span], inputs: dict[str, Any]) -> Any:
@@ -179,7 +186,7 @@ class BatchedCalls(Calls):
         batch = self._encoder_batch[1]
         columns = torch.arange(max(batch.lengths), device=positions.device)
         inputs["attention_mask"] = (columns < self._on_device(batch.lengths)[:, None]).long()
-        inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=batch.tensors[0])
+        inputs["encoder_outputs"] = _Encoded(last_hidden_state=batch.tensors[0])
         inputs[self._cache_name] = EncoderDecoderCache(cache, as_cache(batch.tensors[1:]))
 
         # BART and its kin take no position_ids, and would give every row the longest one's position.

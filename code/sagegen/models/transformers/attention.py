@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-from sagegen.kernels.interface import Attention, EagerOps
+from sagegen.kernels.interface import Attention, EagerOps, Ops, Rows
+from sagegen.models.transformers.layers import as_rows, as_type
 
 PAGED = "sagegen"  # it has no function for masks, so transformers makes none
 SURVEYED = "sagegen_survey"
@@ -19,12 +20,13 @@ _Function = Callable[..., Tensor]
 _functions: ContextVar[tuple[_Function, ...]] = ContextVar("attention, and any maker of masks")
 
 
-def _call_attention(module: Any, *arguments: Any, **options: Any) -> tuple[Tensor, None]:
+def call_attention(module: Any, *arguments: Any, **options: Any) -> tuple[Tensor, None]:
+    """Implements transformers' interface, with the function that `attending_with` was given."""
     return _functions.get()[0](*arguments, **options), None
 
 
-AttentionInterface.register(PAGED, _call_attention)
-AttentionInterface.register(SURVEYED, _call_attention)
+AttentionInterface.register(PAGED, call_attention)
+AttentionInterface.register(SURVEYED, call_attention)
 AttentionMaskInterface.register(SURVEYED, lambda **options: _functions.get()[1](**options))
 
 
@@ -61,11 +63,18 @@ class AttentionCall:
         """
         heads = self.attention.heads
         value_size = value.shape[3]
-        parts = [query]
+        x = query.transpose(1, 2)
         if self.stores:
-            parts += [key, value if value_size == heads.size else pad(value, (0, heads.size - value_size))]
-        x = torch.cat([part[0].transpose(0, 1) for part in parts], dim=1).flatten(1).to(dtype).contiguous()
+            if value_size != heads.size:
+                value = pad(value, (0, heads.size - value_size))
+            x = torch.cat([x, key.transpose(1, 2), value.transpose(1, 2)], dim=2)
+        rows = as_rows(x, x.shape[2] * heads.size, dtype)
+        out = ops.run(self._attend, rows).view(1, -1, heads.queries, heads.size)
+        if value_size != heads.size:
+            out = out[..., :value_size].contiguous()
+        return as_type(out, query.dtype)
+
+    def _attend(self, ops: Ops[Rows], x: Rows) -> Rows:
         if self.stores:
-            ops.store(x, self.layer, heads=heads)
-        out = ops.attend(x, self.layer, self.attention).view(1, len(x), heads.queries, heads.size)
-        return out[..., :value_size].to(query.dtype).contiguous()
+            ops.store(x, self.layer, heads=self.attention.heads)
+        return ops.attend(x, self.layer, self.attention)

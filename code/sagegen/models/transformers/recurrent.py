@@ -1,5 +1,6 @@
 """Runs transformers' recurrent layers, such as Mamba's, on the states that the kernels keep."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -25,11 +26,21 @@ def state_size_in(cache: Any, layer_idx: int) -> int:
     return sum(table[key].numel() for table, key in _entries(cache, layer_idx))
 
 
-def _groups(step: Step) -> list[Ints]:
-    """Returns the spans that a layer can take in one call: all of one token, and then each longer one."""
+def _calls(step: Step, resumes_in_chunks: bool) -> Iterator[tuple[Ints, Ints]]:
+    """Yields the spans and the rows of each call: all spans of one token, and then each longer one.
+
+    A layer that does not resume in chunks takes a prompt's later chunks token by token.
+    """
+    first_rows = step.first_rows()
     single = (step.counts == 1).nonzero()[0]
-    groups = [np.array([span]) for span in (step.counts > 1).nonzero()[0]]
-    return [single, *groups] if len(single) else groups
+    if len(single):
+        yield single, first_rows[single]
+    for span in np.argwhere(step.counts > 1):
+        rows = ranges(first_rows[span], step.counts[span])
+        if resumes_in_chunks or step.starts[span] == 0:
+            yield span, rows
+        else:
+            yield from ((span, row) for row in rows[:, None])
 
 
 class RecurrentLayer:
@@ -44,6 +55,8 @@ class RecurrentLayer:
         self._entries = _entries(cache, module.layer_idx)
         self._shapes = [table[key].shape[1:] for table, key in self._entries]
         self._convolutions = cache.layers[module.layer_idx].conv_states
+        # The first Mamba's scan starts from zeros. Only that has a projection of the time step.
+        self._resumes_in_chunks = not any(name.startswith("dt_proj") for name in dir(module))
 
     def forward(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> Tensor:
         """Takes and returns [1, the step's tokens, width], and advances the states."""
@@ -55,8 +68,7 @@ class RecurrentLayer:
         step = ops.step
         device = hidden_states.device
         out = torch.zeros_like(hidden_states)
-        for spans in _groups(step):
-            rows = ranges(step.first_rows()[spans], step.counts[spans])
+        for spans, rows in _calls(step, self._resumes_in_chunks):
             selected = upload(rows, device)
             slots = upload(step.states[spans], device)
             states = ops.states[self._layer, slots]

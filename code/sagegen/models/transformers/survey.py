@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +18,9 @@ from sagegen.kernels.interface import Attention, Heads
 from sagegen.models.hf_runner.peft_adapters import Model
 from sagegen.models.runner import UnsupportedError
 from sagegen.models.transformers.attention import SURVEYED, AttentionCall, attending_with, use_attention
+from sagegen.models.transformers.layers import width_of
 from sagegen.models.transformers.masks import window_of
+from sagegen.models.transformers.recognize import takes_one_tensor
 from sagegen.models.transformers.recurrent import state_size_in
 
 NUM_TOKENS = 23  # no model has a size like it, so a tensor of this length has an entry for each token
@@ -45,6 +48,7 @@ class Survey(TorchFunctionMode):
         super().__init__()
         self.linear_calls: list[LinearCall] = []
         self.attention_calls: list[AttentionCall] = []
+        self.norm_shapes: dict[str, set[torch.Size]] = defaultdict(set)  # the inputs of likely RMS norms
         self.experts: set[str] = set()  # the names of the modules that hold a mixture's experts
         self.recurrent: dict[str, Any] = {}  # by a module's name, a transformers cache that holds its state
         self._config = model.config
@@ -86,13 +90,20 @@ class Survey(TorchFunctionMode):
             return partial(self._experts, name)
         if _is_recurrent(module):
             return partial(self._recurrent, name, module)
+        if type(module).__name__.endswith("RMSNorm") and takes_one_tensor(module):
+            return partial(self._norm, name, module)
         return None
 
     def _linear(self, name: str, module: Any, x: Tensor) -> Tensor:
         self._has_begun = True
         self.linear_calls.append(LinearCall(name, x, x._version))
-        outputs = module.nf if isinstance(module, Conv1D) else module.out_features
-        return x.new_zeros(*x.shape[:-1], outputs)
+        return x.new_zeros(*x.shape[:-1], width_of(module))
+
+    def _norm(self, name: str, module: Any, *arguments: Tensor, **named: Tensor) -> Tensor:
+        (x,) = (*arguments, *named.values())
+        self.norm_shapes[name].add(x.shape)
+        normed: Tensor = type(module).forward(module, x)
+        return normed
 
     def _experts(self, name: str, *arguments: Tensor, **named: Tensor) -> Tensor:
         self.experts.add(name)
@@ -133,7 +144,7 @@ class Survey(TorchFunctionMode):
         attention = Attention(
             heads=Heads(num_heads, key.shape[1], size),
             scale=float(options.pop("scaling", None) or size**-0.5),
-            window=windows[0],
+            window=options.pop("unmasked_window", 0) or windows[0],
             softcap=options.pop("softcap", None) or 0.0,
             sinks=options.pop("s_aux", None),
         )
