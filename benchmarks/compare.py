@@ -31,9 +31,10 @@ WIDTHS = {
     "nf4": (None, None, None),
 }
 OURS = "sagegen"
+LLAMA_SERVERS = {"llama.cpp": "llama-server"}
 
 
-def peers(stack, name, tokenizer, quantize, threads):
+def peers(stack, name, tokenizer, quantize, threads, llama_servers):
     ctranslate2, gguf, openvino = WIDTHS[quantize]
     model_type = AutoConfig.from_pretrained(name).model_type
     if model_type not in LLAMA_CPP_TYPES:
@@ -41,8 +42,9 @@ def peers(stack, name, tokenizer, quantize, threads):
             yield "CTranslate2", CTranslate2(name, tokenizer, ctranslate2, threads)
         return
     if gguf and llama_peers.has_llama_cpp(model_type):
-        started = llama_peers.llama_server(llama_peers.gguf_file(name, tokenizer, gguf), threads)
-        yield "llama.cpp", llama_peers.llama_cpp(stack.enter_context(started), tokenizer)
+        for label, program in llama_servers.items():
+            started = llama_peers.llama_server(llama_peers.gguf_file(name, tokenizer, gguf), threads, program)
+            yield label, llama_peers.llama_cpp(stack.enter_context(started), tokenizer)
     if openvino and model_type == "llama" and llama_peers.has_openvino():
         yield "OpenVINO", llama_peers.openvino(name, tokenizer, openvino, threads)
 
@@ -54,7 +56,7 @@ def beams_of(name):
     return GenerationConfig.from_pretrained(name).num_beams or 1
 
 
-def measure(name, quantize, threads, rounds, runner=None):
+def measure(name, quantize, threads, rounds, runner=None, llama_servers=LLAMA_SERVERS):
     """Each load's tokens a second, by contender."""
     tokenizer, config = AutoTokenizer.from_pretrained(name), AutoConfig.from_pretrained(name)
     beams = beams_of(name)
@@ -80,7 +82,7 @@ def measure(name, quantize, threads, rounds, runner=None):
             runs[f"runner = {runner}"] = through(
                 stack.enter_context(server(name, runner=runner, **settings))[1]
             )
-        runs |= peers(stack, name, tokenizer, quantize, threads)
+        runs |= peers(stack, name, tokenizer, quantize, threads, llama_servers)
         speeds = {
             load: report.medians(
                 {label: (run, own) for label, run in runs.items()}, rounds + 2 * (load == "single")
@@ -112,7 +114,14 @@ def steps_per_byte(run, call):
 def step_shapes(checkpoint):
     """The weights that one decoding step reads."""
     skipped = ("encoder.", "EncDecAttention.k", "EncDecAttention.v", "encoder_attn.k", "encoder_attn.v")
-    skipped += ("embed_positions", "wpe", ".attn.bias")
+    skipped += (
+        "cross_attn.k",
+        "cross_attn.v",
+        "embed_positions",
+        "wpe",
+        ".attn.bias",
+        "embed_tokens_per_layer",
+    )
     if "lm_head.weight" in checkpoint.shapes:
         skipped += ("shared.", "embed_tokens")
     return {
@@ -152,16 +161,24 @@ def main():
     parser.add_argument("--quantize", action="append", choices=WIDTHS, help="may be repeated")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--runner", help="also measure sagegen with this runner, as a peer")
+    parser.add_argument(
+        "--llama-server",
+        action="append",
+        default=[],
+        metavar="NAME=COMMAND",
+        help="a further build of llama.cpp's server, with its flags; may be repeated",
+    )
     parser.add_argument("--threads", type=int, default=default_threads())
     options = parser.parse_args()
+    llama_servers = LLAMA_SERVERS | dict(one.split("=", 1) for one in options.llama_server)
     torch.set_num_threads(options.threads)
 
     print(f"{report.processor()}, {options.threads} threads")
     for label in options.model or MODELS:
         name, rows = RANDOM[label](CONVERTED / label) if label in RANDOM else label, []
-        is_llama = AutoConfig.from_pretrained(name).model_type in LLAMA_CPP_TYPES
-        for quantize in (one for one in options.quantize or WIDTHS if is_llama or WIDTHS[one][0]):
-            speeds = measure(name, quantize, options.threads, options.rounds, options.runner)
+        has_every_width = AutoConfig.from_pretrained(name).model_type in LLAMA_CPP_TYPES
+        for quantize in (one for one in options.quantize or WIDTHS if has_every_width or WIDTHS[one][0]):
+            speeds = measure(name, quantize, options.threads, options.rounds, options.runner, llama_servers)
             rows += ([quantize, *row] for row in rows_of(speeds, step_bytes(name, quantize)))
         report.table([Path(label).name, "load", OURS, "peers", "times the best", "of bandwidth"], rows)
 

@@ -73,7 +73,10 @@ def agreement(name, tokenizer):
         file = llama_peers.gguf_file(name, tokenizer, kind)
         with llama_peers.llama_server(file, default_threads()) as generate:
             tops[f"llama.cpp {kind}"] = [
-                [generate(forced[: len(prompt) + done], 1, scoring=True)[0] for done in range(FORCED_TOKENS)]
+                [
+                    generate(forced[: len(prompt) + done], 1, scoring=True)["tokens"][0]
+                    for done in range(FORCED_TOKENS)
+                ]
                 for prompt, forced in cases
             ]
     return {

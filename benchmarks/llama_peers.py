@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -30,9 +31,10 @@ def has_llama_cpp(model_type="llama"):
 
 
 @contextmanager
-def llama_server(file, threads):
-    """Gives the function from a prompt's tokens and a length to the greedy tokens that follow."""
-    command = ["llama-server", "--model", file, "--host", "127.0.0.1", "--threads", threads, "--cache-ram", 0]
+def llama_server(file, threads, program="llama-server"):
+    """Gives the function from a prompt's tokens and a length to the server's greedy answer."""
+    command = [*shlex.split(program), "--model", file, "--host", "127.0.0.1", "--threads", threads]
+    command += ["--cache-ram", 0, "--ctx-checkpoints", 0]  # no prompt repeats
     command += ["--parallel", CLIENTS, "--ctx-size", CLIENTS * (LONG_PROMPT + 48)]
     with listening(command, "/health", "/completion") as (_, post):
         fixed = {"temperature": 0, "samplers": ["temperature"], "return_tokens": True}
@@ -44,11 +46,13 @@ def llama_server(file, threads):
                 "ignore_eos": not scoring,
                 **fixed,
             }
-        )["tokens"]
+        )
 
 
 def llama_cpp(generate, tokenizer):
-    return from_clients(lambda call: len(generate(tokenizer(call.prompt).input_ids, call.new_tokens)))
+    return from_clients(
+        lambda call: generate(tokenizer(call.prompt).input_ids, call.new_tokens)["tokens_predicted"]
+    )
 
 
 def openvino(name, tokenizer, precision, threads):

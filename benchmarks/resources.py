@@ -19,12 +19,14 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from benchmarks import report, weightless
-from benchmarks.shapes import NEWER_SHAPES, SHAPES
+from benchmarks.shapes import NEWER_LAYERS, SHAPES
 from sagegen.kernels.interface import Quantized
 from sagegen.kernels.step import Span, Step
+from sagegen.kernels.torch.forms import ExpertGroups, Experts
 from sagegen.kernels.torch.layout import BLOCK_SIZE
 from sagegen.kernels.torch.sampling import SAMPLING
 from sagegen.kernels.triton import quantized, sampling
+from sagegen.kernels.triton.experts import expert_linear
 from sagegen.kernels.triton.target import Target
 
 # The most shared memory of a block in KiB, and the processors of the smallest such card on AWS.
@@ -35,13 +37,10 @@ MODELS = {
     "Llama-2-7B int8": (_LLAMA, {"quantize": "int8", "rank": 16}),
     "Llama-2-7B nf4": (_LLAMA, {"quantize": "nf4"}),
 }
-_LAYERS = {"layer_types": ["linear_attention", "full_attention"], "vocab_size": 1024}
 NEWER_MODELS = {
-    "Qwen3.5-MoE": ({"model_type": "qwen3_5_moe_text", **_LAYERS}, {}),
-    "Qwen3-MoE int8": (NEWER_SHAPES["Qwen3-MoE-sized"], {"quantize": "int8"}),
-    "Qwen3-MoE int4": (NEWER_SHAPES["Qwen3-MoE-sized"], {"quantize": "int4"}),
-    "gpt-oss": ({"model_type": "gpt_oss", "num_local_experts": 32, "vocab_size": 1024}, {}),
-    "LFM2": ({"model_type": "lfm2", "full_attn_idxs": [1], "vocab_size": 1024}, {}),
+    **{name: (shape, {}) for name, shape in NEWER_LAYERS.items()},
+    "Qwen3-MoE int8": (NEWER_LAYERS["Qwen3-MoE"], {"quantize": "int8"}),
+    "Qwen3-MoE int4": (NEWER_LAYERS["Qwen3-MoE"], {"quantize": "int4"}),
 }
 OTHER_MODELS = {
     **{
@@ -66,9 +65,10 @@ def _pretend_card(capability):
 
 
 def compile_saved(capability):
-    """A record for each kernel that multiplies the 8-bit weights of a checkpoint that was saved so."""
+    """A record for each kernel that multiplies the 8-bit or MXFP4 weights of a checkpoint saved so."""
     _pretend_card(capability)
-    product = quantized.QuantizedLinear(Target(capability, CARDS[capability][1]), weightless.META)
+    target = Target(capability, CARDS[capability][1])
+    product = quantized.QuantizedLinear(target, weightless.META)
     dtype = torch.bfloat16 if capability >= 80 else torch.float16
     with weightless.META:
         levels = torch.empty(4096, 4096, dtype=torch.int8)
@@ -78,6 +78,8 @@ def compile_saved(capability):
             "FP8 in blocks": Quantized("fp8", levels, by_group),
             "int8 in groups": Quantized("int8", levels, by_group, zeros=by_group),
         }
+        scales = torch.empty(32 * 5760, 90, dtype=torch.uint8)
+        mxfp4 = Quantized("mxfp4", scales.new_empty(32 * 5760, 1440), scales, codes=torch.empty(16))
     found = {}
 
     def compile_only(kernel, grid, arguments, keywords):
@@ -88,6 +90,12 @@ def compile_saved(capability):
         for name, weight in weights.items():  # noqa: B007
             for rows in quantized.TRIAL_ROWS:
                 product(levels.new_empty(rows, 4096, dtype=dtype), weight, quantized.dequantize)
+        name = "MXFP4"
+        for rows in (1, 512):
+            x = levels.new_empty(rows, 2880, dtype=dtype)
+            expert_linear(
+                target, x, Experts(mxfp4, x.new_empty(32 * 5760), 32), ExpertGroups.of(x[:, :4], 32)
+            )
     return list(found.values())
 
 
@@ -105,7 +113,7 @@ def compile_models(capability, models):
         layers = {key: 2 for key in ("num_layers", "num_decoder_layers", "n_layers") if key in shape}
         options = {"dtype": torch.bfloat16 if capability >= 80 else torch.float16, **options}
         card = Target(capability, CARDS[capability][1])
-        shallow = shape | (layers or {"num_hidden_layers": 2})
+        shallow = shape if models is NEWER_MODELS else shape | (layers or {"num_hidden_layers": 2})
         with weightless.launching(compile_only):
             late = False
             passes = weightless.passes(shallow, target=card, trials=True, **options)
@@ -155,7 +163,9 @@ def main():
     parser.add_argument("capability", type=int, choices=CARDS, help="as in sm_86")
     parser.add_argument("--others", action="store_true", help="other head sizes and float32, instead")
     parser.add_argument("--newer", action="store_true", help="experts and recurrent layers, instead")
-    parser.add_argument("--saved", action="store_true", help="products with saved 8-bit weights, instead")
+    parser.add_argument(
+        "--saved", action="store_true", help="products with saved 8-bit and MXFP4 weights, instead"
+    )
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if options.saved:

@@ -63,6 +63,34 @@ NEWER_SHAPES = {
         "tie_word_embeddings": True,
     },
 }  # fmt: skip
+_TWO = {"num_hidden_layers": 2, "vocab_size": 1024}
+_SLIDING = _TWO | {"layer_types": ["sliding_attention", "full_attention"]}
+_LINEAR = _TWO | {"layer_types": ["linear_attention", "full_attention"]}
+_GEMMA_4B = _SLIDING | {"hidden_size": 2560, "intermediate_size": 10240}
+# One layer of each kind, in sizes like a real model's. The vocabulary is small, or the head would hide them.
+NEWER_LAYERS = {
+    "Qwen3.5": NEWER_SHAPES["Qwen3.5-sized"] | _LINEAR,
+    "Qwen3.5-MoE": _LINEAR | {"model_type": "qwen3_5_moe_text"},
+    "Qwen3-MoE": NEWER_SHAPES["Qwen3-MoE-sized"] | _TWO,
+    "gpt-oss": _SLIDING | {"model_type": "gpt_oss", "num_local_experts": 32},
+    "LFM2": _TWO | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]},
+    "Gemma 4": _GEMMA_4B | {
+        "model_type": "gemma4_text", "num_key_value_heads": 2, "layer_types": _SLIDING["layer_types"] * 2,
+        "num_hidden_layers": 4, "num_kv_shared_layers": 2, "vocab_size_per_layer_input": 1024,
+    },
+    "Gemma 4 with experts": _SLIDING | {
+        "model_type": "gemma4_text", "hidden_size": 2816, "intermediate_size": 2112, "sliding_window": 1024,
+        "num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2,
+        "attention_k_eq_v": True, "hidden_size_per_layer_input": 0, "enable_moe_block": True,
+        "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704,
+    },
+    "umT5": SHAPES["flan-t5-xl"] | {"model_type": "umt5", "num_layers": 2, "vocab_size": 1024},
+    "T5Gemma": {"model_type": "t5gemma", "encoder": _SLIDING, "decoder": _SLIDING, "vocab_size": 1024},
+    "T5Gemma 2": {
+        "model_type": "t5gemma2", "encoder": {"text_config": _GEMMA_4B | {"sliding_window": 1024}},
+        "decoder": _GEMMA_4B | {"sliding_window": 1024},
+    },
+}  # fmt: skip
 ALL_SHAPES = SHAPES | SMALL_SHAPES
 _TINY = {
     "vocab_size": 256, "d_model": 64, "hidden_size": 64, "d_ff": 128, "intermediate_size": 128, "d_kv": 32,

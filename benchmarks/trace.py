@@ -7,6 +7,7 @@ GPU had no cache. Run it with TRITON_INTERPRET=1.
 
 import math
 import weakref
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -18,14 +19,15 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from benchmarks import report, weightless
 from benchmarks.compare import step_shapes
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import NEWER_LAYERS, SHAPES
 from sagegen.kernels.interface import Heads
 from sagegen.kernels.step import LENGTH, Span, Step
+from sagegen.kernels.torch.forms import ExpertGroups
 from sagegen.kernels.torch.layout import BLOCK_SIZE, HostLayout
 from sagegen.kernels.torch.pieces import FIRST_ROW, PARTS
 from sagegen.kernels.triton.attention import cuts_for
 from sagegen.kernels.triton.target import Target
-from sagegen.models.sizes import read_sizes
+from sagegen.models.sizes import decoder_config, layer_heads, read_sizes
 
 CONTEXT = 1030
 A10G = Target(86, 80)
@@ -77,7 +79,11 @@ class Trace(TorchDispatchMode):
             return value
         if (upload := self._uploads.get(value.untyped_storage()._cdata)) is not None:
             return upload.as_strided(value.shape, value.stride(), value.storage_offset())
-        return torch.from_numpy(np.zeros(value.nbytes, np.uint8)).view(value.dtype).view(value.shape)
+        extent = 1 + sum(
+            (size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True)
+        )
+        memory = torch.from_numpy(np.zeros(extent * value.itemsize, np.uint8)).view(value.dtype)
+        return memory.as_strided(value.shape, value.stride())
 
     def _hold(self, storage):
         self._change(storage.nbytes())
@@ -90,7 +96,7 @@ class Trace(TorchDispatchMode):
 
 def _interpret(kernel, grid, arguments, keywords):
     """Attention's programs do the same for every head of keys, so one head stands for all."""
-    heads = keywords.get("KEY_HEADS", 1)
+    heads = keywords["KEY_HEADS"] if kernel.fn.__name__ == "_paged_attention" else 1
     if heads > 1:
         grid = (grid[0] // heads,)
         keywords = keywords | {"KEY_HEADS": 1}
@@ -117,6 +123,31 @@ def _interpret(kernel, grid, arguments, keywords):
     return moved * heads
 
 
+def _spread_choices(chosen, num_experts, group=ExpertGroups.of):
+    """Stands in for the routes, which the meta device lacks: the tokens take the experts in turn."""
+    group(chosen, num_experts)  # for its launches
+    real = group(torch.arange(chosen.numel()).view(chosen.shape) % num_experts, num_experts)
+    return replace(real, order=real.order.to(chosen.device), ends=real.ends.to(chosen.device))
+
+
+def needed_bytes(config, rows):
+    """The weights in use and the keys and values in sight, read once. Recurrent states are also written."""
+    decoder = decoder_config(config.to_dict())
+    sizes = read_sizes(config.to_dict())
+    num_chosen = rows * (decoder.get("num_experts_per_tok") or decoder.get("top_k_experts") or 0)
+    numbers = 0
+    for name, shape in step_shapes(weightless.NoCheckpoint(config)).items():
+        numbers += (
+            min(shape[0], num_chosen) * math.prod(shape[1:]) if ".experts." in name else math.prod(shape)
+        )
+    for index, kind in enumerate(decoder.get("layer_types") or ["full_attention"] * sizes.num_layers):
+        if kind in ("full_attention", "sliding_attention"):
+            keys = CONTEXT if kind == "full_attention" else min(CONTEXT, decoder["sliding_window"])
+            keys += CONTEXT * config.is_encoder_decoder
+            numbers += rows * keys * 2 * math.prod(layer_heads(decoder, index))
+    return 2 * numbers + 2 * 4 * rows * sizes.state_numbers
+
+
 def decode_step(shape, rows, target=A10G):
     """Launches, bytes moved and bytes needed, with CONTEXT tokens in each cache. `None` is torch's."""
     config, width = AutoConfig.for_model(**shape), -(-CONTEXT // BLOCK_SIZE)
@@ -130,20 +161,19 @@ def decode_step(shape, rows, target=A10G):
             1,
             0,
             *((tables[rows + row], CONTEXT) * config.is_encoder_decoder),
+            state=row,
         )
         for row in range(rows)
     ]
     run = weightless.passes(shape, torch.bfloat16, target)[True]
-    with Trace() as trace, weightless.launching(trace.launch), weightless.fused_attention():
+    with (
+        Trace() as trace,
+        weightless.launching(trace.launch),
+        weightless.fused_attention(),
+        patch.object(ExpertGroups, "of", _spread_choices),
+    ):
         run(Step.of(spans, BLOCK_SIZE))
-
-    weights = sum(map(math.prod, step_shapes(weightless.NoCheckpoint(config)).values()))
-    tokens = rows * CONTEXT * (2 if config.is_encoder_decoder else 1)
-    return (
-        trace.launches,
-        trace.moved,
-        2 * (weights + tokens * read_sizes(config.to_dict()).kv_numbers_per_token),
-    )
+    return trace.launches, trace.moved, needed_bytes(config, rows)
 
 
 def block_copies(shape, rows=256, copies=70):
@@ -193,6 +223,12 @@ def main():
             lines.append([name, rows, f"{needed / 1e9:.1f}", *figures, torch_launches])
     header = ["model", "rows", "GB needed", "GB moved", "ratio", "launches", "torch's GB", "torch's launches"]
     report.table(header, lines)
+
+    lines = []
+    for name, shape in NEWER_LAYERS.items():
+        steps = [decode_step(shape, rows) for rows in (1, 4)]
+        lines.append([name, *(f"{moved / needed:.3f}" for _, moved, needed in steps), steps[0][0]])
+    report.table(["one layer of each kind", "ratio at 1 row", "at 4 rows", "launches"], lines)
 
     launches, moved, needed = block_copies(SHAPES["flan-t5-xl"])
     ratio = f"{moved / needed:.3f} times their bytes"

@@ -33,10 +33,14 @@ class NoCheckpoint(Checkpoint):
             self.shapes = {
                 name: tuple(one.shape) for name, one in auto_class.from_config(config).state_dict().items()
             }
-        if config.model_type != "t5" and config.tie_word_embeddings:
-            del self.shapes["lm_head.weight"]
+        if config.model_type not in ("t5", "umt5") and config.tie_word_embeddings:
+            self.shapes = {
+                name: shape for name, shape in self.shapes.items() if not name.startswith("lm_head")
+            }
 
     def read(self, name):
+        if name.endswith("layer_scalar"):  # the host reads it
+            return torch.tensor([0.5])
         return torch.empty(self.shapes[name], device=META, dtype=torch.bfloat16)
 
 

@@ -14,7 +14,7 @@ from transformers import AutoConfig
 from benchmarks import trace, weightless
 from benchmarks.kernel_times import kernel_times
 from benchmarks.resources import CARDS
-from benchmarks.shapes import SHAPES, save_random, tiny
+from benchmarks.shapes import NEWER_LAYERS, SHAPES, save_random, tiny
 from sagegen.kernels.step import Span, Step
 from sagegen.kernels.triton.target import Target
 from sagegen.models import device as devices
@@ -62,7 +62,8 @@ def test_every_kernel_compiles_at_start_within_the_card_s_shared_memory_with_no_
     if capability == 75:  # the least shared memory
         compiled(python, capability, "--others")
     if (version, capability) != IN_CI:
-        compiled(python, capability, "--saved")
+        saved = compiled(python, capability, "--saved")
+        assert {one["spilled bytes"] for one in saved if one["model"] == "MXFP4"} == {0}
         assert [one for one in compiled(python, capability, "--newer") if one["spilled bytes"]] == []
 
 
@@ -73,6 +74,14 @@ def test_a_decode_step_moves_little_more_than_it_needs_in_few_launches(name, lay
     launches, moved, needed = trace.decode_step(SHAPES[name], rows)
     assert needed <= moved <= 1.15 * needed
     assert launches <= most * layers
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("name", NEWER_LAYERS)
+def test_a_newer_model_s_decode_step_moves_little_more_than_it_needs(name, rows):
+    _, moved, needed = trace.decode_step(NEWER_LAYERS[name], rows)
+    assert needed <= moved <= 1.15 * needed
 
 
 def test_the_trace_sees_the_copies_that_torch_s_attention_makes():
