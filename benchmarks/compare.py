@@ -60,16 +60,13 @@ def measure(name, quantize, threads, rounds, runner=None, llama_servers=LLAMA_SE
     """Each load's tokens a second, by contender."""
     tokenizer, config = AutoTokenizer.from_pretrained(name), AutoConfig.from_pretrained(name)
     beams = beams_of(name)
-    calls = {
-        "single": loads.single(tokenizer),
-        "mixed": loads.mixed(tokenizer)[
-            : 16 if config.hidden_size >= 1024 and not config.is_encoder_decoder else 32
-        ],
-    }
-    if beams > 1:
-        calls = {load: loads.for_beams(own) for load, own in calls.items()}
+    calls = {"single": loads.single(tokenizer)}
     if config.model_type in LLAMA_CPP_TYPES:
         calls["long"] = loads.long(tokenizer)
+    is_large = config.hidden_size >= 1024 and not config.is_encoder_decoder
+    calls["mixed"] = loads.mixed(tokenizer)[: 16 if is_large else 32]  # last, since a peer may die of it
+    if beams > 1:
+        calls = {load: loads.for_beams(own) for load, own in calls.items()}
     settings = PLAIN | {
         "threads": threads,
         "max_batch_size": max(32, beams * loads.CLIENTS),

@@ -14,16 +14,23 @@ from benchmarks.loads import MODELS, Call, tokens_per_second
 
 
 def medians(contenders, rounds):
-    """`contenders` maps a name to (run, calls). Taking turns spreads the machine's noise over all of them."""
+    """`contenders` maps a name to (run, calls). Taking turns spreads the machine's noise over all of them.
+
+    One whose server dies gets no figure.
+    """
     speeds = {name: [] for name in contenders}
     for run, calls in contenders.values():
         run([Call(calls[0].prompt[:500], calls[0].new_tokens and 4)])
     for number in range(rounds):
         for name, (run, calls) in contenders.items():
             time.sleep(0.2)  # the last contender's threads stop spinning
-            speeds[name].append(tokens_per_second(run, calls))
+            try:
+                speeds[name].append(tokens_per_second(run, calls))
+            except OSError as error:
+                print(f"  round {number + 1}, {name} failed: {error}", file=sys.stderr)
+                continue
             print(f"  round {number + 1}, {name}: {speeds[name][-1]:.1f} tokens/s", file=sys.stderr)
-    return {name: statistics.median(values) for name, values in speeds.items()}
+    return {name: statistics.median(values) for name, values in speeds.items() if values}
 
 
 def read_bandwidth(device="cpu"):
