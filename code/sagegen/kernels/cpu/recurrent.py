@@ -25,6 +25,7 @@ from sagegen.kernels.cpu.intrinsics import (
     floats,
     inlined_kernel,
     kernel,
+    prefetch,
 )
 from sagegen.kernels.cpu.machine import CACHE_LINE, PANEL
 from sagegen.kernels.cpu.rowwise import copy_scaled, exp, gate_factor
@@ -32,6 +33,7 @@ from sagegen.kernels.cpu.tape import IDENTITY, Record
 
 f32 = np.float32
 CHANNELS = 512  # in an item of a convolution
+_AHEAD = 2  # how many tokens ahead a convolution prefetches
 _CHUNK = 32  # the tokens that meet one tile before the next
 _LENGTH_EPS = f32(1e-6)  # under the root, as a query or a key is scaled to length 1
 _LINE = ir.VectorType(F32, PANEL)  # one line of a tile
@@ -71,6 +73,10 @@ def convolve(op: Record, span: Record, first_token: Record, part: int) -> None:
     for token in range(span.num_rows):
         target = op.out + (span.first_row + token) * op.out_stride + offset
         out = floats(target)
+        if token + _AHEAD < span.num_rows:  # the rows lie too far apart for the processor to foresee them
+            for line in range(0, 4 * width, CACHE_LINE):
+                prefetch(x + (token + _AHEAD) * op.x_stride + line)
+                prefetch(target + _AHEAD * op.out_stride + line)
         if op.bias:
             copy_scaled(op.bias + offset, target, width, f32(1))
         else:
