@@ -80,7 +80,7 @@ def _tile_sizes(target: Target, decodes: bool, width: int, dtype: torch.dtype) -
             return 1, 4096 // width, 4, 1
         return 16, 16, 8, 1
     stages = 2 if target.capability >= 80 else 1
-    if width > 256:
+    if width > (256 if target.capability >= 80 else 128):
         return 16, 16, 8, 1
     long_side = 64 if width <= 128 else 32
     if decodes:
@@ -160,7 +160,7 @@ def _paged_attention(
         begin = tl.maximum(start + first_query // SHARING + 1 - WINDOW, 0) // N * N
     first_own = begin
     if MERGED:  # the encoder's keys take the numbers before the first of the sequence's own
-        encoder_table = Blocks + tl.load(row_info + _ENCODER_TABLE)
+        to_encoder_table = (tl.load(row_info + _ENCODER_TABLE) - tl.load(row_info + TABLE)).to(tl.int32)
         begin -= tl.load(row_info + _ENCODER_TABLE + 1).to(tl.int32)
     keys_per_split = tl.maximum(tl.cdiv(end - begin, parts * N) * N, LEAST_KEYS)
     splits = tl.cdiv(end - begin, keys_per_split)  # fewer than the parts, where a window or a mask hides keys
@@ -188,8 +188,8 @@ def _paged_attention(
         n = first_key + tl.arange(0, N)
         if MERGED:
             is_encoded = n < first_own
-            own_slot = _slots(table, n, (n >= first_own) & (n < stop))
-            slot = tl.where(is_encoded, _slots(encoder_table, n - begin, is_encoded), own_slot)
+            tables = table + tl.where(is_encoded, to_encoder_table, 0)
+            slot = _slots(tables, tl.where(is_encoded, n - begin, n), n < stop)
         else:
             slot = _slots(table, n, n < stop)
         kv_offsets = (slot * SLOT_STRIDE + key_head * SIZE)[:, None] + d[None, :]

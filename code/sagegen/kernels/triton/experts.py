@@ -53,6 +53,7 @@ def expert_linear(target: Target, x: Tensor, experts: Experts, choices: ExpertGr
         EXPERTS=experts.count, PADDED=triton.next_power_of_2(experts.count), OUTPUTS=experts.outputs,
         INPUTS=weight.shape[1], M=rows, N=outputs, K=inputs, TENSOR_CORES=tensor_cores, **layout,
         num_stages=3 if tensor_cores and target.capability >= 80 else 1, maxnreg=255,
+        num_warps=8 if rows > 16 else 4,
     )  # fmt: skip
     return out
 
