@@ -329,7 +329,7 @@ def test_a_step_past_the_compiled_sizes_is_stopped_before_the_kernels():
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
-        (lambda _, ops, x: ops.embed(TABLE), "one embedding"),
+        (lambda _, ops, x: (ops.outputs(x), ops.embed(TABLE)), "embeddings only before"),
         (lambda _, ops, x: ops._record(99, x, x), "cannot replay operation 99"),
         (lambda _, ops, x: ops.attend(x, 0, Attention(Heads(2, 2, 20), 1.0)), "not made for these heads"),
     ],
