@@ -23,6 +23,11 @@ def deploy(cloud, tmp_path):  # noqa: F811
 
 
 @pytest.fixture
+def trials():
+    """Deployments try their bundle on this machine first, as they do for users."""
+
+
+@pytest.fixture
 def no_containers(cloud, monkeypatch):  # noqa: F811
     """Deployments start nothing and send no request: for tests of what is stored, kept and deleted."""
     monkeypatch.setattr(cloud.sagemaker, "launch", lambda *_: "a container")

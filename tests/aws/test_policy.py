@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 
 import pytest
 
@@ -10,7 +11,13 @@ from support.cloud import BUCKET, ROLE
 from support.cloud.commands import echo, run
 
 PAGE = (ROOT / "docs/permissions.md").read_text()
-STATEMENTS = json.loads(re.search(r"```json\n(.*?)```", PAGE, re.DOTALL)[1])["Statement"]
+
+
+def statements_in(page):
+    return json.loads(re.search(r"```json\n(.*?)```", page, re.DOTALL)[1])["Statement"]
+
+
+STATEMENTS = statements_in(PAGE)
 
 
 def allow(cloud, statements):
@@ -53,7 +60,12 @@ def test_the_whole_policy_is_just_enough_for_every_feature(cloud, deploy, docker
     deploy("v1", "--mode", "async", name="queue")
     for name in ("one", "two"):
         deploy("v1", "--streaming", "--max-instances", 2, name=name)
-    deploy("v1", "--min-instances", 0, name="parts")
+    deploy("v1", "--min-instances", 0, "--tag", "team=search", name="parts")
+    run("status", "parts")
+    first, second = (each["SubnetId"] for each in cloud.client("ec2").describe_subnets()["Subnets"][:2])
+    deploy(
+        "v1", "--subnet", first, "--subnet", second, "--security-group", "sg-1", status=None, name="closed"
+    )
     deploy("v2", "--min-instances", 2, name="parts")
     cloud.endpoint("two").tags.clear()
     deploy("dead", "--adopt", name="two", status=1)
@@ -94,3 +106,17 @@ def test_a_refusal_to_tidy_up_fails_no_deployment_and_is_reported(cloud, deploy)
     said = run("delete", "demo").err
     assert all(action in said for action in denied)
     assert cloud.everything() == ["log /aws/sagemaker/Endpoints/demo"]
+
+
+@pytest.mark.integration
+def test_with_the_last_release_s_policy_the_commands_work_and_say_what_they_could_not_check(cloud, deploy):
+    page = subprocess.check_output(["git", "show", "392387d:docs/permissions.md"], cwd=ROOT, text=True)
+    allow(cloud, statements_in(page))
+    network = ("--subnet", "subnet-1", "--subnet", "subnet-2", "--security-group", "sg-1")
+    said = deploy("v1", "--min-instances", 0, "--tag", "team=search", *network).err
+    said += deploy("v2").err + run("rollback", "demo").err + run("list").err + run("status", "demo").err
+    for action in ("ListServiceQuotas", "DescribeSubnets", "TagResource", "DescribeScalingActivities"):
+        assert action in said
+    assert "has no alarms" not in said
+    run("delete", "demo", "--keep-logs")
+    assert [each for each in cloud.everything() if not each.startswith("log")] == []

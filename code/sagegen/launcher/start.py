@@ -20,7 +20,20 @@ from typing import NoReturn
 SERVER = "START_SAGEGEN_UNDER"  # "toolkit", or else sagegen's own server starts
 HOST = "BIND_SAGEGEN_TO_HOST"
 METRICS = "PUBLISH_SAGEGEN_METRICS"  # the endpoint's name, under which the server's metrics reach CloudWatch
+TESTED = "INSTALL_SAGEGEN_LIBRARIES"  # set if sagegen's server is to run on LIBRARIES
+CODE_ARTIFACT = "CA_REPOSITORY_ARN"
 
+# The versions that sagegen is tested with, and all that they need beyond the stock image and the server.
+LIBRARIES = {
+    "accelerate": "1.16.0", "hf-xet": "1.8.2", "httpcore2": "2.18.4", "httpx2": "2.18.4",
+    "huggingface-hub": "2.8.0", "kernels": "0.19.3", "peft": "0.22.0", "regex": "2026.12.23",
+    "safetensors": "0.8.0", "tokenizers": "0.23.3", "tomlkit": "0.15.3", "transformers": "5.27.1",
+    "truststore": "0.10.5",
+}  # fmt: skip
+# A line of requirements.txt that tells pip where packages are.
+INDEX_OPTION = re.compile(r"-[if]\b|--(index-url|extra-index-url|no-index|find-links|trusted-host)\b")
+
+_PIP = ("-m", "pip", "install", "--quiet", "--disable-pip-version-check")
 _HELD = ("torch", "numpy")  # the image's torch fits its driver and NCCL, and its packages that numpy
 _CODE = Path(__file__).absolute().parents[2]
 _GATE = _CODE / "sagegen" / "toolkit" / "gate.py"
@@ -34,12 +47,20 @@ def log(text: str) -> None:
     print(f"sagegen: {text}", file=sys.stderr, flush=True)
 
 
+def _version_of(name: str) -> str | None:
+    """Returns the version of a package in the image, or None if it has none."""
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(name)
+    return None
+
+
 def constraints(requirements: str) -> list[str]:
     """Returns pins that hold torch and numpy where they are, unless `requirements` asks for another."""
     held = {}
     for name in _HELD:
-        with suppress(metadata.PackageNotFoundError):
-            held[name] = metadata.version(name)
+        version = _version_of(name)
+        if version:
+            held[name] = version
     for line in requirements.splitlines():
         if re.match(rf"({'|'.join(held)})(?![\w.-])", line, re.IGNORECASE):
             with suppress(ValueError):  # pip will log what is wrong with it
@@ -70,9 +91,30 @@ def constrain(requirements: Path) -> None:
 
 def install(requirements: Path) -> int:
     """Installs a requirements file, and returns pip's exit status."""
-    pip = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check", f"--requirement={requirements}"]
-    command = ["-c", _CODE_ARTIFACT] if os.environ.get("CA_REPOSITORY_ARN") else pip
+    pip = [*_PIP, f"--requirement={requirements}"]
+    command = ["-c", _CODE_ARTIFACT] if os.environ.get(CODE_ARTIFACT) else pip
     return subprocess.call([sys.executable, *command])
+
+
+def install_libraries(requirements: Path) -> str | None:
+    """Installs LIBRARIES from where `requirements` gets its packages, and returns their folder.
+
+    It is a folder of their own, so that the toolkit still finds the image's versions if it has to serve.
+    Returns None if the image has them all, or if pip fails.
+    """
+    pins = [f"{name}=={version}" for name, version in LIBRARIES.items() if _version_of(name) != version]
+    if not pins:
+        return None
+    lines = requirements.read_text(encoding="utf-8", errors="replace").splitlines()
+    folder = tempfile.mkdtemp(prefix="sagegen-libraries-")
+    listing = Path(folder, "requirements.txt")
+    listing.write_text("\n".join([*filter(INDEX_OPTION.match, lines), *pins]), encoding="utf-8")
+    log(f"installing transformers {LIBRARIES['transformers']} and its libraries for sagegen's server")
+    pip = [*_PIP, "--no-deps", "--no-compile", f"--target={folder}", f"--requirement={listing}"]
+    if subprocess.call([sys.executable, *pip], cwd=requirements.parent):  # where --find-links starts from
+        log(f"they did not install, so the image's transformers {_version_of('transformers')} will serve")
+        return None
+    return folder
 
 
 def become_the_server(requirements: Path) -> str:
@@ -80,12 +122,15 @@ def become_the_server(requirements: Path) -> str:
 
     It returns only if it cannot, with the reason.
     """
+    libraries = None
     if requirements.is_file():
         status = install(requirements)
         if status != 0:
             return f"pip ended with status {status}"
+        if os.environ.get(TESTED):
+            libraries = install_libraries(requirements)
     # A script finds what a toolkit's worker gives it: code/ first on the path, and the model's folder last.
-    folders = (str(_CODE), os.environ.get("PYTHONPATH"), str(_CODE.parent))
+    folders = (str(_CODE), os.environ.get("PYTHONPATH"), libraries, str(_CODE.parent))
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
     if subprocess.call([sys.executable, "-P", "-c", "import sagegen.server.running"], env=variables):
         return "its packages do not import"

@@ -57,6 +57,8 @@ def load_model(source: Source, tokenizer_size: int, gpu_id: int | None = None) -
     checkpoint = Checkpoint(source.weights)
     check_head_saved(checkpoint, config)
     adapters = Adapters.of(source)
+    if adapters.merged and not settings.merge_adapter and not adapters.merged.beyond_plain_lora():
+        adapters = adapters.unmerged()
     facts = ModelFacts.of(source, as_mapping(config))
     machine = inspect_machine(settings, gpu_id)
     if facts.scheme and not facts.scheme.allows(settings.quantize):

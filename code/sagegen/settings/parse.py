@@ -25,6 +25,7 @@ Table = dict[str, Any]
 # `sampling` is a field, but is spelled parameters.sampling.
 KEYS = tuple(name for name in Settings.model_fields if name != "sampling")
 
+_DEPLOY = "deploy"
 _TABLE_KEYS = ("parameters", "config", "adapters")
 _TABLE_VARIABLE = re.compile(r"(?P<table>parameters_+sampling|parameters|config|adapters)(?:_+(?P<key>.+))?")
 _MAX_DEPTH = 64
@@ -40,7 +41,27 @@ _TOML_RULES = (
 
 
 def read_file(path: Path) -> Table:
-    """Returns the table in a settings file, less its `format` key. Raises SettingsError.
+    """Returns the settings in a settings file, which are all but its [deploy] table. Raises SettingsError."""
+    return {key: value for key, value in _read_tables(path).items() if normalize_key(key) != _DEPLOY}
+
+
+def read_deploy_table(path: Path) -> Table:
+    """Returns the [deploy] table of a settings file, with one spelling for each key. Raises SettingsError."""
+    options: Table = {}
+    for name, table in _read_tables(path).items():
+        if normalize_key(name) != _DEPLOY:
+            continue
+        if not isinstance(table, dict):
+            raise SettingsError(f"{path}: deploy must be a table, which begins with the line [deploy].")
+        for key, value in table.items():
+            if normalize_key(key) in options:
+                raise SettingsError(f"{path}: [deploy] gives {quote(normalize_key(key))} twice.")
+            options[normalize_key(key)] = value
+    return options
+
+
+def _read_tables(path: Path) -> Table:
+    """Returns all that a settings file holds, less its `format` key. Raises SettingsError.
 
     The format is checked here, before the keys of a later one can be taken for mistakes.
     """

@@ -58,6 +58,7 @@ class Settings(BaseModel):
     max_step_tokens: int = Field(default=512, ge=1)
     cache_memory: ByteSize | None = Field(default=None, gt=0)
     adapter_memory: ByteSize = Field(default=ByteSize(0), ge=0)
+    merge_adapter: bool = True
     request_timeout: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     threads: int | None = Field(default=None, ge=1)
 

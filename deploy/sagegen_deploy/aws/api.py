@@ -9,6 +9,7 @@ from sagegen_deploy.aws.batch.transform_job import BatchResult
 from sagegen_deploy.aws.client import DeployError, explained
 from sagegen_deploy.aws.endpoint.create_or_update import Deployment
 from sagegen_deploy.aws.predictor import Endpoint, handle_for
+from sagegen_deploy.aws.saved_options import with_saved_options
 
 __all__ = ["BatchResult", "DeployError", "Endpoint", "deploy", "transform"]
 
@@ -20,13 +21,14 @@ def deploy(model: str | Path | None = None, name: str | None = None, **options: 
     `tags={...}`), and settings as `sagegen.load` takes them (`preset="instruct"`). Raises DeployError, which
     says what is left and how to remove it.
 
+    Options that are not given come from [deploy] in the sagegen.toml of a `model` that is a folder.
+
     With no `model`, only what the options name changes. With one, an update that would remove an adapter, a
     setting or the like is refused, unless `allow_removal` is true.
     """
-    if name is None:
-        raise DeployError('Give the endpoint\'s name, as in deploy(model, name="demo").')
+    given = with_saved_options({"model": model, "name": name, **_with_settings(options)})
     with explained():
-        deployment = Deployment.new({"model": model, "name": name, **_with_settings(options)})
+        deployment = Deployment.new(given)
         deployment.run()
     return handle_for(deployment)
 

@@ -187,7 +187,12 @@ class EndpointOptions(ModelOptions):
     name: Annotated[
         str,
         AfterValidator(check_name),
-        typer.Option("--name", metavar="NAME", help="The endpoint to create or update."),
+        typer.Option(
+            "--name",
+            metavar="NAME",
+            help="The endpoint to create or update.",
+            show_default="from sagegen.toml",
+        ),
     ]
     adopt: Annotated[
         bool,
@@ -196,6 +201,12 @@ class EndpointOptions(ModelOptions):
     test_body: Annotated[
         Any,
         typer.Option(metavar="JSON", help="The request that proves the endpoint, if --code needs its own."),
+    ] = None
+    trial: Annotated[
+        bool | None,
+        typer.Option(
+            help="Start the bundle on this machine before the upload.", show_default="where it fits"
+        ),
     ] = None
 
     mode: Annotated[

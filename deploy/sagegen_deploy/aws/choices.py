@@ -17,6 +17,11 @@ class Bounds(NamedTuple):
     fewest: int
     most: int
 
+    @property
+    def first(self) -> int:
+        """How many start with it. Even one that scales to zero must answer its test request."""
+        return max(1, self.fewest)
+
     def __str__(self) -> str:
         """Returns the form that an endpoint's tag holds, such as 1-4."""
         return f"{self.fewest}-{self.most}"

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 from sagegen_deploy.aws import containers
 from sagegen_deploy.aws.choices import Choices
-from sagegen_deploy.aws.client import Account, naming
+from sagegen_deploy.aws.client import Account, DeployError, naming
 from sagegen_deploy.aws.client.pricing import PriceList
+from sagegen_deploy.aws.client.quotas import Quotas
 from sagegen_deploy.aws.containers import Container, Image, Workload
 from sagegen_deploy.aws.containers.variables import check_count
 from sagegen_deploy.aws.model import creation
 from sagegen_deploy.aws.model.model_data import ModelData, is_stored_plain
+from sagegen_deploy.aws.model.network import check_way_out
 from sagegen_deploy.aws.model.role_and_bucket import RoleAndBucket
 from sagegen_deploy.aws.model.upload import Upload
 from sagegen_deploy.aws.model_spec import ModelSpec
@@ -36,15 +38,17 @@ def decide_model(
 ) -> ModelSpec:
     """Packages and sizes the model for the container `asked`, and settles all that CreateModel needs."""
     options = choices.options
+    quotas = Quotas(account, choices.endpoint, role_and_bucket.offline)
+    _check_quota(choices, quotas, options.instance_types)
     prices = PriceList.read(account, choices.mode, offline=role_and_bucket.offline)
     candidates = instances.candidates(account.region, prices.prices, batch=choices.mode == "batch")
-    _check_fit_before_download(choices, asked, candidates)
+    _check_fit_before_download(choices, asked, candidates, quotas)
 
     bundle = asked.plan_bundle(choices)
     if bundle.source.problem:  # only its script can load it
         sizing = _unsized(choices, bundle)
     else:
-        sizing = _size(choices, asked.memory_model(choices, bundle), candidates)
+        sizing = _size(choices, asked.memory_model(choices, bundle), candidates, quotas)
     bundle = asked.finish_bundle(choices, bundle, sizing)
     disk_warning = check_disk(choices.mode, sizing.instance_types, bundle.size)
 
@@ -53,10 +57,13 @@ def decide_model(
     image = container.image(workload)
     variables = container.environment(workload)
     check_count(variables)
+    if options.subnets and container.needs_package_index(workload) and not role_and_bucket.offline:
+        check_way_out(account, options.subnets)
     notices = (
         *sizing.describe(container.describe_load),
         *sizing.warnings,
         disk_warning,
+        _quota_warning(choices, quotas, sizing),
         *container.notices(workload),
         _price(prices, choices, sizing),
     )
@@ -69,6 +76,7 @@ def decide_model(
         bundle=bundle,
         upload=_plan_upload(workload, owner, role_and_bucket, image),
         sizing=sizing,
+        quotas=quotas,
         concurrency=container.concurrency(workload),
         reports_concurrency=container.reports_concurrency(workload),
         access=creation.access_params(role_and_bucket.role, options),
@@ -86,21 +94,50 @@ def print_notices(model: ModelSpec) -> None:
         console.print(notice)
 
 
-def _check_fit_before_download(choices: Choices, container: Container, candidates: Sequence[str]) -> None:
+def _check_fit_before_download(
+    choices: Choices, container: Container, candidates: Sequence[str], quotas: Quotas
+) -> None:
     """Refuses a model on the Hub whose headers show that it will not fit, which spares its download."""
     footprint = preview(choices.options)
     if footprint is None:
         return
-    sizing = _size(choices, container.preview_memory_model(choices, footprint), candidates)
+    sizing = _size(choices, container.preview_memory_model(choices, footprint), candidates, quotas)
     check_disk(choices.mode, sizing.instance_types, footprint.stored_bytes)
 
 
-def _size(choices: Choices, memory_model: MemoryModel, candidates: Sequence[str]) -> Sizing:
+def _size(choices: Choices, memory_model: MemoryModel, candidates: Sequence[str], quotas: Quotas) -> Sizing:
     """Checks the hardware that was asked for, or chooses among the instance types `candidates`."""
-    sizer = Sizer(memory_model, candidates)
+    sizer = Sizer(memory_model, candidates, lambda name: quotas.allows([name], choices.instances.first))
     if choices.mode == "serverless":
-        return sizer.place_serverless(choices.memory)
-    return sizer.place(choices.options.instance_types, choices.options.workers)
+        sizing = sizer.place_serverless(choices.memory, quotas.serverless_memory)
+        quotas.check_serverless(sizing.memory or 0)
+        return sizing
+    sizing = sizer.place(choices.options.instance_types, choices.options.workers)
+    if not quotas.allows(sizing.instance_types, choices.instances.first):
+        _check_quota(choices, quotas, sizing.instance_types, sizer.best_with_quota())
+    return sizing
+
+
+def _check_quota(choices: Choices, quotas: Quotas, names: Sequence[str], other: str | None = None) -> None:
+    """Raises DeployError if the account cannot start the instance types `names`, as it could `other`."""
+    count = choices.instances.first
+    if quotas.allows(names, count):
+        return
+    message = f"This needs {count} x {names[0]}"
+    if choices.endpoint:
+        message += ", and as many again for an update"
+        count *= 2
+    message += f". {quotas.shortage(names, count)}"
+    if other:
+        message += f"\nOr give --instance-type {other}, which fits and has a quota."
+    raise DeployError(message)
+
+
+def _quota_warning(choices: Choices, quotas: Quotas, sizing: Sizing) -> str | None:
+    """Returns a warning if the hardware may be beyond a quota, or autoscaling will be."""
+    if sizing.memory:
+        return quotas.check_serverless(sizing.memory)
+    return quotas.scaling_warning(sizing.instance_types, choices.instances.most)
 
 
 def _unsized(choices: Choices, bundle: Bundle) -> Sizing:

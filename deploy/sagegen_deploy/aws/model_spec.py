@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sagegen_deploy.aws.client import Json
+from sagegen_deploy.aws.client.quotas import Quotas
 from sagegen_deploy.aws.containers import Container, Image
 from sagegen_deploy.aws.model import creation
 from sagegen_deploy.aws.model.upload import Upload
@@ -22,6 +23,7 @@ class ModelSpec:
     bundle: Bundle
     upload: Upload
     sizing: Sizing
+    quotas: Quotas
     concurrency: int  # the requests that an instance takes at once; a real-time endpoint scales by it
     reports_concurrency: bool  # it may be fewer, as its server says once it has started
     access: Json  # its role and its network, as CreateModel takes them

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 from sagegen.errors import LoadError, SettingsError, quote
 from sagegen.hooks.script import find_script
 from sagegen.hooks.user_code import UserCode
+from sagegen.launcher import start
 from sagegen.models.facts import ModelFacts
 from sagegen.models.plan import Machine, make_plan
 from sagegen.settings.task import check_task
@@ -155,9 +156,21 @@ def with_wheels(bundle: Bundle, image: requirements.Image) -> Bundle:
     wheels = requirements.vendor(text, requirements.without_replaced_packages(image, bundle.pins))
     if not wheels:
         return bundle
-    added = [Entry.of(f"code/{WHEELS}/{wheel.name}", wheel) for wheel in wheels]
-    added.append(Entry.of(_REQUIREMENTS_PATH, f"{text}--no-index\n--find-links {WHEELS}\n".encode()))
-    return _with_entries(bundle, *added)
+    listing = Entry.of(_REQUIREMENTS_PATH, f"{text}--no-index\n--find-links {WHEELS}\n".encode())
+    return _with_entries(bundle, listing, *map(_wheel_entry, wheels))
+
+
+def with_library_wheels(bundle: Bundle) -> Bundle:
+    """Returns a vendored `bundle` with the wheels of the libraries that its launcher installs, too."""
+    index_options = filter(start.INDEX_OPTION.match, bundle.pins.lines)
+    text = "\n".join([*index_options, *(f"{name}=={version}" for name, version in start.LIBRARIES.items())])
+    wheels = requirements.vendor(text, replace(bundle.stock_image, packages={}), "--no-deps")
+    return _with_entries(bundle, *map(_wheel_entry, wheels))
+
+
+def _wheel_entry(wheel: Path) -> Entry:
+    """Returns a wheel as one of the bundle's vendored files."""
+    return Entry.of(f"code/{WHEELS}/{wheel.name}", wheel)
 
 
 def _require_engine_can_serve(source: Source, pins: Pins, *, stock: bool) -> None:

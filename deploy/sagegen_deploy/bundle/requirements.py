@@ -242,7 +242,7 @@ def _needs_bitsandbytes(source: Source) -> bool:
     return saved.get("quant_method") == "bitsandbytes"
 
 
-def vendor(text: str, image: Image) -> list[Path]:
+def vendor(text: str, image: Image, *pip_flags: str) -> list[Path]:
     """Returns the wheels that the requirements in `text` add to `image`. Raises LoadError.
 
     They are downloaded once and then cached, so that a bundle comes out the same again.
@@ -251,16 +251,16 @@ def vendor(text: str, image: Image) -> list[Path]:
         if _NOT_BY_NAME.match(line):
             shown = without_credentials(line.strip())
             raise LoadError(f"--vendor takes packages by name, and requirements.txt has {shown!r}.")
-    key = hashlib.sha256(repr((text, image.packages, image.python)).encode()).hexdigest()[:24]
+    key = hashlib.sha256(repr((text, image.packages, image.python, *pip_flags)).encode()).hexdigest()[:24]
     wheels = cache_folder("wheels") / key
     if not wheels.is_dir():
         logger.info("Downloading the wheels that %s lacks.", image.name)
         with disk.replacing(wheels) as draft:
-            _download_wheels(text, image, draft.parent).replace(draft)
+            _download_wheels(text, image, pip_flags, draft.parent).replace(draft)
     return sorted(wheels.glob("*.whl"))
 
 
-def _download_wheels(text: str, image: Image, scratch: Path) -> Path:
+def _download_wheels(text: str, image: Image, pip_flags: Iterable[str], scratch: Path) -> Path:
     """Has pip download what the requirements in `text` add to `image`. Returns their folder in `scratch`."""
     # pip cannot be told what another machine has. Empty wheels stand in for the image's packages, so
     # that it resolves against their versions and downloads neither them nor what they need.
@@ -268,7 +268,7 @@ def _download_wheels(text: str, image: Image, scratch: Path) -> Path:
     (scratch / "requirements.txt").write_text(text, encoding="utf-8")
     command = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", "--dest=wheels"]
     command += [f"--python-version={image.python}", *(f"--platform={name}" for name in _IMAGE_PLATFORMS)]
-    command += ["--requirement=requirements.txt", *stand_ins]
+    command += [*pip_flags, "--requirement=requirements.txt", *stand_ins]
     complaint = run_pip(command, scratch, cwd=scratch)
     if complaint:
         packages = ", ".join(f"{name} {version}" for name, version in image.packages.items())

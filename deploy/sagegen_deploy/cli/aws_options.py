@@ -29,15 +29,21 @@ _SETTINGS_PARAMETERS = [
 ]
 
 
-def with_flags(options_class: type[ModelOptions]) -> Callable[[Command], Command]:
+def with_flags(
+    options_class: type[ModelOptions], optional: Sequence[str] = ()
+) -> Callable[[Command], Command]:
     """Returns a decorator that gives a command the flags which `options_class` declares.
 
-    The command takes their values as `**flags`, and hands those to `read_flags`.
+    The command takes their values as `**flags`, and hands those to `read_flags`. It has another source
+    for the required fields that are named as `optional`.
     """
 
     def decorate(command: Command) -> Command:
         """Puts the options' flags into `command`'s signature, in place of `**flags`, and returns it."""
-        parameters = _declared_parameters(options_class)
+        parameters = [
+            parameter.replace(default=None) if parameter.name in optional else parameter
+            for parameter in _declared_parameters(options_class)
+        ]
         for parameter in inspect.signature(command).parameters.values():
             if parameter.kind is not inspect.Parameter.VAR_KEYWORD:
                 parameters.append(parameter.replace(kind=_KEYWORD_ONLY))
@@ -57,7 +63,8 @@ def read_flags(options_class: type[ModelOptions], values: Mapping[str, Any]) -> 
             value = pairs(_spelling(name, flag), value)
         elif field_type is Any:
             value = json_value(_spelling(name, flag), value)
-        if value is not None:
+        is_left_out = value is None or (field_type is bool and not value)  # such a flag has no --no- form
+        if not is_left_out:
             given[name] = value
     return given
 

@@ -7,6 +7,7 @@ import typer
 
 from sagegen.errors import SettingsError
 from sagegen_deploy.aws.arguments import EndpointOptions
+from sagegen_deploy.aws.saved_options import with_saved_options
 from sagegen_deploy.cli import aws_options as aws
 from sagegen_deploy.cli import endpoints, options
 from sagegen_deploy.cli.dry_run import print_calls
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from sagegen_deploy.aws.endpoint.create_or_update import Deployment
 
 
-@aws.with_flags(EndpointOptions)
+@aws.with_flags(EndpointOptions, optional=("name",))
 def deploy(
     model: Annotated[
         str | None,
@@ -43,6 +44,8 @@ def deploy(
 ) -> None:
     """Create or update an endpoint, and prove it with a request.
 
+    Flags that are not given come from the deploy table in the sagegen.toml of MODEL's folder.
+
     With no MODEL, only what the flags name changes.
 
     With MODEL, an update keeps capacity, tags and security, and stops if it would remove anything else.
@@ -51,6 +54,7 @@ def deploy(
     from sagegen_deploy.aws.endpoint.create_or_update import Deployment
 
     given = aws.read_flags(EndpointOptions, flags) | {"model": model}
+    given = with_saved_options(given, ignored=("adopt", "test_body") if export else ())
     if output and not export:
         raise SettingsError("--output names the file of --export. Give that too, or leave it out.")
     if force and not export:

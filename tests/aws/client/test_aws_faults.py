@@ -119,10 +119,3 @@ def test_an_async_test_request_with_no_answer_is_undone_in_minutes(cloud, deploy
     cloud.refuse("GetObject", "NoSuchKey", 404)
     assert "got no answer in 10 minutes" in deploy("v1", "--mode", "async", status=1).err
     assert cloud.endpoint("demo") is None and next(minutes) < 15 * 60
-
-
-def test_a_missing_quota_is_named(cloud, deploy):
-    cloud.sagemaker.no_quota.add("ml.m5.large")
-    said = deploy(status=1).err
-    assert "'ml.m5.large for endpoint usage' is 0" in said and "Service Quotas" in said
-    assert "No endpoint is running" in said

@@ -79,7 +79,7 @@ def test_an_endpoint_moves_to_vllm_answers_as_before_and_comes_back(
     exec(done.out.partition("# Or with OpenAI's")[0], {})
     assert "split over 4 GPUs" in said and "A test of the adapter sql was answered" in said
     assert not any(name.startswith("code/") for name in cloud.endpoint("demo").container.files)
-    assert "/vllm:0.30.0" in run("status", "demo", "--json").json["image"]
+    assert "/vllm:0.34.0" in run("status", "demo", "--json").json["image"]
 
     endpoint = Endpoint("demo")
     for body in BODIES:

@@ -13,6 +13,7 @@ import time
 import traceback
 from dataclasses import dataclass
 from enum import Enum
+from operator import itemgetter
 
 import boto3
 import httpx
@@ -26,6 +27,7 @@ from support.cloud import openai_route, pricing, runtime
 from support.cloud.actions import actions_of, identify
 from support.cloud.containers import Containers, own_server
 from support.cloud.metrics import Metrics
+from support.cloud.quotas import Quotas
 from support.cloud.sagemaker import ACCOUNT, SageMaker
 from support.cloud.shapes import Refusal, check, check_call, service_model
 
@@ -69,6 +71,9 @@ class Cloud:
         self.sagemaker = SageMaker(self)
         self.metrics = Metrics()
         self.prices = dict(pricing.PRICES)
+        self.quotas = Quotas()
+        self.scaling_activities = []  # newest first, as DescribeScalingActivities gives them
+        self.tags = {}  # by ARN, of what is not SageMaker's. moto lacks some of these calls
         self.calls = []
         self.faults = []  # the stand-in's own exceptions, which no test should cause
         self.permits = lambda action: True
@@ -218,6 +223,17 @@ class Cloud:
             return Response(json.dumps(self.metrics.GetMetricData(**params)))
         if call.service == "pricing":
             return Response(json.dumps(pricing.GetProducts(self.prices, **params)))
+        if call.service == "servicequotas":
+            return Response(json.dumps(self.quotas.ListServiceQuotas(**params)))
+        if call.operation == "DescribeScalingActivities":
+            found = [each for each in self.scaling_activities if each["ResourceId"] == params["ResourceId"]]
+            return Response(json.dumps({"ScalingActivities": found}))
+        if call.operation == "TagResource":
+            values = {key.lower(): value for key, value in params.items()}
+            tags = values["tags"]
+            pairs = tags.items() if isinstance(tags, dict) else map(itemgetter("Key", "Value"), tags)
+            self.tags.setdefault(values["resourcearn"], {}).update(pairs)
+            return Response("{}")
         if call.service != "sagemaker":
             response = Response.from_app(self._moto, request.environ, buffered=True)
             if (
@@ -235,6 +251,9 @@ class Cloud:
 
 
 def _refused(refusal, service):
+    if service == "ec2":
+        error = f"<Error><Code>{refusal.code}</Code><Message>{refusal}</Message></Error>"
+        return Response(f"<Response><Errors>{error}</Errors></Response>", refusal.status)
     if service in ("s3", "sts", "iam"):
         error = f"<Error><Code>{refusal.code}</Code><Message>{refusal}</Message></Error>"
         return Response(

@@ -12,6 +12,11 @@ KIND = "InferenceComponent"
 _REFUSALS_WHILE_WAKING = 2
 
 
+def batch_of(guardrails):
+    """The instances or copies of one step of a rolling update, or None for a blue/green one."""
+    return (guardrails or {}).get("RollingUpdatePolicy", {}).get("MaximumBatchSize", {}).get("Value")
+
+
 class Components:
     def CreateInferenceComponent(self, **params):
         endpoint, spec = self._idle(params["EndpointName"]), params["Specification"]
@@ -34,6 +39,8 @@ class Components:
         self, InferenceComponentName, Specification, RuntimeConfig=None, DeploymentConfig=None
     ):
         component = self._idle_component(InferenceComponentName)
+        if component.status == "Failed":
+            raise Refusal("Cannot update a failed inference component.")
         self.check_guardrails(DeploymentConfig, component.instances)
         base = {
             key: value for key, value in component.params["Specification"].items() if key.startswith("Base")
@@ -50,6 +57,8 @@ class Components:
 
     def DeleteInferenceComponent(self, InferenceComponentName):
         component = self._idle_component(InferenceComponentName)
+        if self.is_rescaling(component):
+            raise Refusal(f"Cannot delete {component.name} while it is in state UPDATE_RC_IN_PROGRESS.")
         if any(self._base_of(each) is component for each in self.resources[KIND].values()):
             raise Refusal("Delete the adapter inference components of this one first.")
         self._begin(component, "Deleting", None)
@@ -130,11 +139,10 @@ class Components:
         variant = self.config_of(self.get("Endpoint", component.params["EndpointName"]))[
             "ProductionVariants"
         ][0]
-        batch = (component.guardrails or {}).get("RollingUpdatePolicy", {}).get("MaximumBatchSize", {})
-        if (
-            max(copies, component.instances + batch.get("Value", 0))
-            > variant["ManagedInstanceScaling"]["MaxInstanceCount"]
-        ):
+        # With no policy an update is blue/green, and starts all its copies beside the old ones.
+        needed = max(copies, component.instances + (batch_of(component.guardrails) or copies))
+        quota = self.cloud.quotas.of(variant.get("InstanceType"))
+        if needed > min(variant["ManagedInstanceScaling"]["MaxInstanceCount"], quota):
             raise StartFailure("There is not enough hardware resources on the instances for this endpoint.")
         group = f"/aws/sagemaker/InferenceComponents/{component.name}"
         return self.launch(component, spec["ModelName"], group, {f"{KIND}Name": component.name})

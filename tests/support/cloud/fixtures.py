@@ -15,10 +15,12 @@ def running_cloud():
 
 
 @pytest.fixture
-def cloud(running_cloud, monkeypatch):
+def cloud(running_cloud, monkeypatch, request):
     """An empty account, which boto3 reaches in this process and in its children."""
     running_cloud.reset()
     monkeypatch.setenv("AWS_ENDPOINT_URL", running_cloud.url)
+    if "trials" not in request.fixturenames:  # a trial would start each model twice, and stop the bad ones
+        monkeypatch.setattr("sagegen_deploy.aws.endpoint.create_or_update.try_here", lambda *_: None)
     yield running_cloud
     assert not running_cloud.faults, running_cloud.faults[0]
 

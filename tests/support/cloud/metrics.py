@@ -29,12 +29,19 @@ class Metrics:
         for name, value in values.items():
             self._values.setdefault(("AWS/SageMaker", name, frozenset(dimensions.items())), []).append(value)
 
-    def add_answer(self, dimensions, answer):
+    def add_answer(self, dimensions, answer, *, is_async=False):
+        """An async endpoint has another name for its failures, and no metric of one config."""
+        failed = int(answer.status_code != 200)
+        if is_async:
+            dimensions = {key: value for key, value in dimensions.items() if key != "EndpointConfigName"}
+            if failed:
+                self.add(dimensions, InvocationFailures=1)
+        else:
+            self.add(dimensions, InvocationModelErrors=failed)
         self.add(
             dimensions,
             Invocation4XXErrors=int(400 <= answer.status_code < 500),
             Invocation5XXErrors=int(answer.status_code >= 500),
-            InvocationModelErrors=int(answer.status_code != 200),
         )
 
     def trips(self, alarm):

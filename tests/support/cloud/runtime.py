@@ -47,7 +47,7 @@ def invoke(cloud, operation, request):
         began = time.monotonic()
         sent = _CLIENT.build_request("POST", f"{container.url}/invocations", content=body, headers=headers)
         answer = _CLIENT.send(sent, stream=stream)
-        cloud.metrics.add_answer(dimensions, answer)
+        cloud.metrics.add_answer(dimensions, answer, is_async=bool(queue))
         cloud.metrics.add(dimensions, ModelLatency=(time.monotonic() - began) * 1e6)
         return answer
 

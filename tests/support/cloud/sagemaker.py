@@ -10,7 +10,7 @@ import httpx
 from botocore.exceptions import ClientError
 
 from support.cloud import transform
-from support.cloud.components import Components
+from support.cloud.components import Components, batch_of
 from support.cloud.containers import Container, StartFailure, fetch, split
 from support.cloud.metrics import Metrics
 from support.cloud.shapes import Refusal
@@ -35,6 +35,7 @@ class Resource:
     status: str = ""
     pending: str | dict | None = None  # the config that an endpoint is moving to, or a component's spec
     guardrails: dict | None = None  # the DeploymentConfig of that move
+    last_guardrails: dict | None = None  # of the last update
     polls: int = 0
     failure: str | None = None
     instances: int = 0
@@ -61,7 +62,10 @@ class SageMaker(Components):
         self.cloud = cloud
         self.resources = {kind: {} for kind in _ARN_KINDS}
         self.polls = 2
-        self.no_quota = set()  # instance types
+        self.no_capacity = set()  # the instance types that AWS has none of
+        self.allows_no_instances = True  # some regions refuse a MinInstanceCount of 0
+        self.rollbacks_fail = False  # those of a rolling update
+        self.is_rescaling = lambda component: False  # whether the autoscaler has just begun a change
         self.notebooks = {}  # name: role
         self.role_reads_alarms = True
         self.traffic = []  # the bodies that callers send while an update is watched
@@ -96,6 +100,12 @@ class SageMaker(Components):
                 and variant.get("ManagedInstanceScaling", {}).get("MinInstanceCount") == 0
             ):
                 raise Refusal("Only an endpoint for inference components can have no instances.")
+            floor = variant.get("ManagedInstanceScaling", {}).get("MinInstanceCount")
+            if floor == 0 and not self.allows_no_instances:
+                raise Refusal("MinInstanceCount must be at least 1.")
+            routing = variant.get("RoutingConfig", {})
+            if (routing.get("RoutingStrategy") == "PREFIX_AWARE") != ("PrefixAwareRoutingConfig" in routing):
+                raise Refusal("PREFIX_AWARE and PrefixAwareRoutingConfig go together.")
             model = self.get("Model", variant["ModelName"]).params if "ModelName" in variant else {}
             if "ServerlessConfig" in variant:
                 excluded = {
@@ -114,7 +124,9 @@ class SageMaker(Components):
         return {"EndpointConfigArn": self._add("EndpointConfig", params).arn}
 
     def CreateEndpoint(self, **params):
-        self._check_quota(params["EndpointConfigName"])
+        variant = self.get("EndpointConfig", params["EndpointConfigName"]).params["ProductionVariants"][0]
+        ceiling = variant.get("ManagedInstanceScaling", {}).get("MaxInstanceCount")
+        self.check_quota(variant, ceiling or variant.get("InitialInstanceCount"))
         endpoint = self._add("Endpoint", params)
         self._begin(endpoint, "Creating", params["EndpointConfigName"])
         return {"EndpointArn": endpoint.arn}
@@ -125,7 +137,10 @@ class SageMaker(Components):
         endpoint = self._idle(EndpointName)
         old, new = self.config_of(endpoint), self.get("EndpointConfig", EndpointConfigName).params
         before, after = old["ProductionVariants"][0], new["ProductionVariants"][0]
-        if endpoint.status == "Failed" or old is new:
+        is_mixed = endpoint.status == "UpdateRollbackFailed"
+        if is_mixed and "RollingUpdatePolicy" not in (DeploymentConfig or {}):
+            raise Refusal("Only a rolling update can mend this endpoint.")
+        if endpoint.status == "Failed" or (old is new and not is_mixed):
             raise Refusal("Cannot update a failed endpoint, or with the configuration in use.")
         if ("AsyncInferenceConfig" in old) != ("AsyncInferenceConfig" in new):
             raise Refusal("The AsyncInferenceConfig parameter cannot be added or removed.")
@@ -136,28 +151,31 @@ class SageMaker(Components):
             or before.get("InstanceType") != after.get("InstanceType")
         ):
             raise Refusal("Cannot update endpoint with a different instance type, or way of hosting.")
-        self.check_guardrails(
-            DeploymentConfig,
-            endpoint.instances if RetainAllVariantProperties else after.get("InitialInstanceCount"),
+        count = (
+            self.instances_of(endpoint) if RetainAllVariantProperties else after.get("InitialInstanceCount")
         )
+        self.check_guardrails(DeploymentConfig, count)
         if before.get("InstanceType") != after.get("InstanceType") and self.cloud.scalable_targets(
             EndpointName
         ):
             raise Refusal(
                 "The variant must be deregistered as a scalable target before its instance type changes."
             )
-        self._check_quota(EndpointConfigName)
+        stays = before.get("InstanceType") == after.get("InstanceType")
+        self.check_quota(after, batch_of(DeploymentConfig) if stays and batch_of(DeploymentConfig) else count)
         self._begin(endpoint, "Updating", EndpointConfigName)
         endpoint.retains, endpoint.guardrails = RetainAllVariantProperties, DeploymentConfig
+        endpoint.last_guardrails = DeploymentConfig
         return {"EndpointArn": endpoint.arn}
 
     def check_guardrails(self, guardrails, count):
         """`count` is of the new instances or copies."""
         if not guardrails:
             return
-        if not self.role_reads_alarms:
+        names = _alarm_names(guardrails)
+        if names and not self.role_reads_alarms:
             raise Refusal("The execution role cannot perform cloudwatch:DescribeAlarms.")
-        if len(self._alarms(guardrails)) != len(guardrails["AutoRollbackConfiguration"]["Alarms"]):
+        if len(self._alarms(guardrails)) != len(names):
             raise Refusal("One or more of the alarms do not exist.")
         routing = guardrails.get("BlueGreenUpdatePolicy", {}).get("TrafficRoutingConfiguration", {})
         size = routing.get("CanarySize") or guardrails.get("RollingUpdatePolicy", {}).get("MaximumBatchSize")
@@ -169,8 +187,8 @@ class SageMaker(Components):
             raise Refusal("A step must be at most 50% of the capacity.")
 
     def _alarms(self, guardrails):
-        names = [each["AlarmName"] for each in guardrails["AutoRollbackConfiguration"]["Alarms"]]
-        return self.cloud.client("cloudwatch").describe_alarms(AlarmNames=names)["MetricAlarms"]
+        names = _alarm_names(guardrails)
+        return names and self.cloud.client("cloudwatch").describe_alarms(AlarmNames=names)["MetricAlarms"]
 
     def launch(self, resource, model_name, log_group, dimensions):
         """Starts a model and, if the change has alarms, watches it under `traffic`. Raises StartFailure."""
@@ -185,12 +203,13 @@ class SageMaker(Components):
         if not resource.guardrails:
             return container
         metrics = Metrics()
+        is_async = resource.kind == "Endpoint" and "AsyncInferenceConfig" in self.config_of(resource)
         for body in self.traffic:
-            metrics.add_answer(
-                dimensions, httpx.post(f"{container.url}/invocations", json=body, timeout=None)
-            )
+            answer = httpx.post(f"{container.url}/invocations", json=body, timeout=None)
+            metrics.add_answer(dimensions, answer, is_async=is_async)
         for alarm in self._alarms(resource.guardrails):
-            if alarm["StateValue"] == "ALARM" or metrics.trips(alarm):
+            has_time = alarm["Period"] * alarm["EvaluationPeriods"] <= _baking_seconds(resource.guardrails)
+            if alarm["StateValue"] == "ALARM" or (has_time and metrics.trips(alarm)):
                 state = {"AlarmName": alarm["AlarmName"], "StateValue": "ALARM", "StateReason": "Errors."}
                 self.cloud.client("cloudwatch").set_alarm_state(**state)
                 raise StartFailure(f"The alarm {alarm['AlarmName']} went off during the deployment.")
@@ -200,6 +219,8 @@ class SageMaker(Components):
         endpoint, (wanted,) = self._idle(EndpointName), DesiredWeightsAndCapacities
         if wanted["VariantName"] != self.config_of(endpoint)["ProductionVariants"][0]["VariantName"]:
             raise Refusal(f"The variant {wanted['VariantName']} does not exist.")
+        variant = self.config_of(endpoint)["ProductionVariants"][0]
+        self.check_quota(variant, wanted["DesiredInstanceCount"] - endpoint.instances)
         self._begin(endpoint, "Updating", None)
         endpoint.resize_to = wanted["DesiredInstanceCount"]
         return {"EndpointArn": endpoint.arn}
@@ -227,12 +248,16 @@ class SageMaker(Components):
             answer["AsyncInferenceConfig"] = config.params["AsyncInferenceConfig"]
         if config and endpoint.status != "Creating" and (endpoint.container or endpoint.instances):
             variant = config.params["ProductionVariants"][0]
-            counts = {"CurrentInstanceCount": endpoint.instances, "DesiredInstanceCount": endpoint.instances}
+            counts = dict.fromkeys(
+                ("CurrentInstanceCount", "DesiredInstanceCount"), self.instances_of(endpoint)
+            )
             if "ServerlessConfig" in variant:
                 counts = {"CurrentServerlessConfig": variant["ServerlessConfig"]}
             answer["ProductionVariants"] = [{"VariantName": variant["VariantName"], **counts}]
         if endpoint.status == "Updating" and endpoint.pending:
             answer["PendingDeploymentSummary"] = {"EndpointConfigName": endpoint.pending}
+        if endpoint.last_guardrails:
+            answer["LastDeploymentConfig"] = endpoint.last_guardrails
         return answer | ({"FailureReason": endpoint.failure} if endpoint.failure else {})
 
     def finish(self, name):
@@ -252,11 +277,17 @@ class SageMaker(Components):
             "EndpointConfigName": endpoint.pending,
         }
         try:
+            if variant.get("InstanceType") in self.no_capacity:
+                raise StartFailure(
+                    "Unable to provision ML compute capacity due to InsufficientInstanceCapacity error."
+                )
             model, group = variant.get("ModelName"), f"/aws/sagemaker/Endpoints/{name}"
             container = model and self.launch(endpoint, model, group, watched)
         except StartFailure as failure:
             endpoint.failure = str(failure)
             endpoint.status = "Failed" if endpoint.status == "Creating" else "InService"
+            if self.rollbacks_fail and batch_of(endpoint.guardrails):
+                endpoint.status = "UpdateRollbackFailed"
             return
         endpoint.params["EndpointConfigName"] = endpoint.pending
         endpoint.status, endpoint.container = "InService", container
@@ -303,6 +334,8 @@ class SageMaker(Components):
             raise Refusal("ModelDataSource cannot be used with batch transform.")
         if params.get("MaxConcurrentTransforms", 1) * params.get("MaxPayloadInMB", 6) > 100:
             raise Refusal("MaxConcurrentTransforms x MaxPayloadInMB must be at most 100.")
+        resources = params["TransformResources"]
+        self.cloud.quotas.check(resources["InstanceType"], 0, resources["InstanceCount"], "transform job")
         job = self._add("TransformJob", params)
         self._begin(job, "InProgress", None)
         return {"TransformJobArn": job.arn}
@@ -375,7 +408,7 @@ class SageMaker(Components):
 
     def _idle(self, name):
         endpoint = self.get("Endpoint", name)
-        if endpoint.status not in ("InService", "Failed"):
+        if endpoint.status not in ("InService", "Failed", "UpdateRollbackFailed"):
             raise Refusal(f'Cannot update in-progress endpoint "{endpoint.arn}".')
         return endpoint
 
@@ -383,12 +416,38 @@ class SageMaker(Components):
         resource.status, resource.pending, resource.polls = status, pending, self.polls
         resource.failure = resource.guardrails = None
 
-    def _check_quota(self, config):
-        instance_type = self.get("EndpointConfig", config).params["ProductionVariants"][0].get("InstanceType")
-        if instance_type in self.no_quota:
-            message = f"The account-level service limit '{instance_type} for endpoint usage' is 0 Instances."
-            raise Refusal(message, "ResourceLimitExceeded")
+    def instances_of(self, endpoint):
+        """An endpoint for components has one for each copy."""
+        component = self.resources["InferenceComponent"].get(endpoint.name)
+        return component.instances if component and component.status != "Creating" else endpoint.instances
+
+    def check_quota(self, variant, more):
+        """Refuses `more` instances of the variant's type, beside all that run."""
+        if "ServerlessConfig" in variant:
+            self.cloud.quotas.check_serverless(variant["ServerlessConfig"]["MemorySizeInMB"])
+        if "InstanceType" not in variant:
+            return
+        in_use = 0
+        for endpoint in self.resources["Endpoint"].values():
+            config = self.resources["EndpointConfig"].get(endpoint.params["EndpointConfigName"])
+            if (
+                config
+                and config.params["ProductionVariants"][0].get("InstanceType") == variant["InstanceType"]
+            ):
+                in_use += self.instances_of(endpoint)
+        self.cloud.quotas.check(variant["InstanceType"], in_use, more)
 
     def page(self, key, items, token):
         end = int(token) + PAGE
         return {key: items[int(token) : end]} | ({"NextToken": str(end)} if end < len(items) else {})
+
+
+def _alarm_names(guardrails):
+    return [each["AlarmName"] for each in guardrails.get("AutoRollbackConfiguration", {}).get("Alarms", [])]
+
+
+def _baking_seconds(guardrails):
+    """How long the alarms are watched. TerminationWaitInSeconds comes after that."""
+    policy = guardrails.get("RollingUpdatePolicy")
+    policy = policy or guardrails["BlueGreenUpdatePolicy"]["TrafficRoutingConfiguration"]
+    return policy["WaitIntervalInSeconds"]

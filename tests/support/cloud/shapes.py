@@ -21,7 +21,7 @@ class Refusal(Exception):
 
 @functools.cache
 def service_model(service):
-    return botocore.session.get_session().get_service_model(service)
+    return botocore.session.get_session().get_service_model(service.replace("quotas", "-quotas"))
 
 
 def check_call(service, operation, params):

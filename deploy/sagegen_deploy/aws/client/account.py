@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -30,9 +30,11 @@ from sagegen_deploy.terminal import console
 
 Json = dict[str, Any]
 BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting", "InProgress", "Stopping")
+SLOW_SECONDS = 600
 
 # A generation that is sent again is paid for again, and the identity check should fail fast.
-_ATTEMPTS = {"sagemaker-runtime": 3, "sts": 3}
+_ATTEMPTS = {"sagemaker-runtime": 3, "sts": 3, "service-quotas": 4, "ec2": 3}
+_ONLY_FOR_CHECKS = ("service-quotas", "ec2")  # a VPC may have no route to these, and nothing depends on them
 _DEFAULT_ATTEMPTS = 8
 _READ_SECONDS = 500  # a stream may last eight minutes
 _LOADER = create_loader(os.environ.get("AWS_DATA_PATH"))
@@ -82,6 +84,8 @@ class Account:
             config = Config(retries=retries, user_agent_extra=f"sagegen/{__version__}")
             if service == "sagemaker-runtime":
                 config = config.merge(Config(read_timeout=_READ_SECONDS, max_pool_connections=64))
+            if service in _ONLY_FOR_CHECKS:
+                config = config.merge(Config(connect_timeout=2, read_timeout=10))
             self._clients[service] = self._session.client(service, config=config)
         return self._clients[service]
 
@@ -117,8 +121,13 @@ class Account:
             return self.make(ApiCall("sagemaker", f"Describe{kind}", {f"{kind}Name": name}))
         return {}
 
-    def wait(self, kind: str, name: str, *, limit: float = math.inf) -> Json:
-        """Waits until an endpoint, a component or a job is not busy, and describes it. `limit` is hours."""
+    def wait(
+        self, kind: str, name: str, *, limit: float = math.inf, if_slow: Callable[[Json], None] | None = None
+    ) -> Json:
+        """Waits until an endpoint, a component or a job is not busy, and describes it. `limit` is hours.
+
+        `if_slow` is called once with the description, after ten minutes.
+        """
         with console.status("") as spinner:
             for waited in polling():
                 found = self.describe(kind, name)
@@ -127,6 +136,9 @@ class Account:
                     break
                 if waited > limit * 3600:
                     raise DeployError(f"{name} is still {status} after {limit} hours.")
+                if if_slow and waited > SLOW_SECONDS:
+                    if_slow(found)
+                    if_slow = None
                 spinner.update(f"{name} is {status} ({timedelta(seconds=int(waited))})")
         return found
 

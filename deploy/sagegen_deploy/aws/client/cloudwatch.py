@@ -71,11 +71,11 @@ class Log:
     def of_job(cls, account: Account, job: str) -> Self:
         return cls(account, "/aws/sagemaker/TransformJobs", f"{job}/")
 
-    def created_at(self) -> float | None:
-        """Returns when the log group was created, in seconds of the epoch, or None if there is none."""
+    def describe(self) -> Json | None:
+        """Describes the log group. Returns None if there is none."""
         for group in self.account.items("logs", "DescribeLogGroups", logGroupNamePrefix=self.group):
             if group["logGroupName"] == self.group:
-                return float(group["creationTime"] / 1000)
+                return group
         return None
 
     def tail(self, lines: int, since: float = 0) -> list[Json]:

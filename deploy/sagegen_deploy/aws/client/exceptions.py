@@ -61,6 +61,14 @@ def is_duplicate(error: exceptions.ClientError) -> bool:
     return "already exist" in str(error) or "must be unique" in str(error) or "AlreadyExists" in code(error)
 
 
+def is_changing(error: Exception) -> bool:
+    """Returns whether SageMaker refused the call because another change, such as scaling, is under way.
+
+    It has no code for that. These wordings are from users' reports.
+    """
+    return "Cannot update in-progress endpoint" in str(error) or "UPDATE_RC_IN_PROGRESS" in str(error)
+
+
 def is_missing(error: exceptions.ClientError) -> bool:
     """Returns whether the resource that the call names does not exist.
 
@@ -108,8 +116,7 @@ def reword(error: Exception) -> str:
     if code(error) == "ResourceLimitExceeded":
         return (
             "A SageMaker quota of this account is too low. Ask for more in the Service Quotas console, or "
-            f"choose another --instance-type. An update needs room for the old and the new instances. "
-            f"{aws_words}"
+            f"choose other hardware. {aws_words}"
         )
     if code(error) in _EXPIRED:
         return f"The AWS credentials are wrong or have expired; renew them and run this again. {aws_words}"

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -66,6 +66,13 @@ class PriceList:
             f"Price: {total} {self.currency} an hour for {_range(fewest, most)} x {' or '.join(names)}, "
             f"on demand in {self.region}."
         )
+
+    def hourly(self, instances: Mapping[str, int]) -> dict[str, float] | None:
+        """Returns the price of an hour of so many instances of each type, by its currency, if it is known."""
+        if not instances or self._missing(list(instances)):
+            return None
+        total = sum(self.prices[name] * count for name, count in instances.items())
+        return {self.currency: round(total, 3)}
 
     def of_serverless(self, memory: int) -> str:
         """Words the price of a serverless endpoint with `memory` MB."""

@@ -168,6 +168,14 @@ class Container(ABC):
         """Returns all of the container's variables. The user's own win over sagegen's."""
         return self.variables(workload) | workload.choices.options.env
 
+    def needs_package_index(self, workload: Workload) -> bool:
+        """Whether it must reach PyPI in order to start."""
+        return False
+
+    def trial_flags(self) -> list[str] | None:
+        """Returns the flags of sagegen's server with which it can be tried, or None if it cannot."""
+        return None
+
     def batch_size(self, workload: Workload) -> int:
         """Returns how many requests an instance would work on at once, if it had the memory."""
         return workload.bundle.source.settings.max_batch_size

@@ -23,6 +23,7 @@ from sagegen_deploy.aws.containers.variables import (
     FOR_A_TOOLKIT,
     LAUNCHER,
     LONGEST_REQUEST,
+    MERGE_ADAPTER,
     fixed,
 )
 from sagegen_deploy.aws.model.deployed import DeployedModel
@@ -34,6 +35,7 @@ from sagegen_deploy.bundle import Bundle, requirements, with_pins, with_wheels
 
 _REALTIME_REQUEST = 60  # seconds
 _SCRIPT_ENGINE = "code/sagegen/generate"  # the part of a bundle that puts a script's model on the engine
+_PACKAGE_SOURCES = ("PIP_INDEX_URL", "PIP_FIND_LINKS", "PIP_PROXY", "HTTPS_PROXY", start.CODE_ARTIFACT)
 # The keys of a generation config that change no answer. The end tokens are compared as a set.
 _NOT_COMPARED = (
     "transformers_version", "_from_model_config", "use_cache", "bos_token_id", "pad_token_id", "eos_token_id",
@@ -100,6 +102,8 @@ class BundleCode(Container):
             variables |= fixed("SAGEGEN_DEVICE")
         if has_gpu and _wants_room_for_adapters(choices, settings):
             variables |= fixed("SAGEGEN_ADAPTER_MEMORY")
+        if _keeps_adapter_apart(choices, workload.bundle):
+            variables |= fixed(MERGE_ADAPTER)
         if choices.is_queued and settings.request_timeout is None:
             variables |= fixed("SAGEGEN_REQUEST_TIMEOUT")
         if choices.mode == "async":
@@ -111,6 +115,17 @@ class BundleCode(Container):
         if choices.endpoint and not keeps_earlier_code:
             variables[ENDPOINT_NAME] = choices.endpoint
         return variables
+
+    def needs_package_index(self, workload: Workload) -> bool:
+        """Whether pip must reach PyPI at the start: nothing is vendored, and no mirror or proxy is named."""
+        options = workload.choices.options
+        has_own_source = any(name.upper() in _PACKAGE_SOURCES for name in options.env)
+        has_own_source |= any(start.INDEX_OPTION.match(line) for line in workload.bundle.pins.lines)
+        return not (options.vendor or options.network_isolation or options.image_uri or has_own_source)
+
+    def trial_flags(self) -> list[str] | None:
+        """Returns the flags with which `python -m sagegen.server` runs a bundle as this container does."""
+        return ["--stock-image"] if self.has_aws_image else []
 
     def batch_size(self, workload: Workload) -> int:
         """Returns how many requests one process works on at once: just one for a model on transformers."""
@@ -254,6 +269,14 @@ def _scales_early(workload: Workload) -> bool:
 def _wants_room_for_adapters(choices: Choices, settings: Settings) -> bool:
     """Whether adapters can be added later, and no setting keeps the KV cache from taking a GPU's memory."""
     return choices.is_component and "adapter_memory" not in settings.model_fields_set
+
+
+def _keeps_adapter_apart(choices: Choices, bundle: Bundle) -> bool:
+    """Whether MODEL is an adapter that must not be merged into its base, since others can be added later."""
+    if choices.kept_model:  # whose code may not know the setting
+        return MERGE_ADAPTER in choices.kept_model.variables
+    source = bundle.source
+    return choices.is_component and bool(source.adapter) and "merge_adapter" not in source.chosen
 
 
 def _check_loadable_when_spread(bundle: Bundle, sizing: Sizing) -> None:

@@ -83,6 +83,10 @@ class OwnImage(BundleCode):
         """Returns the variables of the bundle's code, and the one that turns on metrics."""
         return super().variables(workload) | metrics_variable(workload.choices)
 
+    def needs_package_index(self, workload: Workload) -> bool:
+        """Whether pip must reach PyPI for the user's own packages. The image has sagegen's."""
+        return bool(workload.bundle.pins.lines) and super().needs_package_index(workload)
+
     def kept_options(self, options: EndpointOptions, tags: Mapping[str, str]) -> Json:
         """Returns the engine, --vendor, and --streaming unless a flag names another image or server."""
         kept = super().kept_options(options, tags)

@@ -10,10 +10,17 @@ from sagegen_deploy.aws.client import DeployError
 from sagegen_deploy.aws.containers.base import Container, Workload
 from sagegen_deploy.aws.containers.bundle_code import metrics_variable
 from sagegen_deploy.aws.containers.stock_image import StockImage, launcher_variable
+from sagegen_deploy.aws.containers.stock_libraries import (
+    check_image_can_load,
+    gets_tested_libraries,
+    why_image_cannot_load,
+)
 from sagegen_deploy.aws.containers.toolkit import Toolkit
 from sagegen_deploy.aws.containers.variables import FOR_A_TOOLKIT
 from sagegen_deploy.aws.sizing.memory_model import MemoryModel
+from sagegen_deploy.aws.sizing.sizer import Sizing
 from sagegen_deploy.bundle import Bundle, requirements
+from sagegen_deploy.bundle.manifest import with_library_wheels
 
 
 class StockServer(StockImage):
@@ -39,18 +46,32 @@ class StockServer(StockImage):
             return Toolkit().memory_model(choices, bundle)
         return super().memory_model(choices, bundle)
 
+    def finish_bundle(self, choices: Choices, bundle: Bundle, sizing: Sizing) -> Bundle:
+        """Returns the bundle with its pins and wheels, those of the tested libraries among them."""
+        bundle = super().finish_bundle(choices, bundle, sizing)
+        is_vendored = choices.options.vendor or choices.options.network_isolation
+        if is_vendored and gets_tested_libraries(choices, bundle):
+            return with_library_wheels(bundle)
+        return bundle
+
     def settle(self, workload: Workload) -> Container:
         """Returns the toolkit if the workload needs it or runs better in it, unless --server says not to."""
-        if workload.choices.options.server:
-            return self
-        reason = _why_code_needs_toolkit(workload.choices, workload.bundle)
-        if reason is None:
-            reason = _why_hardware_suits_toolkit(workload)
-        return Toolkit(unasked_because=reason) if reason else self
+        reason = None
+        if not workload.choices.options.server:
+            reason = _why_code_needs_toolkit(workload.choices, workload.bundle)
+            if reason is None and not why_image_cannot_load(workload.bundle):
+                reason = _why_hardware_suits_toolkit(workload)
+        if reason:
+            return Toolkit(unasked_because=reason).settle(workload)
+        check_image_can_load(workload.choices, workload.bundle, under_toolkit=False)
+        return self
 
     def variables(self, workload: Workload) -> dict[str, str]:
-        """Returns the stock image's variables, and the one that turns on metrics."""
-        return super().variables(workload) | metrics_variable(workload.choices)
+        """Returns the stock image's variables, and those that turn on metrics and the tested libraries."""
+        variables = super().variables(workload) | metrics_variable(workload.choices)
+        if gets_tested_libraries(workload.choices, workload.bundle):
+            variables[start.TESTED] = "1"
+        return variables
 
     def environment(self, workload: Workload) -> dict[str, str]:
         """Returns all of the variables, with the PYTHONPATH that starts sagegen's server."""

@@ -7,10 +7,11 @@ from sagegen.launcher import start
 from sagegen_deploy.aws.arguments import AnyOptions, EndpointOptions
 from sagegen_deploy.aws.choices import Choices
 from sagegen_deploy.aws.client import Json, naming
-from sagegen_deploy.aws.containers.base import Workload
+from sagegen_deploy.aws.containers.base import Container, Workload
 from sagegen_deploy.aws.containers.bundle_code import footprint_of
 from sagegen_deploy.aws.containers.engine_memory import EngineMemory
 from sagegen_deploy.aws.containers.stock_image import StockImage, launcher_variable
+from sagegen_deploy.aws.containers.stock_libraries import check_image_can_load
 from sagegen_deploy.aws.containers.variables import LAUNCHER, WORKERS
 from sagegen_deploy.aws.model import chosen
 from sagegen_deploy.aws.model.deployed import DeployedModel
@@ -54,6 +55,11 @@ class Toolkit(StockImage):
             own_model=bundle.copy_per_worker,
             is_batch_job=choices.mode == "batch",
         )
+
+    def settle(self, workload: Workload) -> Container:
+        """Returns itself. Raises DeployError for a model that the image's own libraries cannot load."""
+        check_image_can_load(workload.choices, workload.bundle, under_toolkit=True)
+        return self
 
     def environment(self, workload: Workload) -> dict[str, str]:
         """Returns all of the variables. In the stock image, they have the launcher start the toolkit."""

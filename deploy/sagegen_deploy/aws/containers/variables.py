@@ -19,15 +19,17 @@ _LARGEST_RESPONSE = 1_000_000_000  # a larger one than its limit kills a model s
 LAUNCHER = "/opt/ml/model/code/sagegen/launcher/site"  # holds the sitecustomize that starts either server
 WORKERS = "SAGEMAKER_MODEL_SERVER_WORKERS"
 ENDPOINT_NAME = "SAGEGEN_ENDPOINT_NAME"  # clients send it as `model`
+MERGE_ADAPTER = "SAGEGEN_MERGE_ADAPTER"
 # Variables that only a toolkit reads, by how their names begin.
 FOR_A_TOOLKIT = (
     "SAGEMAKER_MODEL_SERVER_", "SAGEMAKER_PROGRAM", "SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT", "MMS_",
 )  # fmt: skip
 # Every variable that sagegen sets, in any release, is in one of these two. An update tells a user's by them.
-COMPUTED = (EXPECT_SHARED_ENGINE, HF_TASK, WORKERS, ENDPOINT_NAME, start.METRICS, start.SERVER)
+COMPUTED = (EXPECT_SHARED_ENGINE, HF_TASK, WORKERS, ENDPOINT_NAME, start.METRICS, start.SERVER, start.TESTED)
 FIXED_VALUES = {
     "SAGEGEN_DEVICE": "cuda",
     "SAGEGEN_ADAPTER_MEMORY": str(ADAPTER_MEMORY),
+    MERGE_ADAPTER: "false",
     "SAGEGEN_REQUEST_TIMEOUT": str(LONGEST_REQUEST - _MARGIN),
     "SAGEMAKER_MAX_PAYLOAD_IN_MB": str(_ASYNC_PAYLOAD_MB),
     "SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS": str(LONGEST_REQUEST),

@@ -1,6 +1,7 @@
 """Adapters that are added to a running endpoint. Each is an inference component inside the model's own."""
 
 import tarfile
+from functools import partial
 from pathlib import Path
 
 from sagegen import disk
@@ -17,6 +18,8 @@ from sagegen_deploy.aws.client import (
     s3,
 )
 from sagegen_deploy.aws.client.cloudwatch import Log
+from sagegen_deploy.aws.client.exceptions import is_changing
+from sagegen_deploy.aws.client.waiting import retry
 from sagegen_deploy.aws.endpoint.adapter_checks import check_adapter
 from sagegen_deploy.aws.endpoint.description import (
     EndpointDescription,
@@ -33,6 +36,7 @@ from sagegen_deploy.bundle.secrets import refuse_adapter_secrets, without_saved_
 from sagegen_deploy.terminal import console
 
 _KIND = "InferenceComponent"
+_SCALING_SECONDS = 1800
 
 
 def components_of(account: Account, name: str) -> dict[str, Json]:
@@ -142,11 +146,31 @@ def remove_adapter(account: Account, name: str, adapter: str) -> None:
 def delete_component(account: Account, component: str) -> None:
     """Deletes an inference component, and waits until it is gone. Raises DeployError if it stays."""
     if account.wait(_KIND, component):  # a busy one cannot be deleted
-        with ignoring_missing():
-            account.client("sagemaker").delete_inference_component(InferenceComponentName=component)
+        make_when_settled(account, ApiCall("sagemaker", f"Delete{_KIND}", {f"{_KIND}Name": component}))
     left = account.wait(_KIND, component)
     if left:
         raise DeployError(f"{component} was not deleted: {left.get('FailureReason', left[f'{_KIND}Status'])}")
+
+
+def make_when_settled(account: Account, deletion: ApiCall) -> None:
+    """Makes a Delete call, once any change that the autoscaler has just begun is over."""
+    with ignoring_missing():
+        retry(partial(account.make, deletion), on=is_changing, seconds=_SCALING_SECONDS)
+
+
+def archives_of(account: Account, name: str) -> dict[str, str]:
+    """Returns the S3 URI of each adapter that was added to the endpoint `name`, by the adapter's name."""
+    return {
+        adapter: archive_of(account.describe(_KIND, summary[f"{_KIND}Name"]))
+        for adapter, summary in adapters_of(account, name).items()
+    }
+
+
+def restore_adapters(account: Account, endpoint: EndpointDescription, archives: dict[str, str]) -> None:
+    """Has the endpoint serve each adapter of `archives_of` again. Raises AdapterFailedError."""
+    for adapter, url in archives.items():
+        component = naming.adapter_component(endpoint.name, adapter)
+        _load(account, endpoint, component, url, account.wait(_KIND, component))
 
 
 class AdapterFailedError(DeployError):
@@ -200,6 +224,9 @@ def _load(account: Account, endpoint: EndpointDescription, component: str, url: 
     """
     params: Json = {f"{_KIND}Name": component, "Specification": {"Container": {"ArtifactUrl": url}}}
     wait_until_idle(account, endpoint.name)
+    if now.get(f"{_KIND}Status") == "Failed":  # SageMaker refuses to update it
+        delete_component(account, component)
+        now = {}
     if not now:
         params["Specification"]["BaseInferenceComponentName"] = endpoint.name
         params |= {

@@ -14,6 +14,7 @@ from sagegen_deploy.aws import containers
 from sagegen_deploy.aws.arguments import EndpointOptions
 from sagegen_deploy.aws.choices import Amendment, EndpointChoices
 from sagegen_deploy.aws.client import Account, DeployError, Json, naming
+from sagegen_deploy.aws.client.quotas import Quotas
 from sagegen_deploy.aws.containers.variables import check_count
 from sagegen_deploy.aws.endpoint.description import (
     EndpointDescription,
@@ -23,7 +24,7 @@ from sagegen_deploy.aws.endpoint.description import (
     require_ours,
     wait_until_idle,
 )
-from sagegen_deploy.aws.endpoint.endpoint_config import instance_limit
+from sagegen_deploy.aws.endpoint.endpoint_config import managed_scaling
 from sagegen_deploy.aws.endpoint.versions import Version
 from sagegen_deploy.aws.model import chosen, creation
 from sagegen_deploy.aws.model.contents import dotted
@@ -103,7 +104,7 @@ def repeated_options(options: EndpointOptions, serving: Version, region: str) ->
 
 
 def edited_version(
-    account: Account, present: EndpointDescription, serving: Version, choices: EndpointChoices
+    account: Account, present: EndpointDescription, serving: Version, choices: EndpointChoices, quotas: Quotas
 ) -> Version:
     """Returns `serving` with the choices' variables and capacity. What needs no change is not made again."""
     version = serving
@@ -123,10 +124,10 @@ def edited_version(
         variant["ServerlessConfig"] = variant["ServerlessConfig"] | concurrency
     elif serving.component:
         scaling = variant["ManagedInstanceScaling"]
-        limit = instance_limit(choices.instances, scaling["MaxInstanceCount"])
-        variant["ManagedInstanceScaling"] = scaling | {"MaxInstanceCount": limit}
+        room = quotas.room(serving.instance_types)
+        variant["ManagedInstanceScaling"] = managed_scaling(choices.instances, scaling, room)
     elif variant != serving.variant or present.status == "Failed":  # new instances will start
-        variant["InitialInstanceCount"] = max(1, choices.instances.fewest)
+        variant["InitialInstanceCount"] = choices.instances.first
     if variant == serving.variant:
         return version
     return replace(version, config=_config_with_variant(account, serving, variant, choices))

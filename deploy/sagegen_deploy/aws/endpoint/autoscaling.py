@@ -1,6 +1,7 @@
 """Autoscaling: the calls that take an endpoint from the scaling it has to the scaling it should have."""
 
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
 from typing import Self
 
 from botocore import xform_name
@@ -29,6 +30,7 @@ class Autoscaling:
     policies: dict[str, Json] = field(default_factory=dict)
     alarm: bool = False
     foreign_alarm: bool = False  # someone else's has the name of the alarm that wakes it
+    arn: str | None = field(default=None, compare=False)  # of the scalable target, once it has been read
 
     @classmethod
     def of(cls, name: str, config: Json) -> Self:
@@ -57,7 +59,20 @@ class Autoscaling:
             }
             for policy in account.items(_SERVICE, "DescribeScalingPolicies", **target)
         }
-        return replace(scaling, bounds=(found["MinCapacity"], found["MaxCapacity"]), policies=policies)
+        bounds = (found["MinCapacity"], found["MaxCapacity"])
+        return replace(scaling, bounds=bounds, policies=policies, arn=found.get("ScalableTargetARN"))
+
+    def recent_failures(self, account: Account) -> list[str]:
+        """Returns a line for each scaling activity of the last day that failed, newest first."""
+        since = datetime.now(UTC) - timedelta(days=1)
+        lines = []
+        for activity in account.items(_SERVICE, "DescribeScalingActivities", **self._target):
+            if activity["StartTime"] < since:
+                break
+            if activity["StatusCode"] in ("Failed", "Unfulfilled"):
+                began = activity["StartTime"].isoformat(timespec="seconds")
+                lines.append(f"{began} {activity['Description']} {activity.get('StatusMessage', '')}".strip())
+        return lines
 
     def foreign_rules(self, account: Account) -> list[str]:
         """Returns the policies and schedules that sagegen did not make. They would go with the target."""

@@ -3,8 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from sagegen_deploy.aws.client import Account, DeployError, Json, naming
-from sagegen_deploy.aws.endpoint.adapters import adapters_of
+from sagegen_deploy.aws.client import Account, Json, naming
 from sagegen_deploy.aws.endpoint.description import EndpointDescription, hardware_of, image_of, model_data_of
 from sagegen_deploy.aws.endpoint.spec import EndpointSpec
 from sagegen_deploy.aws.endpoint.versions import KEPT, Version
@@ -38,18 +37,6 @@ def print_changes(
             "even if its test request fails. To try it first, deploy under another --name.",
             style="yellow",
         )
-
-
-def check_added_adapters(account: Account, present: EndpointDescription, new: Version) -> None:
-    """Raises DeployError if an adapter that was added to the endpoint has the name of one in `new`."""
-    if not present.has_component or present.status == "Failed":
-        return
-    for name in adapters_of(account, present.name):
-        if name in new.contents.adapters:
-            raise DeployError(
-                f"The adapter {name} was added to {present.name}, and would hide the one in this version's "
-                f"bundle. Run `sagegen adapter remove {present.name} {name}` first."
-            )
 
 
 def _version_changes(old: Version, new: Version) -> Iterator[str]:

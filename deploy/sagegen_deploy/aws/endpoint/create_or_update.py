@@ -14,19 +14,24 @@ from sagegen_deploy.aws.arguments import EndpointOptions
 from sagegen_deploy.aws.choices import Bounds
 from sagegen_deploy.aws.client import Account, ApiCall, DeployError, Json, explained, leaving, naming
 from sagegen_deploy.aws.client.cloudwatch import Log
-from sagegen_deploy.aws.client.exceptions import code, is_denied, is_duplicate, reword
+from sagegen_deploy.aws.client.exceptions import code, is_changing, is_denied, is_duplicate, reword
 from sagegen_deploy.aws.client.waiting import polling
-from sagegen_deploy.aws.endpoint import autoscaling, decide, guardrails, versions
-from sagegen_deploy.aws.endpoint.adapters import adapters_of
+from sagegen_deploy.aws.endpoint import autoscaling, decide, guardrails, spare_capacity, tagging, versions
+from sagegen_deploy.aws.endpoint.adapter_hosts import check_added_adapters
+from sagegen_deploy.aws.endpoint.adapters import (
+    AdapterFailedError,
+    adapters_of,
+    archives_of,
+    restore_adapters,
+)
 from sagegen_deploy.aws.endpoint.autoscaling import Autoscaling
-from sagegen_deploy.aws.endpoint.changes import check_added_adapters, print_changes
-from sagegen_deploy.aws.endpoint.delete import delete_endpoint, disown, prune
+from sagegen_deploy.aws.endpoint.changes import print_changes
+from sagegen_deploy.aws.endpoint.delete import delete_components, delete_endpoint, disown, prune
 from sagegen_deploy.aws.endpoint.deployment_plan import (
+    DELETE_COMPONENT,
     DeploymentPlan,
     add_tags,
-    changes_instance_type,
-    is_guarded,
-    unguarded,
+    component_replacement,
     update_calls,
 )
 from sagegen_deploy.aws.endpoint.description import (
@@ -41,6 +46,7 @@ from sagegen_deploy.aws.runtime import openai_route
 from sagegen_deploy.aws.runtime.invoke import ANSWER_ERRORS, Route
 from sagegen_deploy.aws.runtime.smoke_test import try_adapters, try_model
 from sagegen_deploy.aws.runtime.snippet import snippet
+from sagegen_deploy.aws.runtime.trial import try_here
 from sagegen_deploy.terminal import console
 
 Outcome = Literal["created", "updated", "unchanged"]
@@ -61,6 +67,7 @@ class Deployment:
         self._version = spec.version
         self._may_be_billed = False  # whether an endpoint may be running
         self._may_have_alarms = False  # whether the update's alarms may exist
+        self._lost_adapters: dict[str, str] = {}  # the archives of those that went with a failed component
         self._began = time.time()
 
     @classmethod
@@ -97,11 +104,17 @@ class Deployment:
             self.spec.model.upload.check()
         first_plan = self._plan()  # which also refuses what it can before the upload
         self._review(first_plan)
+        model = self.spec.model
+        if model and model.upload.data and first_plan.launch and self.spec.wants_trial:
+            try_here(model, self.spec.test_body)
         self._may_be_billed = first_plan.present is not None
         with leaving(self._describe_leftovers):
+            self._check_region_scales_to_zero(first_plan)
             self._upload()
             self._wait_for_other_change()  # an upload takes long enough for the autoscaler to start one
             changed = self._apply_plan(self._plan())
+            if changed:
+                tagging.tag_parts(self.account, self.spec)
             self._prune_old_versions()
             outcome = _outcome(first_plan.present, changed=changed)
             self._print_result(outcome)
@@ -134,14 +147,31 @@ class Deployment:
         return versions.kept_after(self.account, present, self._version)
 
     def _review(self, plan: DeploymentPlan) -> None:
-        """Prints what the plan changes. Raises DeployError if an added adapter would hide a bundled one."""
+        """Prints what the plan changes. Raises DeployError if an added adapter would not serve on."""
         present = plan.present
         if present and present.version and plan.calls:
-            check_added_adapters(self.account, present, self._version)
+            check_added_adapters(self.account, present, self.spec)
             print_changes(self.account, present, self.spec, self._versions_to_keep(present))
         flag = self.spec.rollout.gradual_flag
         if flag and plan.launch and not plan.alarms:
             console.print(f"{flag} has no traffic to shift, since no running model is replaced.")
+        rolls = any(call.operation == "UpdateEndpoint" and guardrails.step_of(call) for call in plan.launch)
+        if rolls and not flag:
+            console.print("The instances are replaced in steps, which needs no quota for a second fleet.")
+
+    def _check_region_scales_to_zero(self, plan: DeploymentPlan) -> None:
+        """Creates a config that allows no instances ahead of the upload, since some regions refuse it."""
+        if self._version.variant.get("ManagedInstanceScaling", {}).get("MinInstanceCount") != 0:
+            return
+        try:
+            self.account.create(*[call for call in plan.prepare if call.operation == "CreateEndpointConfig"])
+        except ClientError as error:
+            if code(error) != "ValidationException":
+                raise
+            raise DeployError(
+                f"{reword(error)}\nNot every region scales a real-time endpoint to zero. If that is the "
+                "cause, take --mode async, --min-instances 1 or another --region."
+            ) from error
 
     def _upload(self) -> None:
         """Stores a new bundle, with its image and the record of its contents."""
@@ -190,11 +220,13 @@ class Deployment:
             raise
         present = self._wait_until_idle()
         if present.state != "InService":
-            self._undo_and_raise(plan, present, f"{self._name} did not start: {present.failure}")
+            self._undo_and_raise(plan, present, f"{self._name} did not start: {_explained_failure(present)}")
         if not self._is_on_new_version(present):
-            reason = f"The update of {self._name} failed and was rolled back: {present.failure}"
-            if "alarm" in present.failure.lower():
-                reason += "\nIf the errors are not the new version's own, deploy it with --no-alarms."
+            reason = f"The update of {self._name} failed and was rolled back: {_explained_failure(present)}"
+            if self._may_have_alarms:
+                reason += (
+                    "\nIf an alarm went off for errors that are not this version's own, give --no-alarms."
+                )
             self._undo_and_raise(plan, present, reason)
         return present
 
@@ -206,14 +238,14 @@ class Deployment:
         """Creates the alarms, and makes the `launch` calls in turn until one leaves the endpoint amiss."""
         calls = plan.launch
         if not self._create_alarms(plan.alarms):
-            calls = [unguarded(call) for call in calls]
+            calls = [guardrails.unguarded(call) for call in calls]
         autoscaling.apply(self.account, plan.unscale)
         self._may_be_billed = True
         for call in calls:
             if call.operation == "DeleteEndpoint":
                 delete_endpoint(self.account, self._name)
                 continue
-            present = self._create_or_update(call)
+            present = self._change(call)
             if present.status != "InService" or present.config != self._version.config_name:
                 return
 
@@ -226,6 +258,7 @@ class Deployment:
             self._may_have_alarms = True
             for call in alarms:
                 self.account.make(call)
+            tagging.tag_alarms(self.account, guardrails.names(self._name), self.spec.tags)
         except ClientError as error:
             if not is_denied(error):
                 raise
@@ -239,8 +272,20 @@ class Deployment:
             raise error
         console.print(f"This update has no alarms, so only a failed start or test undoes it. {reword(error)}")
 
-    def _create_or_update(self, call: ApiCall) -> EndpointDescription:
-        """Makes a call that creates or updates the endpoint or its component, and waits for the result."""
+    def _delete_component(self) -> None:
+        """Deletes the endpoint's component, and notes the adapters that must go with it."""
+        console.print(f"Deleting the inference component {self._name}, which cannot be updated.")
+        self._lost_adapters |= archives_of(self.account, self._name)
+        scaling = Autoscaling.of(self._name, self._version.config).read(self.account)
+        if not scaling.foreign_rules(self.account):  # the autoscaler would race the deletion
+            autoscaling.apply(self.account, scaling.calls_to(scaling.none()))
+        delete_components(self.account, self._name)
+
+    def _change(self, call: ApiCall) -> EndpointDescription:
+        """Makes a call that changes the endpoint or its component, and waits for the result."""
+        if call.operation == DELETE_COMPONENT:
+            self._delete_component()
+            return self._wait_until_idle()
         verb = "Creating" if call.operation.startswith("Create") else "Updating"
         config = call.params.get("EndpointConfigName")
         if config:
@@ -261,14 +306,16 @@ class Deployment:
                 present = read_endpoint(self.account, self._name)
                 if present and _was_accepted(call, error, present):
                     return
-                if "in-progress endpoint" in str(error) or (present and present.busy):
+                if is_changing(error) or (present and present.busy):
                     self._wait_until_idle()  # the autoscaler got there first
                 elif "Could not find endpoint configuration" in str(error):
                     if waited > _CONFIG_VISIBLE_SECONDS:
                         raise
-                elif is_guarded(call) and code(error) == "ValidationException":
+                elif guardrails.is_guarded(call) and code(error) == "ValidationException":
                     self._give_up_alarms(error)
-                    call = unguarded(call)
+                    call = guardrails.unguarded(call)
+                elif guardrails.step_of(call) and present and present.count < 2:  # too few to take steps
+                    call = guardrails.all_at_once(call)
                 else:
                     raise
 
@@ -300,15 +347,16 @@ class Deployment:
         """
         spec = self.spec
         version = self._version
-        added = adapters_of(self.account, self._name) if version.component else {}
         kept_ids = " ".join(map(naming.version_id, self._versions_to_keep(present)))
         tag_as_proven = add_tags(present, {naming.PROVEN: version.name, naming.VERSIONS: kept_ids})
         route = self._route()
         try:
+            restore_adapters(self.account, present, self._lost_adapters)
+            added = adapters_of(self.account, self._name) if version.component else {}
             answered_by = try_model(route, spec.test_body, version.start_seconds)
             self.fell_back = answered_by == "fallback"
             try_adapters(route, spec.test_body, [*version.contents.adapters, *added], version.start_seconds)
-        except ANSWER_ERRORS as error:
+        except (AdapterFailedError, *ANSWER_ERRORS) as error:
             reason = f"{self._name} started, but its test request failed: {error}"
             if spec.test_body is None and spec.may_run_users_code:
                 reason += "\nIf your code takes another kind of body, give one with --test-body."
@@ -318,6 +366,7 @@ class Deployment:
             self.account.make(tag_as_proven)
             autoscaling.apply(self.account, plan.rescale)
             raise DeployError(f"{reason}\nIt stays on version {naming.version_id(version.name)}.") from error
+        self._lost_adapters = {}
         self.account.make(tag_as_proven)
 
     def _undo_and_raise(self, plan: DeploymentPlan, present: EndpointDescription, reason: str) -> NoReturn:
@@ -340,14 +389,30 @@ class Deployment:
         proven = Version.read(self.account, present, present.proven)
         left_serverless = proven is not None and proven.mode != self._version.mode
         if proven and not left_serverless:
-            for call in update_calls(self._spec_before(plan, present, proven), present):
-                present = self._create_or_update(call)
+            for call in self._calls_back(self._spec_before(plan, present, proven), present):
+                present = self._change(call)
         self._restore_scaling_and_tags(plan)
+        if present.state == "InService":
+            restore_adapters(self.account, present, self._lost_adapters)
+            self._lost_adapters = {}
+        if present.is_mixed:
+            return f"Its instances are of both versions. `sagegen rollback {self._name}` tries to mend that."
         if not self._is_on_new_version(present):
             return f"It is {present.state} on its earlier config, {present.version}."
         if left_serverless:
             return "It stays on this version, since SageMaker cannot make it serverless again."
         return f"It could not be taken back to the config {present.proven}."
+
+    def _calls_back(self, before: EndpointSpec, present: EndpointDescription) -> list[ApiCall]:
+        """Returns the calls that undo an update. With no instance to spare, a component is made anew."""
+        calls = []
+        for call in update_calls(self.account, before, present):
+            is_components = call.operation == "UpdateInferenceComponent"
+            if is_components and spare_capacity.shortage(self.account, before, present, call):
+                calls += component_replacement(before)
+            else:
+                calls.append(call)
+        return calls
 
     def _spec_before(
         self, plan: DeploymentPlan, present: EndpointDescription, proven: Version
@@ -363,7 +428,7 @@ class Deployment:
             container=proven.container,
             model=None,
             instances=Bounds(fewest, max(most, 1)),
-            rollout=Rollout(alarms="off"),
+            rollout=Rollout.back_from(present),
         )
 
     def _restore_scaling_and_tags(self, plan: DeploymentPlan) -> None:
@@ -371,7 +436,7 @@ class Deployment:
         present = read_endpoint(self.account, self._name)
         if present is None or plan.present is None or plan.present.status == "Failed":
             return
-        left = plan.scaling.none() if plan.unscale else plan.scaling
+        left = plan.scaling.none().read(self.account)
         autoscaling.apply(self.account, left.calls_to(self._earlier_scaling(plan.present, plan.scaling)))
         bounds = plan.present.tags.get(naming.INSTANCES)
         if not present.ours:
@@ -416,7 +481,7 @@ class Deployment:
         """Returns the AWS CLI's commands that move the endpoint to `config`."""
         update = f"aws sagemaker update-endpoint --endpoint-name {self._name} --endpoint-config-name {config}"
         fewest, most = self.spec.instances
-        if fewest < most and changes_instance_type(self.account, self._version, config):
+        if fewest < most and spare_capacity.changes_instance_type(self.account, self._version, config):
             return [Autoscaling.of(self._name, self._version.config).deregistration, update]
         return [update]
 
@@ -427,6 +492,8 @@ class Deployment:
             left = f"The endpoint {self._name} is billed while it exists; any change to it goes on."
         if self._may_have_alarms:
             left += f" So are its alarms, {' and '.join(guardrails.names(self._name))}."
+        for adapter, archive in self._lost_adapters.items():
+            left += f"\nTo restore an adapter: sagegen adapter add {self._name} {adapter} {archive}\n"
         if self.spec.is_rollback:
             again = f"sagegen rollback {self._name} --to {naming.version_id(self._version.name)}"
             return f"{left}\nTo carry on:\n  {again} {self.account.flags}"
@@ -444,8 +511,18 @@ def _was_accepted(call: ApiCall, error: ClientError, present: EndpointDescriptio
     """Whether `error` only means that boto3 sent `call` again, after losing the first answer."""
     config = call.params.get("EndpointConfigName")
     if config:
-        return bool(present.heading_for == config)
+        return present.heading_for == config and not present.is_mixed
     return is_duplicate(error)
+
+
+def _explained_failure(present: EndpointDescription) -> str:
+    """Returns SageMaker's reason for a failed start, with the ways out of a shortage of instances."""
+    if "InsufficientInstanceCapacity" not in present.failure:
+        return present.failure
+    return (
+        f"{present.failure}\nAWS has none of that instance type to spare. Try again later, take another "
+        "--region, or name several types, as in --instance-type A,B."
+    )
 
 
 def _outcome(before: EndpointDescription | None, *, changed: bool) -> Outcome:

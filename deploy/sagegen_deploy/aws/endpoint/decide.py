@@ -10,6 +10,7 @@ from sagegen_deploy.aws.arguments import EndpointOptions
 from sagegen_deploy.aws.choices import EndpointChoices
 from sagegen_deploy.aws.client import Account, DeployError, naming
 from sagegen_deploy.aws.client.pricing import PriceList
+from sagegen_deploy.aws.client.quotas import Quotas
 from sagegen_deploy.aws.decide_model import checked_container, decide_model, print_notices
 from sagegen_deploy.aws.endpoint import amend, versions
 from sagegen_deploy.aws.endpoint.deployment_plan import check_ownership
@@ -67,12 +68,16 @@ def decide_amendment(account: Account, options: EndpointOptions, *, dry_run: boo
 
     choices = EndpointChoices.of(options, inherited.options)
     _check_choices(choices, inherited)
-    version = amend.edited_version(account, present, serving, choices)
+    quotas = Quotas(account, options.name)
+    version = amend.edited_version(account, present, serving, choices, quotas)
     check_removals(account, present, choices, version, bundle=None)
     if options.min_instances is not None or options.max_instances is not None:
         prices = PriceList.read(account, serving.mode)
         console.print(prices.of_instances(serving.instance_types, *choices.instances))
-    return _spec(choices, version, model=None)
+        warning = quotas.scaling_warning(serving.instance_types, choices.instances.most)
+        if warning and choices.instances.fewest < choices.instances.most:
+            console.print(warning)
+    return _spec(choices, version, quotas, model=None)
 
 
 def decide_rollback(account: Account, name: str, asked: str | None, test_body: object) -> EndpointSpec:
@@ -84,12 +89,10 @@ def decide_rollback(account: Account, name: str, asked: str | None, test_body: o
     version = Version.read(account, present, wanted)
     if version is None:
         raise DeployError(f"Version {naming.version_id(wanted)} of {name} has been deleted outside sagegen.")
-    # It has no alarms, which could only return to the version that is being left.
-    options = EndpointOptions.parse(
-        model=wanted, name=name, mode=version.mode, alarms=False, test_body=test_body
-    )
+    options = EndpointOptions.parse(model=wanted, name=name, mode=version.mode, test_body=test_body)
     choices = EndpointChoices.of(options, inherit(account, options, present).options)
-    return replace(_spec(choices, version, model=None), is_rollback=True)
+    spec = _spec(choices, version, Quotas(account, name), model=None)
+    return replace(spec, rollout=Rollout.back_from(present), is_rollback=True)
 
 
 def _check_before_asking_aws(account: Account, options: EndpointOptions) -> None:
@@ -123,10 +126,12 @@ def _with_new_model(
         bundle = None if choices.amendment else model.bundle
         check_removals(account, present, choices, version, bundle, export=export)
     print_notices(model)
-    return _spec(choices, version, model)
+    return _spec(choices, version, model.quotas, model)
 
 
-def _spec(choices: EndpointChoices, version: Version, model: ModelSpec | None) -> EndpointSpec:
+def _spec(
+    choices: EndpointChoices, version: Version, quotas: Quotas, model: ModelSpec | None
+) -> EndpointSpec:
     """Returns the spec that takes the endpoint of `choices` to `version`."""
     options = choices.options
     return EndpointSpec(
@@ -135,12 +140,19 @@ def _spec(choices: EndpointChoices, version: Version, model: ModelSpec | None) -
         container=model.container if model else version.container,
         model=model,
         instances=choices.instances,
+        quotas=quotas,
         rollout=Rollout.of(options),
         tags=options.tags,
         adopts=options.adopt,
         test_body=options.test_body,
+        wants_trial=options.trial is not False and _can_run_here(options),
         may_run_users_code=model is None or options.code is not None,
     )
+
+
+def _can_run_here(options: EndpointOptions) -> bool:
+    """Whether this machine can stand in for the container: not for the user's own image or network."""
+    return not (options.image_uri or options.subnets or options.network_isolation)
 
 
 def _check_choices(choices: EndpointChoices, inherited: Inherited) -> None:

@@ -20,7 +20,12 @@ from sagegen_deploy.aws.client import (
 from sagegen_deploy.aws.client.cloudwatch import Log
 from sagegen_deploy.aws.client.exceptions import ignoring, is_denied, reword
 from sagegen_deploy.aws.endpoint import autoscaling, guardrails
-from sagegen_deploy.aws.endpoint.adapters import archive_of, components_of, delete_component
+from sagegen_deploy.aws.endpoint.adapters import (
+    archive_of,
+    components_of,
+    delete_component,
+    make_when_settled,
+)
 from sagegen_deploy.aws.endpoint.autoscaling import Autoscaling
 from sagegen_deploy.aws.endpoint.description import (
     EndpointDescription,
@@ -102,8 +107,14 @@ def prune(account: Account, name: str, bundle: str) -> None:
     cleanup.report_kept()
 
 
-def delete_components(account: Account, name: str) -> list[str]:
-    """Deletes an endpoint's components, which SageMaker would leave behind, and returns their names."""
+def delete_components(account: Account, name: str) -> None:
+    """Deletes an endpoint's components, which SageMaker would leave behind."""
+    for component in _own_components(account, name):
+        delete_component(account, component)
+
+
+def _own_components(account: Account, name: str) -> list[str]:
+    """Returns an endpoint's components, adapters before their base. Raises DeployError for someone else's."""
     found = components_of(account, name)
     foreign = [
         key
@@ -115,10 +126,7 @@ def delete_components(account: Account, name: str) -> list[str]:
             f"{name} also hosts the inference components {', '.join(foreign)}, which sagegen did not make. "
             "Delete those first."
         )
-    ordered = sorted(found, key=lambda component: component == name)  # adapters before their base
-    for component in ordered:
-        delete_component(account, component)
-    return ordered
+    return sorted(found, key=lambda component: component == name)
 
 
 def delete_endpoint(account: Account, name: str) -> None:
@@ -128,7 +136,8 @@ def delete_endpoint(account: Account, name: str) -> None:
         delete_components(account, name)
     # boto3 may have sent it again after losing the answer.
     with ignoring(lambda _: account.describe("Endpoint", name).get("EndpointStatus") in (None, "Deleting")):
-        account.client("sagemaker").delete_endpoint(EndpointName=name)
+        if account.describe("Endpoint", name).get("EndpointStatus") != "Deleting":
+            make_when_settled(account, ApiCall("sagemaker", "DeleteEndpoint", {"EndpointName": name}))
     left = wait_until_idle(account, name)
     if left:
         raise DeployError(f"{name} was not deleted: {left.response.get('FailureReason', left.status)}")
@@ -201,21 +210,27 @@ class Cleanup:
         account = self._account
         name = self._name
         had_components = any(map(is_for_components, self._configs.values()))
-        if had_components:
-            for component in components_of(account, name):
-                archive = archive_of(account.describe("InferenceComponent", component))
-                if archive:
-                    self.buckets.add(s3.split(archive)[0])
-            for component in delete_components(account, name):
-                self.deleted.append(f"inference component {component}")
+        components = _own_components(account, name) if had_components else []
         configs = list(self._configs.values())
-        if present:  # first, since nothing that goes wrong below should keep it running
-            serving = account.describe("EndpointConfig", present.config)
-            if serving:
-                configs.append(serving)
+        serving = account.describe("EndpointConfig", present.config) if present else None
+        if serving:
+            configs.append(serving)
+        scaling_error = None
+        try:
+            self._remove_scaling(configs)  # first, since SageMaker deletes nothing that is being scaled
+        except ClientError as error:
+            scaling_error = error  # which must not keep the instances running
+        for component in components:
+            archive = archive_of(account.describe("InferenceComponent", component))
+            if archive:
+                self.buckets.add(s3.split(archive)[0])
+            delete_component(account, component)
+            self.deleted.append(f"inference component {component}")
+        if present:
             delete_endpoint(account, name)
             self.deleted.append(f"endpoint {name}")
-        self._remove_scaling(configs)
+        if scaling_error:
+            raise scaling_error
 
         group = Log.of_endpoint(account, name).group
         earlier = self._adopted_from(present)
@@ -260,10 +275,10 @@ class Cleanup:
     def _remove_log(self, log: Log, deployed_at: float) -> None:
         """Deletes a log group, unless it is older than `deployed_at` and so is not this deployment's."""
         with self.noting_denial(f"the log {log.group}"), ignoring_missing():
-            created_at = log.created_at()
-            if created_at is None:
+            group = log.describe()
+            if group is None:
                 return
-            if created_at < deployed_at:
+            if group["creationTime"] / 1000 < deployed_at:
                 self.kept.append(f"the log {log.group}, which was there before this deployment")
                 return
             self._account.client("logs").delete_log_group(logGroupName=log.group)

@@ -9,17 +9,17 @@ from typing import Self
 
 from sagegen_deploy.aws.client import Account, ApiCall, DeployError, Json, naming
 from sagegen_deploy.aws.client.formats import TAGS_FORMAT
-from sagegen_deploy.aws.endpoint import guardrails
+from sagegen_deploy.aws.endpoint import guardrails, spare_capacity
 from sagegen_deploy.aws.endpoint.autoscaling import Autoscaling
 from sagegen_deploy.aws.endpoint.description import (
     EndpointDescription,
     check_changeable,
-    hardware_of,
     read_endpoint,
-    variant_of,
 )
+from sagegen_deploy.aws.endpoint.spare_capacity import changes_instance_type
 from sagegen_deploy.aws.endpoint.spec import EndpointSpec
-from sagegen_deploy.aws.endpoint.versions import Version
+
+DELETE_COMPONENT = "DeleteInferenceComponent"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,20 +55,24 @@ class DeploymentPlan:
             resets_scaling = True
         else:
             prepare += _tagging_calls(spec, present)
-            launch = update_calls(spec, present)
+            launch = update_calls(account, spec, present)
             resets_scaling = bool(launch) and changes_instance_type(account, version, present.heading_for)
+            if present.component_status == "Failed":  # its scaling goes with it
+                resets_scaling = not scaling.foreign_rules(account)
 
         during_launch = scaling.none() if resets_scaling else scaling
         wanted = during_launch.within(spec.instances, version.concurrency)
         _check_scaling(account, scaling, wanted, deregisters=resets_scaling or wanted.bounds is None)
         alarms = []
-        if any(map(is_guarded, launch)):
+        if any(map(guardrails.is_guarded, launch)):
             guardrails.check_names(account, spec.name)
             alarms = guardrails.alarms(spec.name, version)
         resize = []
         # An update of the config alone would keep a component's count, and so would one of the component.
         if present and (not launch or present.component):
             resize = _resizing_calls(spec, present)
+        if present:
+            spare_capacity.check(account, spec, present, [*launch, *resize])
         return cls(
             present=present,
             scaling=scaling,
@@ -117,34 +121,27 @@ def _check_scaling(account: Account, now: Autoscaling, wanted: Autoscaling, *, d
         )
 
 
-def changes_instance_type(account: Account, version: Version, other_config: str) -> bool:
-    """Whether `version` has other hardware than a config. SageMaker refuses that move while it autoscales."""
-    other = variant_of(account.describe("EndpointConfig", other_config))
-    return hardware_of(other) != hardware_of(version.variant)
-
-
-def update_calls(spec: EndpointSpec, present: EndpointDescription) -> list[ApiCall]:
+def update_calls(account: Account, spec: EndpointSpec, present: EndpointDescription) -> list[ApiCall]:
     """Returns the calls that take an endpoint that exists to the spec's version."""
     version = spec.version
     calls = []
-    if present.heading_for != version.config_name:
-        calls.append(_endpoint_update(spec, present))
+    if present.heading_for != version.config_name or present.is_mixed:
+        calls.append(_endpoint_update(account, spec, present))
     if version.component and not present.component:
         calls.append(_component_creation(spec))
-    elif version.component and (present.version != version.name or present.component_status == "Failed"):
+    elif present.component_status == "Failed":  # SageMaker refuses to update it
+        calls += component_replacement(spec)
+    elif version.component and present.version != version.name:
         calls.append(_component_update(spec, present))
     return calls
 
 
-def is_guarded(call: ApiCall) -> bool:
-    """Whether `call` is an update that alarms watch."""
-    return "DeploymentConfig" in call.params
-
-
-def unguarded(call: ApiCall) -> ApiCall:
-    """Returns `call` with no alarms and no steps."""
-    params = {key: value for key, value in call.params.items() if key != "DeploymentConfig"}
-    return replace(call, params=params)
+def component_replacement(spec: EndpointSpec) -> list[ApiCall]:
+    """Returns the calls that delete the endpoint's component, and create it again with the spec's version."""
+    return [
+        ApiCall("sagemaker", DELETE_COMPONENT, {"InferenceComponentName": spec.name}),
+        _component_creation(spec),
+    ]
 
 
 def add_tags(present: EndpointDescription, tags: dict[str, str]) -> ApiCall:
@@ -179,19 +176,22 @@ def _creation_calls(spec: EndpointSpec, present: EndpointDescription | None) -> 
     return calls
 
 
-def _endpoint_update(spec: EndpointSpec, present: EndpointDescription) -> ApiCall:
+def _endpoint_update(account: Account, spec: EndpointSpec, present: EndpointDescription) -> ApiCall:
     """Returns the UpdateEndpoint call that moves the endpoint to the version's config."""
     version = spec.version
     params: Json = {"EndpointName": spec.name, "EndpointConfigName": version.config_name}
     count = version.variant.get("InitialInstanceCount", 0)
     # Under load, an endpoint must not be cut back to its minimum, or to what an earlier version had.
-    is_within_bounds = max(spec.instances.fewest, 1) <= present.count <= spec.instances.most
+    is_within_bounds = spec.instances.first <= present.count <= spec.instances.most
     if version.component or (count != present.count and is_within_bounds):
         params["RetainAllVariantProperties"] = True
         count = present.count
-    if not version.component:
-        params |= guardrails.deployment_config(spec, count)
-    return ApiCall("sagemaker", "UpdateEndpoint", params)
+    call = ApiCall("sagemaker", "UpdateEndpoint", params)
+    if version.component:
+        return call
+    lacks_second_fleet = spare_capacity.shortage(account, spec, present, call) is not None
+    must_roll = present.is_mixed or (lacks_second_fleet and not spec.rollout.canary)
+    return replace(call, params=params | guardrails.deployment_config(spec, count, must_roll=must_roll))
 
 
 def _component_creation(spec: EndpointSpec) -> ApiCall:
@@ -201,7 +201,7 @@ def _component_creation(spec: EndpointSpec) -> ApiCall:
         "EndpointName": spec.name,
         "VariantName": spec.version.variant["VariantName"],
         "Specification": spec.version.component,
-        "RuntimeConfig": {"CopyCount": max(1, spec.instances.fewest)},
+        "RuntimeConfig": {"CopyCount": spec.instances.first},
         "Tags": naming.tag_list(spec.tags | {naming.OWNER: spec.name}),
     }
     return ApiCall("sagemaker", "CreateInferenceComponent", params)

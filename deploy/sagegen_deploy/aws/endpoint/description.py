@@ -1,12 +1,17 @@
 """An endpoint as DescribeEndpoint has it now, and what its config and its model say."""
 
+from contextlib import suppress
+from functools import partial
 from typing import Literal, NoReturn
 
 from sagegen_deploy.aws.arguments import Mode
 from sagegen_deploy.aws.client import Account, DeployError, Json, ignoring_missing, naming
 from sagegen_deploy.aws.client.account import BUSY
+from sagegen_deploy.aws.client.cloudwatch import Log
+from sagegen_deploy.aws.client.exceptions import AWS_ERRORS
 from sagegen_deploy.aws.client.formats import TAGS_FORMAT, check_format
 from sagegen_deploy.aws.sizing.instances import placed_on
+from sagegen_deploy.terminal import console
 
 _LONGEST_WAIT = 8  # hours: SageMaker's own limit on an update
 
@@ -35,6 +40,9 @@ class EndpointDescription:
         self.ours = self.tagged and self.heading_for != tags.get(naming.ADOPTED)
         self.has_component = tags.get(naming.COMPONENT) == self.name  # or is about to
         self.proven = tags.get(naming.PROVEN)
+        # A rolling update and its rollback have both failed, and its instances are of both configs.
+        self.is_mixed = self.status == "UpdateRollbackFailed"
+        self.was_rolled = "RollingUpdatePolicy" in response.get("LastDeploymentConfig", {})
 
     def check_tag_format(self) -> None:
         """Raises StoredFormatError if a later release has tagged the endpoint in a way of its own."""
@@ -153,13 +161,26 @@ def no_such_endpoint(account: Account, name: str) -> NoReturn:
 
 def wait_until_idle(account: Account, name: str) -> EndpointDescription | None:
     """Waits until no change is under way, and describes the endpoint. Returns None if it is gone."""
-    while account.wait("Endpoint", name, limit=_LONGEST_WAIT):
+    while account.wait("Endpoint", name, limit=_LONGEST_WAIT, if_slow=partial(_explain_silence, account)):
         present = read_endpoint(account, name)
         if present is None or not present.busy:
             return present
         if present.component:
             account.wait("InferenceComponent", name, limit=_LONGEST_WAIT)
     return None
+
+
+def _explain_silence(account: Account, endpoint: Json) -> None:
+    """Says what it may mean that a described endpoint is still being created, if it has written no log."""
+    if endpoint["EndpointStatus"] != "Creating":
+        return
+    name = endpoint["EndpointName"]
+    with suppress(*AWS_ERRORS):
+        if not Log.of_endpoint(account, name).tail(1, since=endpoint["CreationTime"].timestamp()):
+            console.print(
+                f"{name} has no log yet. Unless a large model is still downloading, AWS may be short of its "
+                "instance type. SageMaker then looks for half an hour before it gives up."
+            )
 
 
 def variant_of(config: Json) -> Json:

@@ -11,10 +11,20 @@ from sagegen_deploy.aws.endpoint.versions import LONGEST_START, Version
 from sagegen_deploy.aws.model import chosen, creation, images
 from sagegen_deploy.aws.model.contents import Contents
 from sagegen_deploy.aws.model_spec import ModelSpec
-from sagegen_deploy.aws.sizing.instances import GB, accelerator, has_local_disk, known, placement
+from sagegen_deploy.aws.runtime.openai_route import takes_chats
+from sagegen_deploy.aws.sizing.footprint import Footprint
+from sagegen_deploy.aws.sizing.instances import (
+    GB,
+    accelerator,
+    has_local_disk,
+    known,
+    placement,
+    sagemaker_shape,
+)
 from sagegen_deploy.aws.sizing.sizer import Sizing
 
 _SERVERLESS_CONCURRENCY = 5
+_ROUTED_BYTES = 4096  # about 1,000 tokens: past most system prompts, and worth not reading again
 # MB. It is a floor and not a limit, and SageMaker has refused 4,096 on an instance with 16 GB.
 _COMPONENT_MEMORY = 1024
 
@@ -41,13 +51,22 @@ def new_version(model: ModelSpec, choices: EndpointChoices, inherited: Inherited
     )
 
 
-def instance_limit(copies: Bounds, present_limit: int) -> int:
-    """Returns the most instances that the endpoint of an inference component may have.
+def managed_scaling(copies: Bounds, present: Json, room: int | None) -> Json:
+    """Returns the fewest and the most instances that the endpoint of an inference component may have.
 
-    Each copy takes an instance. An update starts new copies before it ends old ones, so it needs more.
-    The limit never falls, since the copies that run now must be replaced before they can be cut.
+    Each copy takes an instance. An update starts new copies before it ends old ones, so it needs more, as far
+    as the quota has `room`. The `present` range never narrows, since the copies that run now must be replaced
+    before they can be cut.
     """
-    return max(copies.most + max(1, copies.most // 2), present_limit)
+    floor = min(copies.fewest, 1)  # some regions refuse 0
+    ceiling = copies.most + max(1, copies.most // 2)
+    if room is not None:  # SageMaker holds the ceiling against the quota
+        ceiling = min(ceiling, max(room, 1))
+    return present | {
+        "Status": "ENABLED",
+        "MinInstanceCount": min(floor, present.get("MinInstanceCount", floor)),
+        "MaxInstanceCount": max(ceiling, present.get("MaxInstanceCount", ceiling)),
+    }
 
 
 def _config(model: ModelSpec, choices: EndpointChoices, inherited: Inherited, start_seconds: int) -> Json:
@@ -79,8 +98,8 @@ def _variant(model: ModelSpec, choices: EndpointChoices, inherited: Inherited, s
         variant |= _instance_capacity(model, choices, inherited)
     variant |= inherited.variant_features_on(choices.options.instance_types)
     if choices.is_component:
-        limit = instance_limit(choices.instances, inherited.instance_limit)
-        scaling = {"Status": "ENABLED", "MinInstanceCount": 0, "MaxInstanceCount": limit}
+        room = model.quotas.room(model.sizing.instance_types)
+        scaling = managed_scaling(choices.instances, inherited.managed_scaling, room)
         return variant | {"InitialInstanceCount": 1, "ManagedInstanceScaling": scaling}
     variant["ModelName"] = model.name
     if choices.mode != "serverless":
@@ -100,11 +119,11 @@ def _serverless_capacity(model: ModelSpec, choices: EndpointChoices, inherited: 
 def _instance_capacity(model: ModelSpec, choices: EndpointChoices, inherited: Inherited) -> Json:
     """Returns the part of a variant that gives its instances, their routing, their AMI and their volume."""
     names = model.sizing.instance_types
-    capacity = placement(names) | {"InitialInstanceCount": max(1, choices.instances.fewest)}
+    capacity = placement(names) | {"InitialInstanceCount": choices.instances.first}
     if inherited.provision_seconds:
         capacity["VariantInstanceProvisionTimeoutInSeconds"] = inherited.provision_seconds
-    if choices.mode != "async":  # generations differ so much in length that random routing queues
-        capacity["RoutingConfig"] = {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"}
+    if choices.mode != "async":
+        capacity["RoutingConfig"] = inherited.routing or _routing(model, choices)
     image = model.image
     ami = images.ami_for(
         image.uri, names[0], choices.options.ami_version, inherited.ami, ours=not image.is_users
@@ -115,6 +134,18 @@ def _instance_capacity(model: ModelSpec, choices: EndpointChoices, inherited: In
     if gigabytes > 1 and not any(map(has_local_disk, names)):  # room for an archive and its files
         capacity["VolumeSizeInGB"] = min(512, 8 + math.ceil(2 * gigabytes))
     return capacity
+
+
+def _routing(model: ModelSpec, choices: EndpointChoices) -> Json:
+    """Returns how requests are shared out: a chat goes to its cached history, up to half a batch."""
+    source = model.bundle.source
+    caches_chats = source.settings.prefix_cache and takes_chats(model.bundle)
+    is_offered = "PrefixAwareRoutingConfig" in sagemaker_shape("ProductionVariantRoutingConfig").members
+    if choices.instances.most > 1 and caches_chats and is_offered and not Footprint.of(source).model.seq2seq:
+        limits = {"PrefixLength": _ROUTED_BYTES, "ConcurrencyThreshold": max(1, model.concurrency // 2)}
+        return {"RoutingStrategy": "PREFIX_AWARE", "PrefixAwareRoutingConfig": limits}
+    # Generations differ so much in length that random routing queues.
+    return {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"}
 
 
 def _resources(sizing: Sizing) -> Json:

@@ -13,7 +13,7 @@ from sagegen_deploy.aws.arguments import EndpointOptions
 from sagegen_deploy.aws.client import Account, ApiCall, DeployError, Json, leaving, naming
 from sagegen_deploy.aws.endpoint import guardrails
 from sagegen_deploy.aws.endpoint.decide import decide_export
-from sagegen_deploy.aws.endpoint.deployment_plan import DeploymentPlan, is_guarded
+from sagegen_deploy.aws.endpoint.deployment_plan import DeploymentPlan
 from sagegen_deploy.aws.endpoint.spec import EndpointSpec
 from sagegen_deploy.terminal import console
 
@@ -75,9 +75,9 @@ def _stack_calls(account: Account, spec: EndpointSpec) -> list[ApiCall]:
     version = spec.version
     updates = _update_calls(spec)
     calls = DeploymentPlan.to(account, spec, assume_absent=True).calls
-    if any(map(is_guarded, updates)):
+    if any(map(guardrails.is_guarded, updates)):
         calls += guardrails.alarms(name, version)
-    calls += updates
+    calls = [_with_tags(call, spec.tags) for call in calls] + updates
 
     def stack_name(*content: object) -> str:
         """Returns a name that follows `content`, and that sagegen does not take for one of its versions."""
@@ -99,6 +99,13 @@ def _stack_calls(account: Account, spec: EndpointSpec) -> list[ApiCall]:
     return [replace(call, params=_renamed(call.params, names)) for call in calls]
 
 
+def _with_tags(call: ApiCall, tags: dict[str, str]) -> ApiCall:
+    """Returns `call` with the user's tags if it makes an alarm. SageMaker's calls have them already."""
+    if call.operation != "PutMetricAlarm" or not tags:
+        return call
+    return replace(call, params=call.params | {"Tags": naming.tag_list(tags)})
+
+
 def _update_calls(spec: EndpointSpec) -> list[ApiCall]:
     """Returns the calls by which later versions are to arrive: the endpoint's, and then its component's."""
     version = spec.version
@@ -107,7 +114,7 @@ def _update_calls(spec: EndpointSpec) -> list[ApiCall]:
     may_be_refused = version.mode == "serverless" or (version.component and fewest < 2)
     guards = {}
     if not may_be_refused or spec.rollout.alarms == "required":
-        guards = guardrails.deployment_config(spec, max(1, fewest))
+        guards = guardrails.deployment_config(spec, spec.instances.first)
     endpoint: Json = {"EndpointName": spec.name}
     # One that has scaled out must not be cut back, and an async one at zero must start the new version.
     if version.component or 0 < fewest < most:

@@ -35,7 +35,9 @@ class Inherited:
     adopted_from: str | None = None
     ami: str | None = None  # kept only while it suits the hardware and the image
     provision_seconds: int | None = None  # how long SageMaker looks for capacity
-    instance_limit: int = 0  # of a component's endpoint
+    # Only of a component's endpoint, which needs twice its instances to change either:
+    managed_scaling: Json = field(default_factory=dict)
+    routing: Json | None = None
 
     # What the next config is checked against:
     instance_type: str | None = None  # as --instance-type spells it
@@ -103,7 +105,8 @@ def inherit(account: Account, options: EndpointOptions, present: EndpointDescrip
         adopted_from=present.tags.get(naming.ADOPTED) if present.ours else present.config,
         ami=variant.get("InferenceAmiVersion"),
         provision_seconds=variant.get("VariantInstanceProvisionTimeoutInSeconds"),
-        instance_limit=0 if failed else variant.get("ManagedInstanceScaling", {}).get("MaxInstanceCount", 0),
+        managed_scaling={} if failed else variant.get("ManagedInstanceScaling", {}),
+        routing=variant.get("RoutingConfig") if present.has_component and not failed else None,
         instance_type=placed_on(variant),
         has_component=None if failed else present.has_component,
     )

@@ -6,7 +6,7 @@ from sagegen.settings.task import HF_TASK
 from sagegen_deploy.aws.arguments import EndpointOptions
 from sagegen_deploy.aws.choices import EndpointChoices
 from sagegen_deploy.aws.client import Account, DeployError, naming, s3
-from sagegen_deploy.aws.endpoint.adapters import adapters_of, archive_of
+from sagegen_deploy.aws.endpoint.adapters import archives_of
 from sagegen_deploy.aws.endpoint.description import (
     EndpointDescription,
     container_of,
@@ -65,8 +65,7 @@ def _lost_adapters(account: Account, present: EndpointDescription) -> Iterator[s
     """Yields the added adapters of a failed endpoint, which can only be deleted and created again."""
     if not present.has_component or present.status != "Failed":
         return
-    for name, summary in adapters_of(account, present.name).items():
-        archive = archive_of(account.describe("InferenceComponent", summary["InferenceComponentName"]))
+    for name, archive in archives_of(account, present.name).items():
         yield f"adapter {name} (to restore: sagegen adapter add {present.name} {name} {archive})"
 
 

@@ -192,7 +192,7 @@ def to_go_back_to(present: EndpointDescription, asked: str | None) -> str:
     older = []
     if present.proven and present.proven in kept:
         older = kept[kept.index(present.proven) + 1 :]
-        if present.version not in (present.proven, *older[:1]):
+        if present.is_mixed or present.version not in (present.proven, *older[:1]):
             return present.proven  # an interrupted update has put an untested version in its place
     if not older:
         raise DeployError(

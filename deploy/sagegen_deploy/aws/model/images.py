@@ -10,7 +10,8 @@ from sagegen_deploy.bundle.requirements import OLDER_STOCK_IMAGE, STOCK_IMAGE, I
 _REPOSITORY = "huggingface-pytorch-inference"
 _CPU_TAG = "2.6.0-transformers{}-cpu-py312-ubuntu22.04"
 _GPU_TAG = "2.6.0-transformers{}-gpu-py312-cu124-ubuntu22.04"
-_VLLM = "vllm:0.30.0-gpu-py312-cu130-ubuntu24.04-sagemaker"
+_VLLM = "vllm:{}-gpu-py312-cu130-ubuntu24.04-sagemaker"
+_VLLM_VERSIONS = ("0.34.0", "0.30.0")  # the one to deploy, and those that earlier releases have
 
 # Each AMI's CUDA, as an image's tag spells it. SageMaker's default has a driver older than all of these.
 _AMIS = {
@@ -19,6 +20,7 @@ _AMIS = {
     "al2-ami-sagemaker-inference-gpu-3-1": 124,
     "al2023-ami-sagemaker-inference-gpu-4-1": 130,
 }
+_PATCHED_AMI = "al2023-ami-sagemaker-inference-gpu-4-1"  # Amazon Linux 2 is past its end of support
 _STOCK_CUDA = 124  # sagegen's own image has it too
 BATCH_AMI = "al2-ami-sagemaker-batch-gpu-580"
 
@@ -58,7 +60,14 @@ def stock_image(region: str, *, gpu: bool, image: Image = STOCK_IMAGE) -> str:
 
 def vllm_image(region: str) -> str:
     """Returns the URI of AWS's vLLM image."""
-    return f"{_publisher(region)}/{_VLLM}"
+    return f"{_publisher(region)}/{_VLLM.format(_VLLM_VERSIONS[0])}"
+
+
+def vllm_images(region: str) -> set[str]:
+    """Returns the URI of each vLLM image that any release has chosen by itself."""
+    if region not in REGISTRIES:
+        return set()
+    return {f"{_publisher(region)}/{_VLLM.format(version)}" for version in _VLLM_VERSIONS}
 
 
 def stock_images(region: str) -> set[str]:
@@ -103,7 +112,9 @@ def ami_for(
     cuda = int(tagged[1]) if tagged else _STOCK_CUDA
     least = cuda if ours else cuda // 10 * 10
     new_enough = [ami for ami, ami_cuda in _AMIS.items() if ami_cuda >= max(least, _STOCK_CUDA)]
-    needed = new_enough[0] if new_enough else list(_AMIS)[-1]
+    needed = _PATCHED_AMI
+    if new_enough and instance_type.startswith(("ml.p2", "ml.p3")):  # its driver does not take their GPUs
+        needed = new_enough[0]
     if asked and f"-{kind}-" not in asked:
         raise DeployError(f"--ami-version {asked} is for another kind of hardware than {instance_type}.")
     if asked and _AMIS.get(asked, least) < least:

@@ -1,6 +1,6 @@
 """The requests that prove a model and each of its adapters. They raise one of ANSWER_ERRORS."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Literal
 
@@ -71,7 +71,9 @@ def _ask(route: Route, body: object, patience: int, what: str) -> Answer:
     """
     with console.status("Sending a test request"):
         answer = retry(
-            partial(_send, route, body, patience),
+            partial(
+                send_test, partial(route.send, patience=patience, CustomAttributes=attributes.QUESTION), body
+            ),
             on=lambda error: isinstance(error, NotReadyError | OverloadedError),
             seconds=patience,
         )
@@ -79,9 +81,8 @@ def _ask(route: Route, body: object, patience: int, what: str) -> Answer:
     return answer
 
 
-def _send(route: Route, body: object, patience: int) -> Answer:
+def send_test(send: Callable[[object], Answer], body: object) -> Answer:
     """Sends `body` once. A model that works, but cannot take sagegen's own English prompt, passes too."""
-    send = partial(route.send, patience=patience, CustomAttributes=attributes.QUESTION)
     try:
         return send(body)
     except RequestError as error:

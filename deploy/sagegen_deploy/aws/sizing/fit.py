@@ -9,7 +9,6 @@ from sagegen_deploy.aws.sizing.footprint import Footprint, Needs
 from sagegen_deploy.aws.sizing.instances import GB, Instance
 
 RUNTIME = GB  # Python and torch in a process that holds the model, or CUDA's context on a GPU
-HOST = GB  # the system, and the toolkit's Java front end
 # A worker holds no weights, but the toolkit makes it import torch and diffusers, as its launcher does.
 WORKER = int(0.45 * GB)
 LAUNCHER = int(0.4 * GB)
@@ -89,7 +88,7 @@ class Fit:
     @property
     def most_workers(self) -> int:
         """How many workers the toolkit has memory for. Zero if it would be short even with one."""
-        spare = self.instance.memory - HOST - LAUNCHER
+        spare = self.instance.memory - self.instance.system_memory - LAUNCHER
         gpus = self.instance.gpus
         # On the host, a process that uses CUDA takes about twice a CPU one's runtime.
         engine_bytes = 2 * RUNTIME if gpus else RUNTIME + self._model_bytes
@@ -133,7 +132,7 @@ class Fit:
 
     def _runtime_bytes(self, gpus: int) -> int:
         """Returns what the software takes on `gpus` GPUs, or of the host's memory when `gpus` is 0."""
-        return gpus * self.gpu_runtime if gpus else RUNTIME + HOST
+        return gpus * self.gpu_runtime if gpus else RUNTIME + self.instance.system_memory
 
     def _usable_bytes(self, gpus: int) -> int:
         """Returns the memory that can be filled on `gpus` GPUs, or on the host when `gpus` is 0."""

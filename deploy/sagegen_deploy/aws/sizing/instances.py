@@ -51,6 +51,7 @@ class Instance:
     gpu_memory: int = 0  # of each GPU
     bfloat16: bool = False
     fp8: bool = False
+    system_memory: int = GB  # for the system, and the toolkit's Java front end
 
 
 def sagemaker_shape(name: str) -> Any:

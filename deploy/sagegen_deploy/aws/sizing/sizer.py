@@ -1,14 +1,14 @@
 """Checks the instance types that were given, or chooses the smallest with room for a useful batch."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from sagegen_deploy.aws.arguments import SERVERLESS_MEMORY
 from sagegen_deploy.aws.client import DeployError
 from sagegen_deploy.aws.sizing import advice
-from sagegen_deploy.aws.sizing.fit import HOST, LAUNCHER, WORKER, Fit, amount
-from sagegen_deploy.aws.sizing.instances import CPU_CHOICES, GPU_CHOICES, Instance, has_gpu, known, lookup
+from sagegen_deploy.aws.sizing.fit import LAUNCHER, WORKER, Fit, amount
+from sagegen_deploy.aws.sizing.instances import CPU_CHOICES, GB, GPU_CHOICES, Instance, has_gpu, known, lookup
 from sagegen_deploy.aws.sizing.memory_model import MemoryModel
 
 
@@ -54,6 +54,7 @@ class Sizing:
 class Sizer:
     memory_model: MemoryModel
     choices: Sequence[str] = (*CPU_CHOICES, *GPU_CHOICES)  # the instance types that the region has
+    has_quota: Callable[[str], bool] = lambda name: True  # whether the account may run an instance type
 
     def place(self, names: Sequence[str] = (), workers: int | None = None) -> Sizing:
         """Checks the instance types `names`, or chooses one. Raises DeployError, saying what would fit."""
@@ -76,13 +77,23 @@ class Sizer:
             warnings=[warning for fit in fits for warning in self._warnings(fit)],
         )
 
-    def place_serverless(self, memory: int | None) -> Sizing:
-        """Checks `memory`, in MB, or chooses the least that fits. Raises DeployError, saying what would."""
+    def best_with_quota(self) -> str | None:
+        """Returns the best instance type that the account may run, whatever its price, if any fits."""
+        best = replace(self, choices=list(filter(self.has_quota, self.choices)))._best()
+        return best.instance.name if best else None
+
+    def place_serverless(self, memory: int | None, quota: int = SERVERLESS_MEMORY[-1]) -> Sizing:
+        """Checks `memory`, in MB, or chooses the least that fits. Raises DeployError, saying what would.
+
+        A script's model goes without the engine if only that keeps it within the `quota`.
+        """
         self.memory_model.check_device(_serverless(SERVERLESS_MEMORY[0]), self._remedy)
         fits = {size: self.memory_model.fit(_serverless(size)) for size in SERVERLESS_MEMORY}
         least = next((size for size, fit in fits.items() if fit.fits), None)
         least_for_engine = next((size for size, fit in fits.items() if fit.script_engine), None)
         size = memory or least_for_engine or least or SERVERLESS_MEMORY[-1]
+        if not memory and least and least <= quota < size:
+            size = least
         fit = fits[size]
         if not fit.fits:
             remedy = f"Give --memory {least}." if least else self._remedy()
@@ -122,10 +133,26 @@ class Sizer:
         if best is None:
             largest = self._candidates[-1]
             raise advice.misfit(f"even {memory_model.describe_instance(largest)}", largest, self._remedy())
+        if not self.has_quota(best.instance.name):
+            stand_in = self._like_with_quota(best.instance, workers)
+            if stand_in:
+                lack = f"the account has no quota left for {best.instance.name}"
+                return stand_in.instance.name, f"is chosen since {lack} ({because})"
         verdict = f"is the smallest {kind} instance that fits"
         if memory_model.useful_batch and not memory_model.is_tight(best):
             verdict += f" a batch of {memory_model.useful_batch}"
         return best.instance.name, f"{verdict} ({because})"
+
+    def _like_with_quota(self, wanted: Instance, workers: int | None) -> Fit | None:
+        """Returns the best type with a quota among those that cost about as much as `wanted`."""
+        names = []
+        for other in known(self.choices):
+            is_same_class = other.gpus == wanted.gpus and other.name.startswith(
+                "ml.p"
+            ) == wanted.name.startswith("ml.p")
+            if is_same_class and other.vcpus <= 2 * wanted.vcpus and self.has_quota(other.name):
+                names.append(other.name)
+        return replace(self, choices=names)._best(workers)
 
     @cached_property
     def _candidates(self) -> list[Fit]:
@@ -187,7 +214,7 @@ def unsized(
     if not names and not memory:
         raise DeployError(f"Give {flag}: sagegen cannot read this model, so {why}.")
     for instance in known(names):
-        most_workers = (instance.memory - HOST - LAUNCHER) // WORKER
+        most_workers = (instance.memory - instance.system_memory - LAUNCHER) // WORKER
         if workers and workers > most_workers:
             raise DeployError(
                 f"--workers {workers} is too many: {instance.name} has memory for {most_workers}, even "
@@ -199,5 +226,6 @@ def unsized(
 
 
 def _serverless(megabytes: int) -> Instance:
-    """Describes a serverless container as an instance."""
-    return Instance(f"{megabytes} MB of serverless memory", vcpus=1, memory=megabytes << 20)
+    """Describes a serverless container as an instance. The system's own memory is not part of it."""
+    name = f"{megabytes} MB of serverless memory"
+    return Instance(name, vcpus=1, memory=megabytes << 20, system_memory=GB // 2)

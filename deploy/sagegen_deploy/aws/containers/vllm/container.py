@@ -35,8 +35,8 @@ class Vllm(Container):
         return Image(images.vllm_image(workload.account.region))
 
     def is_default_image(self, uri: str, region: str) -> bool:
-        """Whether `uri` is AWS's vLLM image, in the version that sagegen chooses."""
-        return region in images.REGISTRIES and uri == images.vllm_image(region)
+        """Whether `uri` is AWS's vLLM image, in a version that any release has chosen."""
+        return uri in images.vllm_images(region)
 
     def variables(self, workload: Workload) -> dict[str, str]:
         """Returns the bundle's layout and settings as vLLM's flags."""
