@@ -216,7 +216,7 @@ def test_a_dry_run_needs_no_credentials(cloud, tmp_path, monkeypatch):
     )
     assert (
         calls[1]["params"]["ProductionVariants"][0]["InferenceAmiVersion"]
-        == "al2-ami-sagemaker-inference-gpu-3-1"
+        == "al2023-ami-sagemaker-inference-gpu-4-1"
     )
     assert all({"Key": "team", "Value": "a"} in call["params"]["Tags"] for call in calls[:3])
 

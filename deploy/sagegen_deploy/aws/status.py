@@ -1,6 +1,7 @@
 """What is running: the facts behind `sagegen list` and `sagegen status`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from operator import itemgetter
 from typing import TypeVar
@@ -42,10 +43,7 @@ def list_all(account: Account) -> list[Json]:
                 found = read_endpoint(account, item["EndpointName"])
                 if found and found.ours:
                     config = account.describe("EndpointConfig", found.config)
-                    failures = (
-                        _failed_scalings(account, found.name, config) if found.intended_bounds else None
-                    )
-                    count = None if failures is None else len(failures)
+                    count = _count_failed_scalings(account, found, config)
                     rows.append(_summary(found, config, prices) | {"failed_scalings": count})
     for item in account.items("sagemaker", "ListTransformJobs", StatusEquals="InProgress"):
         name = account.tags(item["TransformJobArn"]).get(naming.OWNER)
@@ -58,9 +56,9 @@ def list_all(account: Account) -> list[Json]:
         "mode",
         "hardware",
         "instances",
-        "hourly_price",
-        "failed_scalings",
         "created",
+        "failed_scalings",
+        "hourly_price",
     )
     return sorted(({key: row.get(key) for key in columns} for row in rows), key=lambda row: row["name"])
 
@@ -118,6 +116,16 @@ def _if_readable(key: str, read: Callable[[], T]) -> T | None:
         console.print(f"{key} is left out. {reword(error)}")
     except StoredFormatError as error:
         console.print(f"{key} is left out. {error}")
+    return None
+
+
+def _count_failed_scalings(account: Account, found: EndpointDescription, config: Json) -> int | None:
+    """Counts the last day's failed scaling activities of an endpoint whose tags say that it scales."""
+    with suppress(StoredFormatError):
+        found.check_tag_format()
+        failures = _failed_scalings(account, found.name, config) if found.intended_bounds else None
+        if failures is not None:
+            return len(failures)
     return None
 
 

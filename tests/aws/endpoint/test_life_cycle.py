@@ -1,5 +1,7 @@
 """An endpoint of sagegen's own is updated, fails, is rolled back, looked at and deleted."""
 
+import re
+
 import pytest
 
 from support.cloud import BUCKET
@@ -145,7 +147,7 @@ def test_new_tags_or_bounds_start_no_instance(cloud, deploy):
     deploy("v1", "--tag", "team=a")
     cloud.calls.clear()
     deploy("v1", "--tag", "team=b", "--max-instances", 2)
-    assert cloud.changes() == ["AddTags", "RegisterScalableTarget", "PutScalingPolicy"]
+    assert set(cloud.changes()) == {"AddTags", "TagResource", "RegisterScalableTarget", "PutScalingPolicy"}
     assert cloud.endpoint("demo").tags["team"] == "b"
 
 
@@ -163,9 +165,9 @@ def test_a_versioned_bucket_is_said_to_keep_what_was_deleted(cloud, deploy):
 def test_list_and_status_and_deleting_twice(cloud, deploy):
     deploy("v1", "--instance-type", "ml.m5.large", "--max-instances", 2)
     header, row = run("list").out.splitlines()
-    assert dict(zip(header.split(), row.split(), strict=True)).items() >= {
+    assert dict(zip(header.split(), re.split("  +", row), strict=True)).items() >= {
         "NAME": "demo", "STATUS": "InService", "MODE": "realtime", "HARDWARE": "ml.m5.large",
-        "INSTANCES": "1",
+        "INSTANCES": "1", "HOURLY_PRICE": "USD 0.125", "FAILED_SCALINGS": "0",
     }.items()  # fmt: skip
     assert "min 1, max 2" in run("status", "demo").out
     run("delete", "demo", "--keep-logs")

@@ -6,7 +6,7 @@ import pytest
 
 import sagegen
 import sagegen_deploy
-from sagegen.launcher.start import METRICS
+from sagegen.launcher.start import METRICS, TESTED
 from sagegen_deploy.aws.containers.variables import ENDPOINT_NAME, WORKERS
 from sagegen_deploy.bundle import requirements
 from support.cloud import ACCOUNT, BUCKET, ROLE
@@ -23,7 +23,7 @@ def test_real_time_scales_on_concurrent_requests(cloud, tiny_t5):
     flags = ("--min-instances", 2, "--max-instances", 6, "--env", "GREETING=hello", "--dry-run", "--json")
     result = run("deploy", tiny_t5, "--name", "demo", "--role", ROLE, *flags)
     variables = result.planned("CreateModel")["PrimaryContainer"]["Environment"]
-    assert variables.keys() == {"GREETING", METRICS, "PYTHONPATH", ENDPOINT_NAME, WORKERS}
+    assert variables.keys() == {"GREETING", METRICS, TESTED, "PYTHONPATH", ENDPOINT_NAME, WORKERS}
     variant = result.planned("CreateEndpointConfig")["ProductionVariants"][0]
     assert (variant["InitialInstanceCount"], variant["RoutingConfig"]["RoutingStrategy"]) == (
         2,

@@ -38,7 +38,9 @@ def test_a_type_that_is_given_is_refused_before_the_model_is_looked_for(cloud):
 
 
 def test_a_like_type_with_a_quota_is_taken_and_a_far_larger_one_is_only_named(cloud, deploy, no_containers):
-    cloud.quotas.as_in_a_new_account(m5_2xlarge=1)
+    cloud.quotas.as_in_a_new_account(g5_xlarge=1)
+    assert "--instance-type ml.g5.xlarge" in refused(cloud, deploy)
+    cloud.quotas.as_in_a_new_account(m5_2xlarge=1, g5_xlarge=1)
     assert "--instance-type ml.m5.2xlarge" in refused(cloud, deploy)
     cloud.quotas.as_in_a_new_account(m5_xlarge=1, m5_2xlarge=1)
     assert "no quota left for ml.m5.large" in deploy().err

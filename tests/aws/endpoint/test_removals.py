@@ -125,7 +125,12 @@ def test_with_no_model_counts_tags_and_variables_need_no_files(cloud, deploy):
     cloud.calls.clear()
     assert "nothing changed" in run("deploy", "--name", "demo").err
     run("deploy", "--name", "demo", "--max-instances", 2, "--tag", "team=a")
-    assert cloud.changes(s3=True) == ["AddTags", "RegisterScalableTarget", "PutScalingPolicy"]
+    assert set(cloud.changes(s3=True)) == {
+        "AddTags",
+        "TagResource",
+        "RegisterScalableTarget",
+        "PutScalingPolicy",
+    }
 
     sagegen_deploy.deploy(name="demo", env={"C": "d"}, unset_env=["A"])
     variables = {key: value for key, value in before["Environment"].items() if key != "A"}

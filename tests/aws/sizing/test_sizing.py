@@ -259,8 +259,8 @@ def test_files_that_outgrow_the_disk_are_refused_before_the_upload(cloud, tmp_pa
 
 def test_serverless_memory(tmp_path):
     base = sizes(hollow(tmp_path / "base", FLAN_BASE, 0.25, "F32"))
-    assert (base.place_serverless(None).memory, base.place_serverless(6144).memory) == (4096, 6144)
-    with pytest.raises(DeployError, match="Give --memory 4096"):
+    assert (base.place_serverless(None).memory, base.place_serverless(6144).memory) == (3072, 6144)
+    with pytest.raises(DeployError, match="Give --memory 3072"):
         base.place_serverless(2048)
     with pytest.raises(DeployError, match=r"does not fit 6144 MB.*ml\.g5\.xlarge would fit"):
         sizes(hollow(tmp_path / "large", LLAMA_7B, 6.7)).place_serverless(None)

@@ -1,7 +1,6 @@
 """Adapters that are added to a running endpoint. Each is an inference component inside the model's own."""
 
 import tarfile
-from functools import partial
 from pathlib import Path
 
 from sagegen import disk
@@ -145,17 +144,21 @@ def remove_adapter(account: Account, name: str, adapter: str) -> None:
 
 def delete_component(account: Account, component: str) -> None:
     """Deletes an inference component, and waits until it is gone. Raises DeployError if it stays."""
-    if account.wait(_KIND, component):  # a busy one cannot be deleted
-        make_when_settled(account, ApiCall("sagemaker", f"Delete{_KIND}", {f"{_KIND}Name": component}))
+    delete_when_idle(account, _KIND, component)
     left = account.wait(_KIND, component)
     if left:
         raise DeployError(f"{component} was not deleted: {left.get('FailureReason', left[f'{_KIND}Status'])}")
 
 
-def make_when_settled(account: Account, deletion: ApiCall) -> None:
-    """Makes a Delete call, once any change that the autoscaler has just begun is over."""
+def delete_when_idle(account: Account, kind: str, name: str) -> None:
+    """Starts to delete an endpoint or a component, once no change such as scaling is under way."""
+
+    def attempt() -> None:
+        if account.wait(kind, name):
+            account.make(ApiCall("sagemaker", f"Delete{kind}", {f"{kind}Name": name}))
+
     with ignoring_missing():
-        retry(partial(account.make, deletion), on=is_changing, seconds=_SCALING_SECONDS)
+        retry(attempt, on=is_changing, seconds=_SCALING_SECONDS)
 
 
 def archives_of(account: Account, name: str) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Runs a deployment: takes an endpoint to its spec and tests it, or rolls it back to what last worked.
 
-`decide.py` makes the spec, and `deployment_plan.py` lists the calls that this file makes.
+`decide.py` makes the spec, `deployment_plan.py` lists the calls, and `launcher.py` makes them.
 """
 
 import time
@@ -14,21 +14,17 @@ from sagegen_deploy.aws.arguments import EndpointOptions
 from sagegen_deploy.aws.choices import Bounds
 from sagegen_deploy.aws.client import Account, ApiCall, DeployError, Json, explained, leaving, naming
 from sagegen_deploy.aws.client.cloudwatch import Log
-from sagegen_deploy.aws.client.exceptions import code, is_changing, is_denied, is_duplicate, reword
-from sagegen_deploy.aws.client.waiting import polling
 from sagegen_deploy.aws.endpoint import autoscaling, decide, guardrails, spare_capacity, tagging, versions
 from sagegen_deploy.aws.endpoint.adapter_hosts import check_added_adapters
 from sagegen_deploy.aws.endpoint.adapters import (
     AdapterFailedError,
     adapters_of,
-    archives_of,
     restore_adapters,
 )
 from sagegen_deploy.aws.endpoint.autoscaling import Autoscaling
 from sagegen_deploy.aws.endpoint.changes import print_changes
-from sagegen_deploy.aws.endpoint.delete import delete_components, delete_endpoint, disown, prune
+from sagegen_deploy.aws.endpoint.delete import delete_endpoint, disown, prune
 from sagegen_deploy.aws.endpoint.deployment_plan import (
-    DELETE_COMPONENT,
     DeploymentPlan,
     add_tags,
     component_replacement,
@@ -40,6 +36,7 @@ from sagegen_deploy.aws.endpoint.description import (
     read_endpoint,
     wait_until_idle,
 )
+from sagegen_deploy.aws.endpoint.launcher import Launcher
 from sagegen_deploy.aws.endpoint.spec import EndpointSpec, Rollout
 from sagegen_deploy.aws.endpoint.versions import Version
 from sagegen_deploy.aws.runtime import openai_route
@@ -51,7 +48,6 @@ from sagegen_deploy.terminal import console
 
 Outcome = Literal["created", "updated", "unchanged"]
 
-_CONFIG_VISIBLE_SECONDS = 30  # SageMaker's own reads of a new config are eventually consistent
 _CLOCK_SLACK = 60
 
 
@@ -65,9 +61,7 @@ class Deployment:
         self.fell_back = False  # whether the toolkit answered in place of sagegen's server
         self._name = spec.name
         self._version = spec.version
-        self._may_be_billed = False  # whether an endpoint may be running
-        self._may_have_alarms = False  # whether the update's alarms may exist
-        self._lost_adapters: dict[str, str] = {}  # the archives of those that went with a failed component
+        self._launcher = Launcher(account, spec)
         self._began = time.time()
 
     @classmethod
@@ -107,9 +101,9 @@ class Deployment:
         model = self.spec.model
         if model and model.upload.data and first_plan.launch and self.spec.wants_trial:
             try_here(model, self.spec.test_body)
-        self._may_be_billed = first_plan.present is not None
+        self._launcher.may_be_billed = first_plan.present is not None
         with leaving(self._describe_leftovers):
-            self._check_region_scales_to_zero(first_plan)
+            self._launcher.create_config_early(first_plan)
             self._upload()
             self._wait_for_other_change()  # an upload takes long enough for the autoscaler to start one
             changed = self._apply_plan(self._plan())
@@ -159,20 +153,6 @@ class Deployment:
         if rolls and not flag:
             console.print("The instances are replaced in steps, which needs no quota for a second fleet.")
 
-    def _check_region_scales_to_zero(self, plan: DeploymentPlan) -> None:
-        """Creates a config that allows no instances ahead of the upload, since some regions refuse it."""
-        if self._version.variant.get("ManagedInstanceScaling", {}).get("MinInstanceCount") != 0:
-            return
-        try:
-            self.account.create(*[call for call in plan.prepare if call.operation == "CreateEndpointConfig"])
-        except ClientError as error:
-            if code(error) != "ValidationException":
-                raise
-            raise DeployError(
-                f"{reword(error)}\nNot every region scales a real-time endpoint to zero. If that is the "
-                "cause, take --mode async, --min-instances 1 or another --region."
-            ) from error
-
     def _upload(self) -> None:
         """Stores a new bundle, with its image and the record of its contents."""
         model = self.spec.model
@@ -201,10 +181,10 @@ class Deployment:
             if plan.present is None:
                 self.created_at = started.response["CreationTime"]
         if plan.rescale:
-            self._wait_until_idle()  # a busy endpoint cannot be registered
+            self._launcher.wait_until_idle()  # a busy endpoint cannot be registered
             autoscaling.apply(self.account, plan.rescale)
         for call in plan.resize:
-            self._resize(call)
+            self._launcher.resize(call)
         return bool(plan.calls) or not is_proven
 
     def _start_version(self, plan: DeploymentPlan) -> EndpointDescription:
@@ -213,17 +193,17 @@ class Deployment:
         Raises DeployError, after undoing what it can, if the version does not start.
         """
         try:
-            self._make_launch_calls(plan)
+            self._launcher.launch(plan)
         except ClientError:
-            self._may_be_billed = bool(self.account.describe("Endpoint", self._name))
+            self._launcher.may_be_billed = bool(self.account.describe("Endpoint", self._name))
             self._restore_scaling_and_tags(plan)
             raise
-        present = self._wait_until_idle()
+        present = self._launcher.wait_until_idle()
         if present.state != "InService":
             self._undo_and_raise(plan, present, f"{self._name} did not start: {_explained_failure(present)}")
         if not self._is_on_new_version(present):
             reason = f"The update of {self._name} failed and was rolled back: {_explained_failure(present)}"
-            if self._may_have_alarms:
+            if self._launcher.may_have_alarms:
                 reason += (
                     "\nIf an alarm went off for errors that are not this version's own, give --no-alarms."
                 )
@@ -233,111 +213,6 @@ class Deployment:
     def _is_on_new_version(self, present: EndpointDescription) -> bool:
         """Whether the endpoint has both the config and the model that this deployment brings."""
         return present.config == self._version.config_name and present.version == self._version.name
-
-    def _make_launch_calls(self, plan: DeploymentPlan) -> None:
-        """Creates the alarms, and makes the `launch` calls in turn until one leaves the endpoint amiss."""
-        calls = plan.launch
-        if not self._create_alarms(plan.alarms):
-            calls = [guardrails.unguarded(call) for call in calls]
-        autoscaling.apply(self.account, plan.unscale)
-        self._may_be_billed = True
-        for call in calls:
-            if call.operation == "DeleteEndpoint":
-                delete_endpoint(self.account, self._name)
-                continue
-            present = self._change(call)
-            if present.status != "InService" or present.config != self._version.config_name:
-                return
-
-    def _create_alarms(self, alarms: list[ApiCall]) -> bool:
-        """Creates the alarms that guard an update. Returns False if it must go on without them."""
-        if not alarms:
-            return True
-        try:
-            guardrails.remove_alarms(self.account, self._name)  # or one would keep its last state
-            self._may_have_alarms = True
-            for call in alarms:
-                self.account.make(call)
-            tagging.tag_alarms(self.account, guardrails.names(self._name), self.spec.tags)
-        except ClientError as error:
-            if not is_denied(error):
-                raise
-            self._give_up_alarms(error)
-            return False
-        return True
-
-    def _give_up_alarms(self, error: ClientError) -> None:
-        """Says that `error` leaves the update with no alarms, or raises it if the user asked for them."""
-        if self.spec.rollout.alarms == "required":
-            raise error
-        console.print(f"This update has no alarms, so only a failed start or test undoes it. {reword(error)}")
-
-    def _delete_component(self) -> None:
-        """Deletes the endpoint's component, and notes the adapters that must go with it."""
-        console.print(f"Deleting the inference component {self._name}, which cannot be updated.")
-        self._lost_adapters |= archives_of(self.account, self._name)
-        scaling = Autoscaling.of(self._name, self._version.config).read(self.account)
-        if not scaling.foreign_rules(self.account):  # the autoscaler would race the deletion
-            autoscaling.apply(self.account, scaling.calls_to(scaling.none()))
-        delete_components(self.account, self._name)
-
-    def _change(self, call: ApiCall) -> EndpointDescription:
-        """Makes a call that changes the endpoint or its component, and waits for the result."""
-        if call.operation == DELETE_COMPONENT:
-            self._delete_component()
-            return self._wait_until_idle()
-        verb = "Creating" if call.operation.startswith("Create") else "Updating"
-        config = call.params.get("EndpointConfigName")
-        if config:
-            subject = f"endpoint {self._name} with the config {config}"
-        else:
-            subject = f"inference component {self._name}"
-        console.print(f"{verb} the {subject}, which takes some minutes.")
-        self._call_until_accepted(call)
-        return self._wait_until_idle()
-
-    def _call_until_accepted(self, call: ApiCall) -> None:
-        """Makes `call`, and makes it again after each refusal that waiting, or dropping its alarms, mends."""
-        for waited in polling():
-            try:
-                self.account.make(call)
-                return
-            except ClientError as error:
-                present = read_endpoint(self.account, self._name)
-                if present and _was_accepted(call, error, present):
-                    return
-                if is_changing(error) or (present and present.busy):
-                    self._wait_until_idle()  # the autoscaler got there first
-                elif "Could not find endpoint configuration" in str(error):
-                    if waited > _CONFIG_VISIBLE_SECONDS:
-                        raise
-                elif guardrails.is_guarded(call) and code(error) == "ValidationException":
-                    self._give_up_alarms(error)
-                    call = guardrails.unguarded(call)
-                elif guardrails.step_of(call) and present and present.count < 2:  # too few to take steps
-                    call = guardrails.all_at_once(call)
-                else:
-                    raise
-
-    def _resize(self, call: ApiCall) -> None:
-        """Makes the call that sets a fixed number of instances. Raises DeployError unless they then run."""
-        count = self.spec.instances.most
-        console.print(f"Setting the number of instances of {self._name} to {count}.")
-        self._wait_until_idle()
-        self.account.make(call)
-        present = self._wait_until_idle()
-        if present.running != count:
-            raise DeployError(
-                f"{self._name} has {present.running} instances instead of {count}: {present.failure}"
-            )
-
-    def _wait_until_idle(self) -> EndpointDescription:
-        """Returns the endpoint once no change is under way. Raises DeployError if it is gone."""
-        present = wait_until_idle(self.account, self._name)
-        if present is None:
-            self._may_be_billed = False
-            raise DeployError(f"The endpoint {self._name} was deleted by someone else meanwhile.")
-        return present
 
     def _test_version(self, plan: DeploymentPlan, present: EndpointDescription) -> None:
         """Sends a request to the model and to each adapter, and tags the version as proven if they answer.
@@ -351,7 +226,7 @@ class Deployment:
         tag_as_proven = add_tags(present, {naming.PROVEN: version.name, naming.VERSIONS: kept_ids})
         route = self._route()
         try:
-            restore_adapters(self.account, present, self._lost_adapters)
+            restore_adapters(self.account, present, self._launcher.lost_adapters)
             added = adapters_of(self.account, self._name) if version.component else {}
             answered_by = try_model(route, spec.test_body, version.start_seconds)
             self.fell_back = answered_by == "fallback"
@@ -366,7 +241,7 @@ class Deployment:
             self.account.make(tag_as_proven)
             autoscaling.apply(self.account, plan.rescale)
             raise DeployError(f"{reason}\nIt stays on version {naming.version_id(version.name)}.") from error
-        self._lost_adapters = {}
+        self._launcher.lost_adapters = {}
         self.account.make(tag_as_proven)
 
     def _undo_and_raise(self, plan: DeploymentPlan, present: EndpointDescription, reason: str) -> NoReturn:
@@ -381,7 +256,7 @@ class Deployment:
         """Goes back to the last version that worked, or deletes a new endpoint. Returns how it was left."""
         if not present.proven:
             delete_endpoint(self.account, self._name)
-            self._may_be_billed = False
+            self._launcher.may_be_billed = False
             return "The endpoint has been deleted."
         if present.status == "Failed":
             # It is left as the record of its versions and its adapters, which the next deployment reads.
@@ -390,11 +265,11 @@ class Deployment:
         left_serverless = proven is not None and proven.mode != self._version.mode
         if proven and not left_serverless:
             for call in self._calls_back(self._spec_before(plan, present, proven), present):
-                present = self._change(call)
+                present = self._launcher.change(call)
         self._restore_scaling_and_tags(plan)
         if present.state == "InService":
-            restore_adapters(self.account, present, self._lost_adapters)
-            self._lost_adapters = {}
+            restore_adapters(self.account, present, self._launcher.lost_adapters)
+            self._launcher.lost_adapters = {}
         if present.is_mixed:
             return f"Its instances are of both versions. `sagegen rollback {self._name}` tries to mend that."
         if not self._is_on_new_version(present):
@@ -443,9 +318,9 @@ class Deployment:
             disown(self.account, present)
         elif bounds and bounds != present.tags.get(naming.INSTANCES):
             self.account.make(add_tags(present, {naming.INSTANCES: bounds}))
-        if self._may_have_alarms:
+        if self._launcher.may_have_alarms:
             guardrails.remove_alarms(self.account, self._name)
-            self._may_have_alarms = False
+            self._launcher.may_have_alarms = False
 
     def _earlier_scaling(self, before: EndpointDescription, found: Autoscaling) -> Autoscaling:
         """Returns the scaling that this run `found`, with whatever an interrupted run had taken from it."""
@@ -461,7 +336,7 @@ class Deployment:
         try:
             with explained():
                 prune(self.account, self._name, model_data_of(self._version.model))
-            self._may_have_alarms = False
+            self._launcher.may_have_alarms = False
         except DeployError as error:
             console.print(f"Earlier versions were not removed, and are billed as storage. {error}")
 
@@ -488,11 +363,11 @@ class Deployment:
     def _describe_leftovers(self) -> str:
         """Returns what a run that stops now leaves billed, and how to carry on or to remove it."""
         left = "No endpoint is running."
-        if self._may_be_billed:
+        if self._launcher.may_be_billed:
             left = f"The endpoint {self._name} is billed while it exists; any change to it goes on."
-        if self._may_have_alarms:
+        if self._launcher.may_have_alarms:
             left += f" So are its alarms, {' and '.join(guardrails.names(self._name))}."
-        for adapter, archive in self._lost_adapters.items():
+        for adapter, archive in self._launcher.lost_adapters.items():
             left += f"\nTo restore an adapter: sagegen adapter add {self._name} {adapter} {archive}\n"
         if self.spec.is_rollback:
             again = f"sagegen rollback {self._name} --to {naming.version_id(self._version.name)}"
@@ -505,14 +380,6 @@ class Deployment:
             "Deploying again carries on from here. To remove all that sagegen has under this name:\n"
             f"  {upload.delete_command}"
         )
-
-
-def _was_accepted(call: ApiCall, error: ClientError, present: EndpointDescription) -> bool:
-    """Whether `error` only means that boto3 sent `call` again, after losing the first answer."""
-    config = call.params.get("EndpointConfigName")
-    if config:
-        return present.heading_for == config and not present.is_mixed
-    return is_duplicate(error)
 
 
 def _explained_failure(present: EndpointDescription) -> str:

@@ -24,7 +24,7 @@ from sagegen_deploy.aws.endpoint.adapters import (
     archive_of,
     components_of,
     delete_component,
-    make_when_settled,
+    delete_when_idle,
 )
 from sagegen_deploy.aws.endpoint.autoscaling import Autoscaling
 from sagegen_deploy.aws.endpoint.description import (
@@ -136,8 +136,7 @@ def delete_endpoint(account: Account, name: str) -> None:
         delete_components(account, name)
     # boto3 may have sent it again after losing the answer.
     with ignoring(lambda _: account.describe("Endpoint", name).get("EndpointStatus") in (None, "Deleting")):
-        if account.describe("Endpoint", name).get("EndpointStatus") != "Deleting":
-            make_when_settled(account, ApiCall("sagemaker", "DeleteEndpoint", {"EndpointName": name}))
+        delete_when_idle(account, "Endpoint", name)
     left = wait_until_idle(account, name)
     if left:
         raise DeployError(f"{name} was not deleted: {left.response.get('FailureReason', left.status)}")

@@ -79,7 +79,11 @@ class Sizer:
 
     def best_with_quota(self) -> str | None:
         """Returns the best instance type that the account may run, whatever its price, if any fits."""
-        best = replace(self, choices=list(filter(self.has_quota, self.choices)))._best()
+        allowed = list(filter(self.has_quota, self.choices))
+        best = replace(self, choices=allowed)._best()
+        if best is None and self.memory_model.footprint.settings.device == "auto":  # a GPU will do too
+            on_gpus = (self.memory_model.fit(instance) for instance in known(allowed) if instance.gpus)
+            best = next((fit for fit in on_gpus if fit.fits), None)
         return best.instance.name if best else None
 
     def place_serverless(self, memory: int | None, quota: int = SERVERLESS_MEMORY[-1]) -> Sizing:
