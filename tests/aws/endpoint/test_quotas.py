@@ -59,6 +59,15 @@ def test_a_pool_needs_a_quota_for_any_of_its_types(cloud, deploy, no_containers)
     deploy("v1", "--instance-type", "ml.m5.large,ml.m5.xlarge")
 
 
+def test_reserved_capacity_is_left_to_sagemaker(cloud, deploy, no_containers):
+    deploy("v1", *GPU)
+    variant(cloud)["CapacityReservationConfig"] = {
+        "CapacityReservationPreference": "capacity-reservations-only"
+    }
+    cloud.quotas.as_in_a_new_account()
+    assert deploy("v2", *GPU, "--dry-run", "--json").planned("UpdateEndpoint")
+
+
 def test_a_batch_job_has_a_quota_of_its_own(cloud, tmp_path):
     cloud.quotas.as_in_a_new_account()
     cloud.client("s3").create_bucket(Bucket=BUCKET)

@@ -48,6 +48,14 @@ def test_a_failed_component_is_created_again_with_its_scaling(cloud, deploy):
     assert cloud.scaling_policies().keys() == {"sagegen-load", "sagegen-wake"}
 
 
+def test_a_run_that_ended_between_deleting_and_creating_a_component_is_carried_on(cloud, deploy):
+    deploy("v1", *TO_ZERO)
+    deploy("v2")
+    del cloud.sagemaker.resources["InferenceComponent"]["demo"]
+    run(*run("rollback", "demo", status=1).err.splitlines()[-1].split()[1:])
+    assert answer() == "v2 hi" and cloud.bounds() == [(0, 2)]
+
+
 @integration
 def test_added_adapters_outlive_a_failed_component_and_block_a_version_that_cannot_take_them(
     cloud, tiny_llama, tiny_t5, tmp_path
@@ -71,8 +79,20 @@ def test_added_adapters_outlive_a_failed_component_and_block_a_version_that_cann
 
     dead = checkpoints.put(tmp_path / "dead", {"inference.py": "raise RuntimeError('cursed')"})
     said = run("deploy", *DEMO, "--code", dead, "--no-alarms", status=1).err
+    assert "sagegen adapter add demo sql s3://" in said
     assert "cursed" in said and "CreateInferenceComponent" in cloud.changes()
     assert ask() == expected
+
+    merging = run(
+        "deploy",
+        adapters.save(tmp_path / "next", tiny_llama, seed=3),
+        *DEMO,
+        "--allow-removal",
+        "--set",
+        "merge_adapter=true",
+        status=1,
+    )
+    assert "may merge an adapter" in merging.err
 
     cloud.component("demo-sql").status = "Failed"
     run("adapter", "add", "demo", "sql", sql)

@@ -43,7 +43,7 @@ class Quotas:
     def allows(self, instance_types: Sequence[str], count: int) -> bool:
         """Whether it may have `count` instances of these types, as far as is known."""
         room = self.room(instance_types)
-        return room is None or count <= room
+        return room is None or count <= room or self._has_reservation
 
     def shortage(self, instance_types: Sequence[str], count: int) -> str:
         """Words the quota that does not allow `count` instances, with the command that asks for them."""
@@ -114,6 +114,13 @@ class Quotas:
             console.print(f"The account's quotas are not checked: {problem}.")
             return {}
         return {quota.name: quota for quota in quotas}
+
+    @cached_property
+    def _has_reservation(self) -> bool:
+        """Whether the endpoint runs on reserved capacity, which these quotas may not cover."""
+        running = self.account.describe("Endpoint", self.endpoint) if self.endpoint else {}
+        config = self.account.describe("EndpointConfig", running["EndpointConfigName"]) if running else {}
+        return any("CapacityReservationConfig" in variant for variant in config.get("ProductionVariants", []))
 
     @cached_property
     def _used_by_others(self) -> Counter[str]:

@@ -267,6 +267,10 @@ class Container(ABC):
         """Returns a warning if `answer`, a response's custom attributes, came from another server."""
         return None
 
+    def may_merge_adapter(self, deployed: DeployedModel) -> bool:
+        """Whether it may merge an adapter that is MODEL into the weights, which then take no other."""
+        return False
+
     def ignores_adapter_defaults(self, variables: Mapping[str, str]) -> bool:
         """Whether it prompts and decodes every adapter as it does the base, whatever the adapter holds."""
         return False

@@ -190,6 +190,12 @@ class BundleCode(Container):
         """Whether the bundle's sagegen is from before 0.2.0, which got no endpoint's name."""
         return ENDPOINT_NAME not in variables
 
+    def may_merge_adapter(self, deployed: DeployedModel) -> bool:
+        """Whether MODEL is the bundle's only adapter, and neither a setting nor a variable keeps it apart."""
+        settings = deployed.contents.settings
+        is_kept_apart = MERGE_ADAPTER in deployed.variables or settings.get("merge_adapter") is False
+        return "base_model" in settings and not deployed.contents.adapters and not is_kept_apart
+
     def ignores_adapter_defaults(self, variables: Mapping[str, str]) -> bool:
         """Whether the bundle's sagegen is too old to read an adapter's own template and defaults."""
         return self.runs_earlier_code(variables)

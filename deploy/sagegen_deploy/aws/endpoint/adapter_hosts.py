@@ -6,7 +6,6 @@ from pathlib import PurePosixPath
 from sagegen.models.sizes import read_sizes
 from sagegen.sources.files import CONFIG, read_json
 from sagegen_deploy.aws.client import Account, DeployError
-from sagegen_deploy.aws.containers.variables import MERGE_ADAPTER
 from sagegen_deploy.aws.endpoint.adapters import adapters_of
 from sagegen_deploy.aws.endpoint.description import EndpointDescription, model_data_of
 from sagegen_deploy.aws.endpoint.spec import EndpointSpec
@@ -45,9 +44,8 @@ def _obstacle(account: Account, old: Version, spec: EndpointSpec) -> str | None:
         return f"runs {spec.container.name}"
     if old.contents.parts and old.contents.parts["weights"] == new.contents.parts.get("weights"):
         return None
-    has_lone_adapter = "base_model" in new.contents.settings and not new.contents.adapters
-    if has_lone_adapter and MERGE_ADAPTER not in new.variables:
-        return "merges an adapter of its own into its weights"
+    if spec.container.may_merge_adapter(new.deployed_model(spec.name)):
+        return "may merge an adapter of its own into its weights"
     shapes = {_shape(account, old), _shape(account, new, spec.model.bundle if spec.model else None)}
     if None not in shapes and len(shapes) > 1:
         return "has another architecture"

@@ -367,8 +367,8 @@ class Deployment:
             left = f"The endpoint {self._name} is billed while it exists; any change to it goes on."
         if self._launcher.may_have_alarms:
             left += f" So are its alarms, {' and '.join(guardrails.names(self._name))}."
-        for adapter, archive in self._launcher.lost_adapters.items():
-            left += f"\nTo restore an adapter: sagegen adapter add {self._name} {adapter} {archive}\n"
+        if self._launcher.lost_adapters:
+            left += f" It may lack the adapters {', '.join(self._launcher.lost_adapters)}; see above."
         if self.spec.is_rollback:
             again = f"sagegen rollback {self._name} --to {naming.version_id(self._version.name)}"
             return f"{left}\nTo carry on:\n  {again} {self.account.flags}"

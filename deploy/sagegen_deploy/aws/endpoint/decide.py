@@ -14,7 +14,12 @@ from sagegen_deploy.aws.client.quotas import Quotas
 from sagegen_deploy.aws.decide_model import checked_container, decide_model, print_notices
 from sagegen_deploy.aws.endpoint import amend, versions
 from sagegen_deploy.aws.endpoint.deployment_plan import check_ownership
-from sagegen_deploy.aws.endpoint.description import EndpointDescription, read_endpoint, require_ours
+from sagegen_deploy.aws.endpoint.description import (
+    EndpointDescription,
+    model_data_of,
+    read_endpoint,
+    require_ours,
+)
 from sagegen_deploy.aws.endpoint.endpoint_config import new_version
 from sagegen_deploy.aws.endpoint.inherit import Inherited, inherit
 from sagegen_deploy.aws.endpoint.removals import check_removals
@@ -89,6 +94,11 @@ def decide_rollback(account: Account, name: str, asked: str | None, test_body: o
     version = Version.read(account, present, wanted)
     if version is None:
         raise DeployError(f"Version {naming.version_id(wanted)} of {name} has been deleted outside sagegen.")
+    if present.has_component and not present.component:  # only that knew what a copy needs
+        raise DeployError(
+            f"{name} has lost its inference component. To create it with that version:\n"
+            f"  sagegen deploy {model_data_of(version.model)} --name {name} {account.flags}"
+        )
     options = EndpointOptions.parse(model=wanted, name=name, mode=version.mode, test_body=test_body)
     choices = EndpointChoices.of(options, inherit(account, options, present).options)
     spec = _spec(choices, version, Quotas(account, name), model=None)

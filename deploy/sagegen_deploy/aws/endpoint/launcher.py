@@ -6,20 +6,11 @@ from sagegen_deploy.aws.client import Account, ApiCall, DeployError
 from sagegen_deploy.aws.client.exceptions import code, is_changing, is_denied, is_duplicate, reword
 from sagegen_deploy.aws.client.waiting import polling
 from sagegen_deploy.aws.endpoint import autoscaling, guardrails, tagging
-from sagegen_deploy.aws.endpoint.adapters import (
-    archives_of,
-)
+from sagegen_deploy.aws.endpoint.adapters import archives_of
 from sagegen_deploy.aws.endpoint.autoscaling import Autoscaling
 from sagegen_deploy.aws.endpoint.delete import delete_components, delete_endpoint
-from sagegen_deploy.aws.endpoint.deployment_plan import (
-    DELETE_COMPONENT,
-    DeploymentPlan,
-)
-from sagegen_deploy.aws.endpoint.description import (
-    EndpointDescription,
-    read_endpoint,
-    wait_until_idle,
-)
+from sagegen_deploy.aws.endpoint.deployment_plan import DELETE_COMPONENT, DeploymentPlan
+from sagegen_deploy.aws.endpoint.description import EndpointDescription, read_endpoint, wait_until_idle
 from sagegen_deploy.aws.endpoint.spec import EndpointSpec
 from sagegen_deploy.terminal import console
 
@@ -129,6 +120,10 @@ class Launcher:
         """Deletes the endpoint's component, and notes the adapters that must go with it."""
         console.print(f"Deleting the inference component {self._name}, which cannot be updated.")
         self.lost_adapters |= archives_of(self.account, self._name)
+        if self.lost_adapters:
+            console.print("Its adapters will be added again. If this run ends before that:")
+        for adapter, archive in self.lost_adapters.items():
+            console.print(f"  sagegen adapter add {self._name} {adapter} {archive} {self.account.flags}")
         scaling = Autoscaling.of(self._name, self._version.config).read(self.account)
         if not scaling.foreign_rules(self.account):  # the autoscaler would race the deletion
             autoscaling.apply(self.account, scaling.calls_to(scaling.none()))
